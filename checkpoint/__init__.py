@@ -1,0 +1,1 @@
+"""Snapshots of training state, and the directory that keeps them."""

@@ -1,0 +1,6 @@
+"""Stopping together: the stop state and its reason, errors, members and `join`."""
+
+from stepkeeper.coordinator._coordinator import Coordinator
+from stepkeeper.coordinator._reasons import OutOfRangeError, Preempted, StopReason
+
+__all__ = ["Coordinator", "OutOfRangeError", "Preempted", "StopReason"]

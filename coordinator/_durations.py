@@ -1,0 +1,23 @@
+"""The one reading of a duration that a user gives."""
+
+from datetime import timedelta
+from numbers import Real
+
+Duration = float | timedelta
+
+
+def seconds(value: Duration, name: str, hint: str = "") -> float:
+    """`value` in seconds. `name` and `hint` go into the error for anything else."""
+    if type(value) in (int, float) and value >= 0:  # type: ignore[operator]
+        return float(value)  # type: ignore[arg-type]
+    if isinstance(value, bool) or not isinstance(value, Real | timedelta):
+        raise TypeError(f"{name} must be a number of seconds or a timedelta{hint}; got {value!r}")
+    secs = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    if not secs >= 0:
+        raise ValueError(f"{name} must be 0 or more{hint}; got {value!r}")
+    return secs
+
+
+def nanoseconds(secs: float) -> int:
+    """`secs` as a whole number that clock readings can be added to; infinity becomes a century."""
+    return round(min(secs, 100 * 365 * 86_400) * 1e9)

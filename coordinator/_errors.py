@@ -1,0 +1,59 @@
+"""Telling errors from clean stops and cancellation, and keeping every one in sight."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterable
+
+from stepkeeper.coordinator._reasons import OutOfRangeError
+
+# Reported errors that no caller has been handed yet, by id. Printed at exit.
+unclaimed: dict[int, BaseException] = {}
+
+
+def _loaded(*names: tuple[str, str]) -> tuple[type[BaseException], ...]:
+    """The named exception classes, of those modules that the program has imported."""
+    found = (getattr(sys.modules.get(module), name, None) for module, name in names)
+    return tuple(kind for kind in found if kind is not None)
+
+
+def default_clean_types() -> tuple[type[BaseException], ...]:
+    return (OutOfRangeError, *_loaded(("tensorflow.python.framework.errors_impl", "OutOfRangeError")))
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether `error` only unwinds a task or a generator, and so must be let through."""
+    cancelled = _loaded(("asyncio", "CancelledError"), ("trio", "Cancelled"))
+    return consists_of(error, (GeneratorExit, *cancelled))
+
+
+def consists_of(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
+    """Whether `error` is one of `kinds`, or a group of nothing else, as a task group raises."""
+    if isinstance(error, kinds):
+        return True
+    return isinstance(error, BaseExceptionGroup) and all(
+        consists_of(part, kinds) for part in error.exceptions
+    )
+
+
+def describe(error: BaseException) -> str:
+    """The type and message of `error`, also when its `__str__` raises."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "<unprintable>"
+    return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def format_error(error: BaseException) -> str:
+    return "".join(traceback.format_exception(type(error), error, error.__traceback__)).rstrip()
+
+
+def add_notes(error: BaseException, notes: Iterable[str]) -> None:
+    """Attach the notes that `error` does not carry yet."""
+    present = set(getattr(error, "__notes__", ()))
+    fresh = [note for note in notes if note not in present]
+    if fresh:
+        # Not add_note, which a frozen dataclass refuses.
+        with contextlib.suppress(TypeError):
+            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), *fresh]

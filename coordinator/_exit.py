@@ -1,0 +1,53 @@
+"""Interpreter exit: loopers get a bounded time to end their tick, and no error goes unseen."""
+
+import atexit
+import os
+import sys
+import time
+from collections.abc import Callable
+
+from stepkeeper.coordinator import _errors
+from stepkeeper.coordinator._members import Member
+
+EXIT_GRACE_SECS = 10.0
+
+# Each running looper thread, and how to ask it to stop.
+running: dict[Member, Callable[[], None]] = {}
+
+_armed_in_child = False
+
+
+def arm() -> None:
+    """Have `finish` run in a multiprocessing child too, which leaves without calling `atexit`."""
+    global _armed_in_child
+    util = sys.modules.get("multiprocessing.util")
+    if util and not _armed_in_child and sys.modules["multiprocessing"].parent_process():
+        _armed_in_child = True
+        util.Finalize(None, finish, exitpriority=100)
+
+
+def finish() -> None:
+    loopers = running.copy()
+    running.clear()
+    try:
+        for request_stop in loopers.values():
+            request_stop()
+        deadline = time.monotonic() + EXIT_GRACE_SECS
+        for member in loopers:
+            if not member.ended.wait(deadline - time.monotonic()):
+                print(f"stepkeeper: exiting while {member.whereabouts()}", file=sys.stderr)
+    finally:
+        for key in list(_errors.unclaimed):
+            error = _errors.format_error(_errors.unclaimed.pop(key))
+            print(f"stepkeeper: nobody joined the coordinator for this error:\n{error}", file=sys.stderr)
+
+
+def _forget_parent() -> None:
+    global _armed_in_child
+    _armed_in_child = False
+    running.clear()
+    _errors.unclaimed.clear()
+
+
+atexit.register(finish)
+os.register_at_fork(after_in_child=_forget_parent)

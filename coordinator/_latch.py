@@ -1,0 +1,62 @@
+"""A flag that is set once, from anywhere, and waited on by threads and tasks."""
+
+import os
+import threading
+import time
+from _thread import allocate_lock
+from collections.abc import Callable
+
+# A signal that lands on another thread does not wake a main thread that is blocked on a lock.
+MAIN_THREAD_SLICE_SECS = 0.1
+
+
+class Latch:
+    """Unlike `threading.Event`, it takes no lock, so a signal handler or a finalizer may set it.
+
+    A waiter adds to `wakers` and then looks at `is_set` again; `set` does the two in the other order.
+    So one of them always sees the other. A waker must not block, and may be called twice.
+    """
+
+    __slots__ = ("is_set", "wakers")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self.wakers: dict[object, Callable[[], object]] = {}
+
+    def set(self) -> None:
+        self.is_set = True
+        for wake in self.wakers.copy().values():
+            try:  # noqa: SIM105 (contextlib.suppress would double the time to wake 64 threads)
+                wake()
+            except RuntimeError:
+                pass  # its lock is released already, or its event loop has closed
+
+    def wait(self, timeout: float | None = None, other: "Latch | None" = None) -> bool:
+        """Block until this latch or `other` is set, or `timeout` passes. Return whether this one is set."""
+        other = other or self
+        if self.is_set or other.is_set:
+            return self.is_set
+        gate = allocate_lock()
+        gate.acquire()
+        try:
+            self.wakers[gate] = other.wakers[gate] = gate.release
+            longest = MAIN_THREAD_SLICE_SECS if threading.get_ident() == _main_ident else 86_400.0
+            left = float("inf") if timeout is None else timeout
+            deadline = time.monotonic() + left
+            while (
+                not (self.is_set or other.is_set) and left > 0 and not gate.acquire(True, min(left, longest))
+            ):
+                left = deadline - time.monotonic()
+        finally:
+            self.wakers.pop(gate, None)
+            other.wakers.pop(gate, None)
+        return self.is_set
+
+
+def _note_main_thread() -> None:
+    global _main_ident
+    _main_ident = threading.get_ident()
+
+
+_main_ident = threading.main_thread().ident
+os.register_at_fork(after_in_child=_note_main_thread)

@@ -1,0 +1,113 @@
+"""Signals as an actor: one handler per signal, shared by every coordinator that listens for it."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from stepkeeper.coordinator._log import log
+
+DEFAULT_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)
+)
+
+
+class Listener:
+    """Calls `on_signal` for the signals that it listens to, until it is closed."""
+
+    def __init__(self, on_signal: Callable[[int], None]) -> None:
+        self.on_signal = on_signal
+        self.signals: set[int] = set()
+        self.interrupts = 0
+
+    def listen(self, signals: Iterable[int]) -> None:
+        signals = [_catchable(signum) for signum in signals]
+        if threading.current_thread() is not threading.main_thread():
+            log(
+                logging.WARNING,
+                "signals will not stop this coordinator: only the main thread can handle them",
+            )
+            return
+        _listeners[self] = None
+        for signum in signals:
+            previous = signal.getsignal(signum)
+            # Ignored stays ignored, as under nohup. None is a handler from C, which we could not put back.
+            if previous is signal.SIG_IGN or previous is None:
+                continue
+            self.signals.add(signum)
+            if previous is not _handle:
+                _previous[signum] = previous
+                signal.signal(signum, _handle)
+
+    def close(self) -> None:
+        _listeners.pop(self, None)
+        if self.signals and threading.current_thread() is threading.main_thread():
+            for signum in self.signals:
+                if not _listening_to(signum):
+                    _restore(signum)
+
+
+_listeners: dict[Listener, None] = {}
+_previous: dict[int, Any] = {}
+_fork_masks: dict[int, set[int]] = {}
+
+
+def _catchable(signum: int) -> int:
+    if not isinstance(signum, int):
+        raise TypeError(f"a signal must be a number, such as signal.SIGTERM; got {signum!r}")
+    if signum not in signal.valid_signals() or signum in (signal.SIGKILL, signal.SIGSTOP):
+        raise ValueError(f"{signum!r} is not a signal that a program can handle")
+    return signum
+
+
+def _listening_to(signum: int) -> list[Listener]:
+    return [listener for listener in _listeners.copy() if signum in listener.signals]
+
+
+def _restore(signum: int) -> None:
+    # A handler that the user has installed since stays.
+    if signal.getsignal(signum) is _handle:
+        signal.signal(signum, _previous[signum])
+
+
+def _handle(signum: int, frame: FrameType | None) -> None:
+    listeners = _listening_to(signum)
+    for listener in listeners:
+        listener.interrupts += signum == signal.SIGINT
+        listener.on_signal(signum)
+    if signum == signal.SIGINT and any(listener.interrupts > 1 for listener in listeners):
+        raise KeyboardInterrupt
+    if not listeners:
+        # Closed off the main thread, or called by a later handler: the signal is not ours any more.
+        _restore(signum)
+        if callable(_previous[signum]):
+            _previous[signum](signum, frame)
+        elif signal.getsignal(signum) is signal.SIG_DFL:
+            signal.raise_signal(signum)
+
+
+def _block_for_fork() -> None:
+    # Or a signal to the new child could find our handler, and be swallowed by it.
+    if _previous:
+        _fork_masks[threading.get_ident()] = set(signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous)))
+
+
+def _unblock_after_fork() -> None:
+    mask = _fork_masks.pop(threading.get_ident(), None)
+    if mask is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _reset_in_child() -> None:
+    _listeners.clear()
+    for signum in _previous:
+        _restore(signum)
+    _unblock_after_fork()
+
+
+os.register_at_fork(
+    before=_block_for_fork, after_in_parent=_unblock_after_fork, after_in_child=_reset_in_child
+)

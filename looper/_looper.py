@@ -1,0 +1,166 @@
+"""A looper's life, written once as a coroutine that a thread or a task drives."""
+
+import functools
+import types
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
+from inspect import isawaitable
+from itertools import repeat
+from time import monotonic_ns
+from typing import Any
+
+from stepkeeper.coordinator import Coordinator
+from stepkeeper.coordinator._durations import Duration, nanoseconds, seconds
+from stepkeeper.coordinator._errors import is_cancellation
+from stepkeeper.coordinator._latch import Latch
+from stepkeeper.looper._schedule import Schedule
+from stepkeeper.looper._tick import Tick
+from stepkeeper.stats._series import BACKLOG, Laps
+
+
+def name_of(target: object) -> str:
+    while isinstance(target, functools.partial):
+        target = target.func
+    return str(getattr(target, "__name__", type(target).__name__))
+
+
+class Hooks:
+    """What a subclass of `LooperThread` or `LooperTask` may override. Each may be `async def`."""
+
+    _call: Callable[[], Any] | None
+
+    def start_loop(self) -> Any:
+        """Called once, before the first tick."""
+
+    def run_loop(self) -> Any:
+        """One tick. By default, calls the target."""
+        return self._call() if self._call else None
+
+    def stop_loop(self) -> Any:
+        """Called once at the end if `start_loop` succeeded, after an error or a cancellation too."""
+
+
+def bind(
+    target: Callable[..., Any] | None, args: Iterable[Any] | None, kwargs: Mapping[str, Any] | None
+) -> Callable[[], Any] | None:
+    """`target` with its arguments, checked."""
+    args, kwargs = () if args is None else tuple(args), kwargs or {}
+    if target is None:
+        if args or kwargs:
+            raise ValueError("'args' and 'kwargs' need a 'target' to be passed to")
+        return None
+    if not callable(target):
+        raise TypeError(f"target must be a function, not the result of calling one; got {target!r}")
+    return functools.partial(target, *args, **kwargs) if args or kwargs else target
+
+
+@types.coroutine
+def _ask_for_event_loop() -> Generator[None, None, None]:
+    yield
+
+
+@functools.cache
+def _async_wait() -> Callable[[Latch, float], Awaitable[bool]]:
+    from stepkeeper.coordinator._async_wait import wait_async  # asyncio is slow to import
+
+    return wait_async
+
+
+class Life:
+    """Runs hooks on a schedule until the coordinator stops.
+
+    Without an event loop it blocks where it would await. It suspends just once, when a hook first
+    returns something to await; its thread then carries on with it inside an event loop.
+    """
+
+    def __init__(self, coord: Coordinator, interval: Duration | None, name: str, device: str) -> None:
+        if not isinstance(coord, Coordinator):
+            raise ValueError(f"'coord' must be a stepkeeper Coordinator; got {coord!r}")
+        hint = ", or None to loop continuously"
+        self._interval_ns = (
+            0 if interval is None else nanoseconds(seconds(interval, "timer_interval_secs", hint))
+        )
+        self._coord = coord
+        self._series = coord.stats.series(name, device)
+        self._on_event_loop = False
+
+    async def live(self, hooks: Hooks, stop: Latch, on_event_loop: bool) -> None:
+        self._on_event_loop = on_event_loop
+        # Skipping the default `run_loop` saves a call per tick.
+        plain = getattr(hooks.run_loop, "__func__", None) is Hooks.run_loop
+        call = hooks._call if plain and hooks._call else hooks.run_loop
+        try:
+            await self._settle(hooks.start_loop())
+        except BaseException as error:
+            self._fail(error)
+            return
+        try:
+            if not self._interval_ns and not self._on_event_loop:
+                await self._loop_continuously(call, stop)
+            await self._loop_on_schedule(call, stop)
+        finally:
+            try:
+                if (result := hooks.stop_loop()) is not None:
+                    await self._settle(result, shield=True)
+            except BaseException as error:
+                self._fail(error)
+
+    async def _loop_on_schedule(self, call: Callable[[], Any], stop: Latch) -> None:
+        timer = Schedule(self._interval_ns, first=monotonic_ns())
+        tick = Tick(self._series, timer, self._coord._is_clean)
+        # Each loop catches for itself: leaving a coroutine turns a StopIteration into a RuntimeError.
+        try:
+            while not stop.is_set:
+                left = (timer.due - monotonic_ns()) / 1e9
+                if await _async_wait()(stop, left) if self._on_event_loop else stop.wait(left):
+                    return
+                with tick:
+                    if (result := call()) is not None:
+                        await self._settle(result)
+        except BaseException as error:
+            self._fail(error)
+
+    async def _loop_continuously(self, call: Callable[[], Any], stop: Latch) -> None:
+        """Tick back to back at one clock reading each, until the stop or the first awaitable."""
+        laps = Laps(self._series)
+        mark, now = laps.marks.append, monotonic_ns
+        try:
+            while not stop.is_set and not self._on_event_loop:
+                self._series.fold()
+                laps.restart()
+                for _ in repeat(None, BACKLOG):
+                    if stop.is_set:
+                        return
+                    if (result := call()) is not None and type(result) not in _PLAIN and isawaitable(result):
+                        await self._settle(result)
+                        mark(now())
+                        return
+                    mark(now())
+        except BaseException as error:
+            laps.end(failed=isinstance(error, Exception) and not self._coord._is_clean(error))
+            self._fail(error)
+        finally:
+            laps.close()
+
+    async def _settle(self, result: Awaitable[Any] | object, shield: bool = False) -> None:
+        if not isawaitable(result):
+            return
+        if not self._on_event_loop:
+            self._on_event_loop = True
+            await _ask_for_event_loop()
+        if shield:
+            import anyio
+
+            with anyio.CancelScope(shield=True):
+                await result
+        else:
+            await result
+
+    def _fail(self, error: BaseException) -> None:
+        # On a thread with no event loop nothing can cancel us, so whatever was raised is an error.
+        if self._on_event_loop and is_cancellation(error):
+            raise error
+        self._coord._report(error, "looper failed", looper=self._series.name, device=self._series.device)
+
+
+# Common results of a target, which skip the much slower `isawaitable`.
+_PLAIN = frozenset({bool, int, float, str, tuple, list, dict})

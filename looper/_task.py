@@ -1,0 +1,56 @@
+"""A looper on the caller's event loop."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from stepkeeper.coordinator import Coordinator
+from stepkeeper.coordinator._durations import Duration
+from stepkeeper.coordinator._members import Member, current_member
+from stepkeeper.looper._looper import Hooks, Life, bind, name_of
+from stepkeeper.stats._collector import CPU
+
+
+class LooperTask(Hooks):
+    """`LooperThread` as a task: the same arguments and hooks, run by `await task.run()`.
+
+    Cancelling it runs `stop_loop`, is not an error, and leaves the coordinator running.
+    """
+
+    def __init__(
+        self,
+        coord: Coordinator,
+        timer_interval_secs: Duration | None,
+        target: Callable[..., Any] | None = None,
+        args: Iterable[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        device: str = CPU,
+    ) -> None:
+        self._call = bind(target, args, kwargs)
+        self.name = name or name_of(self if target is None else target)
+        self.__life = Life(coord, timer_interval_secs, self.name, device)
+        self.__member = Member(self)
+        self._coord = coord
+        coord._members.add(self.__member)
+
+    def is_alive(self) -> bool:
+        return self.__member.is_running()
+
+    async def run(self) -> None:
+        """Tick until the coordinator stops. An error goes to the coordinator, not to the caller."""
+        member = self.__member
+        if member.started.is_set:
+            raise RuntimeError(f"the task {self.name!r} has been run already; make a new LooperTask")
+        member.ident = threading.get_ident()
+        member.coroutine = self.__life.live(self, self._coord._stop.requested, on_event_loop=True)
+        outer = current_member.get()
+        current_member.set(member)
+        member.begin()
+        try:
+            await member.coroutine
+        finally:
+            current_member.set(outer)
+            member.coroutine = None
+            member.ended.set()

@@ -1,0 +1,54 @@
+"""The table of where the time went."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepkeeper.stats._text import printable
+
+
+class SummaryRow(NamedTuple):
+    """All records of one name on one device, those that were dropped included."""
+
+    device: str
+    name: str
+    count: int  # type: ignore[assignment]
+    errors: int
+    missed: int
+    total_secs: float
+    mean_secs: float
+    p50_secs: float
+    p99_secs: float
+    max_secs: float
+
+
+class Summary(list[SummaryRow]):
+    """A list of rows that prints as a table."""
+
+    def __str__(self) -> str:
+        header = ["device", "name", "count", "errors", "missed", "total", "mean", "p50", "p99", "max"]
+        cells = [
+            [row.device, row.name, *(f"{count:,}" for count in row[2:5]), *map(format_secs, row[5:])]
+            for row in self
+        ]
+        return format_table([header, *cells], text_columns=2)
+
+
+def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    """Align the first `text_columns` columns left and the others right."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[index]) if index < text_columns else cell.rjust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    )
+
+
+def format_secs(secs: float) -> str:
+    """Three significant digits, in the largest unit that fits."""
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6)):
+        if secs >= size * 0.9995:
+            return f"{secs / size:.3g} {unit}" if secs < 999 * size else f"{secs / size:.0f} {unit}"
+    return f"{secs * 1e9:.0f} ns" if secs else "0 s"
