@@ -1,0 +1,53 @@
+# Each target installs what it needs into .venv on first use.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+# Runs every script that matches, going on after a failure and failing at the end.
+run_each = failed=; for script in $(1); do echo "== $$script"; \
+	$(BIN)/python $$script || failed="$$failed $$script"; done; \
+	[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
+
+.PHONY: demo test lint bench stress proto
+.NOTPARALLEL:
+
+demo: .venv/demo.stamp
+	$(BIN)/python examples/digits.py
+
+test: .venv/test.stamp
+	$(BIN)/pytest -n 2
+
+lint: .venv/test.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/bench.stamp
+	@$(call run_each,benchmarks/bench_*.py)
+
+stress: .venv/test.stamp
+	@$(call run_each,tests/stress/stress_*.py)
+
+proto: .venv-proto/stamp
+	PATH="$(CURDIR)/.venv-proto/bin:$$PATH" python -m grpc_tools.protoc \
+		-Isrc --python_out=src --mypy_out=src stepkeeper/stats/schema.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.stamp: pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	@touch $@
+
+# The tested torch goes in first, or the extras would pull in the newest.
+.venv/test.stamp .venv/bench.stamp: .venv/torch.stamp
+.venv/torch.stamp: | $(BIN)/python
+	$(INSTALL) torch==2.13.0
+	@touch $@
+
+# Code from this old generator loads on protobuf 4.25 and later. It needs an old protobuf itself.
+.venv-proto/stamp:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python -m pip install --quiet grpcio-tools==1.63.2 mypy-protobuf==3.6.0
+	@touch $@
