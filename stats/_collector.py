@@ -1,15 +1,17 @@
 """The collector: series by device and name, and the messages built from them."""
 
+import inspect
 import re
 import time
+from contextlib import suppress
 
 import numpy as np
 
-from stepkeeper.stats._series import END, START, THREAD, Records, Series, lock
+from stepkeeper.stats._messages import Kept, fill
+from stepkeeper.stats._series import Series, lock
 from stepkeeper.stats._span import Span
 from stepkeeper.stats._summary import Summary
-from stepkeeper.stats._text import storable
-from stepkeeper.stats._threads import thread_name
+from stepkeeper.stats._text import printable, storable
 from stepkeeper.stats.schema_pb2 import DeviceStepStats, StepStats
 
 CPU = "/device:CPU:0"
@@ -20,9 +22,17 @@ MAX_NAME_LENGTH = 500
 OTHER = "(other)"
 
 
+def _as_name(value: object) -> str:
+    try:
+        text = str(value)
+    except Exception:  # recording never raises into the user's loop
+        text = type(value).__name__
+    return storable(text[:MAX_NAME_LENGTH])
+
+
 def canonical_device(device: object) -> str:
     """TensorFlow's spelling of a device, given that or torch's."""
-    text = storable(str(device)[:MAX_NAME_LENGTH])
+    text = printable(_as_name(device))
     if match := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", text):
         return f"/device:{'CPU' if match[1] == 'cpu' else 'GPU'}:{match[2] or 0}"
     return text
@@ -36,37 +46,39 @@ class StepStatsCollector:
     """
 
     def __init__(self, capacity: int = 10_000) -> None:
-        if not isinstance(capacity, int) or capacity < 0:
+        if not isinstance(capacity, int | np.integer) or capacity < 0:
             raise ValueError(f"capacity must be a whole number of records, 0 or more; got {capacity!r}")
-        self._capacity = capacity
+        self._capacity = int(capacity)
         self._series: dict[tuple[str, str], Series] = {}
-        self._on_cpu: dict[str, Series] = {}
+        # The span last handed out, by the arguments as the caller spelled them.
+        self._spans: dict[tuple[str, str], Span] = {}
+        self._cpu_spans: dict[str, Span] = {}
         # Read once, so that a jump of the wall clock cannot reorder records.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
 
     def span(self, name: str, device: str = CPU) -> Span:
         """A context manager and decorator that records the time spent inside it."""
-        span = Span()
-        span.start = 0
         try:
-            span.series = self._on_cpu[name] if device is CPU else self._series[device, name]
-        except (KeyError, TypeError):
-            span.series = self.series(name, device)
+            span = self._cpu_spans[name] if device is CPU else self._spans[device, name]
+        except Exception:  # the first use, or an argument that cannot be hashed
+            return self._first_span(name, device)
+        if span.start is None:
+            span.start = 0
+        elif device is CPU:
+            span = self._cpu_spans[name] = Span(span.series)
+        else:
+            span = self._spans[device, name] = Span(span.series)
         return span
 
     def series(self, name: str, device: str = CPU) -> Series:
         """The series that a looper or a job records into. Internal to stepkeeper."""
-        name, device = storable(str(name)[:MAX_NAME_LENGTH]), canonical_device(device)
+        name, device = _as_name(name), canonical_device(device)
         if (device, name) not in self._series and len(self._series) >= MAX_NAMES:
             name = OTHER
             if (device, name) not in self._series and len(self._series) >= 2 * MAX_NAMES:
                 device = OTHER
         series = self._series.get((device, name))
-        if series is None:
-            series = self._series.setdefault((device, name), Series(device, name, self._capacity))
-            if device == CPU:
-                self._on_cpu[name] = series
-        return series
+        return series or self._series.setdefault((device, name), Series(device, name, self._capacity))
 
     def devices(self) -> list[str]:
         """The devices that have records."""
@@ -83,14 +95,14 @@ class StepStatsCollector:
         """The kept records of one device, in the order of their starts."""
         device = canonical_device(device)
         message = DeviceStepStats(device=device)
-        self._fill(message, self._kept().get(device, []))
+        fill(message, self._kept().get(device, []), self._epoch_ns)
         return message
 
     def step_stats(self) -> StepStats:
         """The kept records of every device."""
         message = StepStats()
         for device, kept in sorted(self._kept().items()):
-            self._fill(message.dev_stats.add(device=device), kept)
+            fill(message.dev_stats.add(device=device), kept, self._epoch_ns)
         return message
 
     def clear(self) -> None:
@@ -102,7 +114,21 @@ class StepStatsCollector:
     def last_end_ns(self, thread_id: int) -> int:
         """When that thread last ended a record, on the monotonic clock. Internal to stepkeeper."""
         with lock:
-            return max((series.last_end_ns(thread_id) for series in self._folded()), default=0)
+            self._folded()
+            return max((series.last_end_ns(thread_id) for series in list(self._series.values())), default=0)
+
+    def _first_span(self, name: str, device: str) -> Span:
+        if inspect.isroutine(name):
+            raise TypeError(f'span takes a name, as in @stats.span("train"); got the function {name!r}')
+        span = Span(self.series(name, device))
+        room = len(self._cpu_spans) + len(self._spans) < 4 * MAX_NAMES
+        if room and isinstance(name, str) and len(name) <= MAX_NAME_LENGTH:
+            with suppress(Exception):
+                if device is CPU:
+                    self._cpu_spans[name] = span
+                else:
+                    self._spans[device, name] = span
+        return span
 
     def _folded(self) -> list[Series]:
         everything = list(self._series.values())
@@ -110,60 +136,12 @@ class StepStatsCollector:
             series.fold()
         return [series for series in everything if series.count]
 
-    def _kept(self) -> dict[str, list[tuple[Series, Records, int]]]:
-        """Per device: each series, its kept records, and how many older ones it has dropped."""
-        kept: dict[str, list[tuple[Series, Records, int]]] = {}
+    def _kept(self) -> dict[str, list[Kept]]:
+        kept: dict[str, list[Kept]] = {}
         with lock:
             for series in self._folded():
                 records = series.newest()
-                kept.setdefault(series.device, []).append((series, records, series.count - records.shape[1]))
+                kept.setdefault(series.device, []).append(
+                    Kept(series, records, series.count - records.shape[1])
+                )
         return kept
-
-    def _fill(self, message: DeviceStepStats, kept: list[tuple[Series, Records, int]]) -> None:
-        if not kept:
-            return
-        records = np.concatenate([records for _, records, _ in kept], axis=1)
-        owners = [series for series, records, _ in kept for _ in range(records.shape[1])]
-        # The schema has no field for this, so the oldest kept record of a name says it in its label.
-        notes = {series: [f"dropped={dropped}"] for series, _, dropped in kept if dropped}
-        order = np.lexsort((-records[END], records[START]))
-        for index, record in zip(order.tolist(), records[:, order].T.tolist(), strict=True):
-            self._add_node(message, owners[index], record, notes.pop(owners[index], []))
-        for thread in np.unique(records[THREAD]).tolist():
-            message.thread_names[thread] = storable(thread_name(thread))
-
-    def _add_node(
-        self, message: DeviceStepStats, series: Series, record: list[int], notes: list[str]
-    ) -> None:
-        start, end, thread, due, failed, missed, nbytes, peak_bytes = record
-        if failed:
-            notes.append("error")
-        if missed:
-            notes.append(f"missed={missed}")
-        duration = end - start
-        scheduled = (due or start) + self._epoch_ns
-        start += self._epoch_ns
-        # Both ends are rounded, not the duration, so that nested records stay nested.
-        micros = (start + duration) // 1000 - start // 1000
-        node = message.node_stats.add(
-            node_name=series.name,
-            # TensorFlow's Timeline shows the middle part as the slice's title.
-            timeline_label=f"{series.name} = {series.name}({', '.join(notes)})",
-            thread_id=thread,
-            all_start_micros=start // 1000,
-            all_start_nanos=start,
-            op_end_rel_micros=micros,
-            op_end_rel_nanos=duration,
-            all_end_rel_micros=micros,
-            all_end_rel_nanos=duration,
-            scheduled_micros=scheduled // 1000,
-            scheduled_nanos=scheduled,
-        )
-        if nbytes or peak_bytes:
-            node.memory.add(
-                allocator_name=series.allocator,
-                total_bytes=nbytes,
-                live_bytes=nbytes,
-                allocator_bytes_in_use=nbytes,
-                peak_bytes=max(nbytes, peak_bytes),
-            )

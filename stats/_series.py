@@ -6,12 +6,13 @@ before every read, `fold` moves them into exact totals, a histogram and a ring o
 
 import os
 import threading
+from dataclasses import dataclass, field
 from time import monotonic_ns
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper.stats._histogram import Histogram
+from stepkeeper.stats import _histogram
 from stepkeeper.stats._summary import SummaryRow
 from stepkeeper.stats._threads import current
 
@@ -23,10 +24,37 @@ SPAN_FIELDS = 3
 # How many readings may wait in a list before their writer folds them.
 BACKLOG = 6144
 
+# A series remembers when each of this many threads last ended a record.
+MAX_THREADS = 256
+
 # Reentrant, because a signal handler or a finalizer may record while its own thread is folding.
 # Held across a fork, so that the child gets whole series and a lock that it can take.
 lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+@dataclass(slots=True)
+class _Totals:
+    """What a series has folded so far. Replaced whole, never changed, so it is always consistent."""
+
+    count: int = 0
+    errors: int = 0
+    missed: int = 0
+    total_ns: int = 0
+    max_ns: int = 0
+    histogram: _histogram.Counts = field(default_factory=_histogram.empty)
+
+    def plus(self, records: Records) -> "_Totals":
+        durations = records[END] - records[START]
+        errors, missed = records[[FAILED, MISSED]].sum(axis=1).tolist() if len(records) == FIELDS else (0, 0)
+        return _Totals(
+            self.count + len(durations),
+            self.errors + errors,
+            self.missed + missed,
+            self.total_ns + int(durations.sum()),
+            max(self.max_ns, int(durations.max())),
+            self.histogram + _histogram.of(durations),
+        )
 
 
 class Series:
@@ -35,18 +63,26 @@ class Series:
         self.name = name
         self.allocator = ""
         self.spans: list[int] = []  # SPAN_FIELDS readings per record
-        self.overlaps: dict[tuple[int, int], list[int]] = {}
         self.laps: dict[Laps, None] = {}
         self._detailed: list[int] = []  # FIELDS readings per record
         self._capacity = capacity
         self._folding = False
-        self._reset()
-
-    def _reset(self) -> None:
-        self.count = self.errors = self.missed = self.total_ns = self.max_ns = 0
-        self._histogram = Histogram()
+        self._spent: list[tuple[list[int], int]] = []  # lists, and how many of their readings are folded
+        self._last_ends: dict[int, int] = {}
+        self._totals = _Totals()
         self._ring: Records = np.zeros((FIELDS, 0), np.int64)
-        self._written = 0
+
+    @property
+    def count(self) -> int:
+        return self._totals.count
+
+    @property
+    def total_ns(self) -> int:
+        return self._totals.total_ns
+
+    @property
+    def max_ns(self) -> int:
+        return self._totals.max_ns
 
     def record(
         self,
@@ -72,62 +108,83 @@ class Series:
                 return
             try:
                 self._folding = True
-                parts = [laps.take() for laps in list(self.laps) if len(laps.marks) > 1]
-                for readings, fields in ((self.spans, SPAN_FIELDS), (self._detailed, FIELDS)):
-                    if readings:
-                        parts.append(_take(readings, len(readings)).reshape(-1, fields).T)
-                if parts:
-                    self._add(parts[0] if len(parts) == 1 else _merge(parts))
+                self._drop_spent()
+                self._fold()
+                self._drop_spent()
             finally:
                 self._folding = False
 
     def clear(self) -> None:
         with lock:
             self.fold()
-            self._reset()
+            self._totals, self._ring = _Totals(), np.zeros((FIELDS, 0), np.int64)
 
     def newest(self) -> Records:
         """A copy of the kept records, in no order."""
-        return self._ring[:, : min(self._written, self._capacity)].copy()
+        return self._ring[:, : self.count].copy()
 
     def last_end_ns(self, thread: int) -> int:
-        return int(self._ring[END].max(initial=0, where=self._ring[THREAD] == thread))
+        return self._last_ends.get(thread, 0)
 
     def row(self) -> SummaryRow:
-        p50, p99 = (min(self._histogram.quantile(q), self.max_ns) / 1e9 for q in (0.5, 0.99))
-        total = self.total_ns / 1e9
-        counts = (self.count, self.errors, self.missed)
-        return SummaryRow(
-            self.device, self.name, *counts, total, total / self.count, p50, p99, self.max_ns / 1e9
-        )
+        totals = self._totals
+        p50, p99 = (min(_histogram.quantile(totals.histogram, q), totals.max_ns) for q in (0.5, 0.99))
+        times = (totals.total_ns, totals.total_ns / totals.count, p50, p99, totals.max_ns)
+        counts = (totals.count, totals.errors, totals.missed)
+        return SummaryRow(self.device, self.name, *counts, *(time / 1e9 for time in times))
 
-    def _add(self, records: Records) -> None:
-        durations = records[END] - records[START]
-        if not len(durations):
+    def _fold(self) -> None:
+        # Other threads only append, so the first `count` readings of a list stay put.
+        parts, spent = [], []
+        for laps in list(self.laps):
+            if (count := len(laps.marks)) > 1:
+                parts.append(laps.records(count))
+                spent.append((laps.marks, count - 1))
+        for readings, fields in ((self.spans, SPAN_FIELDS), (self._detailed, FIELDS)):
+            if count := len(readings):
+                parts.append(np.fromiter(readings, np.int64, count).reshape(-1, fields).T)
+                spent.append((readings, count))
+        if not parts:
             return
-        self._histogram.add(durations)
-        self.count += len(durations)
-        self.total_ns += int(durations.sum())
-        self.max_ns = max(self.max_ns, int(durations.max()))
-        if len(records) == FIELDS:
-            self.errors += int(records[FAILED].sum())
-            self.missed += int(records[MISSED].sum())
-        if self._capacity:
-            self._keep(records[:, -self._capacity :])
+        records = parts[0] if len(parts) == 1 else _merge(parts)
+        totals = self._totals
+        if records.size:
+            totals = totals.plus(records)
+            self._note_ends(records)
+            self._keep(records, totals.count)
+        # Ctrl-C may end a fold anywhere. Before this line it is done again; after it, it is done.
+        self._totals, self._spent = totals, spent
 
-    def _keep(self, records: Records) -> None:
+    def _drop_spent(self) -> None:
+        while self._spent:
+            readings, count = self._spent[-1]
+            del readings[:count], self._spent[-1]
+
+    def _note_ends(self, records: Records) -> None:
+        threads = records[THREAD]
+        turns = [*(threads[:-1] != threads[1:]).nonzero()[0].tolist(), -1]
+        for thread, end in zip(threads[turns].tolist(), records[END, turns].tolist(), strict=True):
+            self._last_ends[thread] = max(end, self._last_ends.pop(thread, 0))
+        for thread in list(self._last_ends)[:-MAX_THREADS]:
+            del self._last_ends[thread]
+
+    def _keep(self, records: Records, total: int) -> None:
+        """Write into the ring the records that bring the count to `total`."""
+        if not self._capacity:
+            return
+        records = records[:, -self._capacity :]
         fields, count = records.shape
         size = self._ring.shape[1]
-        if size < min(self._written + count, self._capacity):
-            grown = np.zeros((FIELDS, min(2 * (self._written + count), self._capacity)), np.int64)
+        if size < min(total, self._capacity):
+            grown = np.zeros((FIELDS, min(2 * total, self._capacity)), np.int64)
             grown[:, :size] = self._ring
             self._ring = grown
-        at = self._written % self._capacity
+        at = (total - count) % self._capacity
         room = self._capacity - at
         for to, part in ((at, records[:, :room]), (0, records[:, room:])):
-            self._ring[:fields, to : to + part.shape[1]] = part
-            self._ring[fields:, to : to + part.shape[1]] = 0
-        self._written += count
+            if part.size:
+                self._ring[:fields, to : to + part.shape[1]] = part
+                self._ring[fields:, to : to + part.shape[1]] = 0
 
 
 class Laps:
@@ -158,8 +215,9 @@ class Laps:
         self.series.fold()
         self.series.laps.pop(self, None)
 
-    def take(self) -> Records:
-        marks = _take(self.marks, len(self.marks), leave=1)
+    def records(self, count: int) -> Records:
+        """The records between the first `count` marks."""
+        marks = np.fromiter(self.marks, np.int64, count)
         records = np.empty((SPAN_FIELDS, len(marks) - 1), np.int64)
         np.abs(marks[:-1], out=records[START])
         records[END] = marks[1:]
@@ -167,13 +225,10 @@ class Laps:
         return records if marks[1:].min() > 0 else records[:, records[END] > 0]
 
 
-def _take(readings: list[int], count: int, leave: int = 0) -> NDArray[np.int64]:
-    # Other threads only append, so the first `count` stay put between these two lines.
-    taken = np.fromiter(readings, np.int64, count)
-    del readings[: count - leave]
-    return taken
-
-
 def _merge(parts: list[Records]) -> Records:
-    merged = np.concatenate([np.pad(part, ((0, FIELDS - len(part)), (0, 0))) for part in parts], axis=1)
+    merged = np.zeros((FIELDS, sum(part.shape[1] for part in parts)), np.int64)
+    at = 0
+    for part in parts:
+        merged[: len(part), at : at + part.shape[1]] = part
+        at += part.shape[1]
     return merged[:, merged[END].argsort(kind="stable")]

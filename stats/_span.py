@@ -4,30 +4,37 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, aclosing, suppress
 from time import monotonic_ns
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, TypeVar, cast
 
-from stepkeeper.stats._series import BACKLOG, Series
+from stepkeeper.stats._series import BACKLOG, Series, lock
 from stepkeeper.stats._threads import current
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Span:
-    """Times a `with` block, or each call of a decorated function."""
+    """Times a `with` block, or each call of a decorated function.
 
-    # No __init__: calling one would add a fifth to the cost of a span.
-    __slots__ = ("series", "start")
-    series: Series
-    start: int
+    Making an object would add a quarter to the cost of a span, so one that has ended is handed out again.
+    """
+
+    __slots__ = ("overlaps", "readings", "series", "start")
+
+    def __init__(self, series: Series) -> None:
+        self.series = series
+        self.readings = series.spans
+        self.start: int | None = 0  # 0 once handed out, the clock while open, None when free again
+        self.overlaps: dict[FrameType, list[int]] = {}
 
     def __enter__(self) -> None:
         now = monotonic_ns()
-        if self.start:
+        if self.start or self.overlaps:
             # This very object is open already, further up the stack or on another thread or task.
-            self.series.overlaps.setdefault((id(self), id(sys._getframe(1))), []).append(now)
+            with lock:
+                self.overlaps.setdefault(sys._getframe(1), []).append(now)
         else:
             self.start = now
 
@@ -35,31 +42,43 @@ class Span:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         end = monotonic_ns()
-        series = self.series
-        if series.overlaps and (key := (id(self), id(sys._getframe(1)))) in series.overlaps:
-            start = series.overlaps[key].pop()
-            if not series.overlaps[key]:
-                del series.overlaps[key]
+        start = self.start
+        if self.overlaps or not start:
+            start = self._overlapping_start(sys._getframe(1)) or end
         else:
-            start = self.start or end
-            self.start = 0
+            self.start = None
         if kind is None:
-            readings = series.spans
+            readings = self.readings
             readings += (start, end, current.id)
             if len(readings) > BACKLOG:
-                series.fold()
+                self.series.fold()
         else:
             # Cancellation and interruption are not Exceptions, and are no fault of the block.
-            series.record(start, end, failed=issubclass(kind, Exception))
+            self.series.record(start, end, failed=issubclass(kind, Exception))
 
     def __call__(self, function: F) -> F:
-        return wrapped_in(self.fresh, function)
+        if self.start == 0:
+            self.start = None
+        return wrapped_in(self._free_or_new, function)
 
-    def fresh(self) -> "Span":
-        span = Span()
-        span.series = self.series
-        span.start = 0
-        return span
+    def _free_or_new(self) -> "Span":
+        if self.start is None:
+            self.start = 0
+            return self
+        return Span(self.series)
+
+    def _overlapping_start(self, frame: FrameType) -> int | None:
+        """The start that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
+        with lock:
+            if frame not in self.overlaps:
+                if self.start or not self.overlaps:
+                    start, self.start = self.start, 0
+                    return start
+                frame = next(reversed(self.overlaps))  # entered by hand, or through an ExitStack
+            starts = self.overlaps[frame]
+            if len(starts) == 1:
+                del self.overlaps[frame]
+            return starts.pop()
 
 
 def wrapped_in(context: Callable[[], "AbstractContextManager[None, Any]"], function: F) -> F:
@@ -77,9 +96,25 @@ def wrapped_in(context: Callable[[], "AbstractContextManager[None, Any]"], funct
         with context():
             return (yield from function(*args, **kwargs))
 
+    async def iterate_async(*args: Any, **kwargs: Any) -> Any:
+        # There is no `yield from` for these, so what is sent or thrown in is passed on by hand.
+        with context(), suppress(StopAsyncIteration):
+            async with aclosing(function(*args, **kwargs)) as items:
+                step = items.asend(None)
+                while True:
+                    item = await step
+                    try:
+                        step = items.asend((yield item))
+                    except GeneratorExit:
+                        raise
+                    except BaseException as error:
+                        step = items.athrow(error)
+
     wrapper: Callable[..., Any] = call
     if inspect.iscoroutinefunction(function):
         wrapper = call_async
     elif inspect.isgeneratorfunction(function):
         wrapper = iterate
+    elif inspect.isasyncgenfunction(function):
+        wrapper = iterate_async
     return cast(F, functools.wraps(function)(wrapper))

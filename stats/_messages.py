@@ -1,0 +1,117 @@
+"""Turning kept records into messages.
+
+Setting fields one by one from Python would hold up the training thread several times longer, so the
+numbers are laid out in protobuf's wire format with numpy and parsed in one call.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepkeeper.stats._labels import label
+from stepkeeper.stats._series import (
+    BYTES,
+    DUE,
+    END,
+    FAILED,
+    MISSED,
+    PEAK_BYTES,
+    START,
+    THREAD,
+    Records,
+    Series,
+)
+from stepkeeper.stats._text import storable
+from stepkeeper.stats._threads import thread_name
+from stepkeeper.stats.schema_pb2 import DeviceStepStats, NodeExecStats
+
+_LENGTH_DELIMITED = 2
+
+
+class Kept(NamedTuple):
+    series: Series
+    records: Records
+    dropped: int
+
+
+def fill(message: DeviceStepStats, kept: list[Kept], epoch_ns: int) -> None:
+    """Add the records to `message` in the order of their starts, an enclosing one first."""
+    kept = [part for part in kept if part.records.size]
+    if not kept:
+        return
+    records = np.concatenate([part.records for part in kept], axis=1)
+    owners = np.repeat(np.arange(len(kept)), [part.records.shape[1] for part in kept])
+    order = np.lexsort((-records[END], records[START]))
+    records, owners = records[:, order], owners[order]
+
+    numbers = _encode(_number_fields(records, epoch_ns))
+    heads = np.array([_head(part.series.name, numbers.itemsize) for part in kept], object)
+    message.MergeFromString(
+        b"".join(np.stack([heads[owners], numbers.astype(object)], axis=1).ravel().tolist())
+    )
+
+    # The oldest kept record of a name says how many went before it.
+    dropped = np.zeros_like(owners)
+    dropped[np.unique(owners, return_index=True)[1]] = [part.dropped for part in kept]
+    details = np.vstack([dropped, records[[FAILED, MISSED, BYTES, PEAK_BYTES]]])
+    for index in np.flatnonzero(details.any(axis=0)).tolist():
+        _add_details(message.node_stats[index], kept[owners[index]].series, *details[:, index].tolist())
+    for thread in np.unique(records[THREAD]).tolist():
+        message.thread_names[thread] = storable(thread_name(thread))
+
+
+def _number_fields(records: Records, epoch_ns: int) -> dict[int, NDArray[np.int64]]:
+    start, end = records[START] + epoch_ns, records[END] + epoch_ns
+    scheduled = np.where(records[DUE], records[DUE] + epoch_ns, start)
+    # Both ends are rounded, not the duration, so that nested records stay nested.
+    micros, nanos = end // 1000 - start // 1000, end - start
+    return {
+        NodeExecStats.THREAD_ID_FIELD_NUMBER: records[THREAD],
+        NodeExecStats.ALL_START_MICROS_FIELD_NUMBER: start // 1000,
+        NodeExecStats.ALL_START_NANOS_FIELD_NUMBER: start,
+        NodeExecStats.OP_END_REL_MICROS_FIELD_NUMBER: micros,
+        NodeExecStats.OP_END_REL_NANOS_FIELD_NUMBER: nanos,
+        NodeExecStats.ALL_END_REL_MICROS_FIELD_NUMBER: micros,
+        NodeExecStats.ALL_END_REL_NANOS_FIELD_NUMBER: nanos,
+        NodeExecStats.SCHEDULED_MICROS_FIELD_NUMBER: scheduled // 1000,
+        NodeExecStats.SCHEDULED_NANOS_FIELD_NUMBER: scheduled,
+    }
+
+
+def _encode(fields: dict[int, NDArray[np.int64]]) -> NDArray[np.void]:
+    """Each record's fields as bytes. A varint may be padded, so all records get one length."""
+    columns: list[NDArray[Any]] = []
+    for number, signed in fields.items():
+        values = signed.astype(np.uint64)
+        columns += [np.full(len(values), byte, np.uint8) for byte in _varint(number << 3)]
+        for _ in _varint(int(values.max())):
+            columns.append(values.astype(np.uint8) | 0x80)
+            values >>= np.uint64(7)
+        columns[-1] &= 0x7F
+    return np.ascontiguousarray(np.array(columns).T).view(f"V{len(columns)}").ravel()
+
+
+def _head(name: str, numbers_size: int) -> bytes:
+    """What goes before a record's numbers: its tag and length as a `node_stats`, and its texts."""
+    texts = NodeExecStats(node_name=name, timeline_label=label(name)).SerializeToString()
+    tag = DeviceStepStats.NODE_STATS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
+    return _varint(tag) + _varint(len(texts) + numbers_size) + texts
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+
+
+def _add_details(
+    node: NodeExecStats, series: Series, dropped: int, failed: int, missed: int, nbytes: int, peak_bytes: int
+) -> None:
+    node.timeline_label = label(series.name, dropped, bool(failed), missed)
+    if nbytes or peak_bytes:
+        node.memory.add(
+            allocator_name=series.allocator,
+            total_bytes=nbytes,
+            live_bytes=nbytes,
+            allocator_bytes_in_use=nbytes,
+            peak_bytes=max(nbytes, peak_bytes),
+        )
