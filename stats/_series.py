@@ -5,6 +5,7 @@ before every read, `fold` moves them into exact totals, a histogram and a ring o
 """
 
 import os
+import struct
 import threading
 from dataclasses import dataclass, field
 from time import monotonic_ns
@@ -26,6 +27,9 @@ BACKLOG = 6144
 
 # A series remembers when each of this many threads last ended a record.
 MAX_THREADS = 256
+
+# Converting readings is most of a fold, and struct's "n" takes half the time of its "q" or of numpy.
+_INT64 = "n" if struct.calcsize("n") == 8 else "q"
 
 # Reentrant, because a signal handler or a finalizer may record while its own thread is folding.
 # Held across a fork, so that the child gets whole series and a lock that it can take.
@@ -142,7 +146,7 @@ class Series:
                 spent.append((laps.marks, count - 1))
         for readings, fields in ((self.spans, SPAN_FIELDS), (self._detailed, FIELDS)):
             if count := len(readings):
-                parts.append(np.fromiter(readings, np.int64, count).reshape(-1, fields).T)
+                parts.append(_first(readings, count).reshape(-1, fields).T)
                 spent.append((readings, count))
         if not parts:
             return
@@ -217,12 +221,16 @@ class Laps:
 
     def records(self, count: int) -> Records:
         """The records between the first `count` marks."""
-        marks = np.fromiter(self.marks, np.int64, count)
+        marks = _first(self.marks, count)
         records = np.empty((SPAN_FIELDS, len(marks) - 1), np.int64)
         np.abs(marks[:-1], out=records[START])
         records[END] = marks[1:]
         records[THREAD] = self.thread
         return records if marks[1:].min() > 0 else records[:, records[END] > 0]
+
+
+def _first(readings: list[int], count: int) -> NDArray[np.int64]:
+    return np.frombuffer(struct.Struct(f"{count}{_INT64}").pack(*readings[:count]), np.int64)
 
 
 def _merge(parts: list[Records]) -> Records:

@@ -3,12 +3,13 @@
 import os
 import threading
 import weakref
+from collections import ChainMap
 
-# Names of ended threads are kept up to this many, the oldest dropped first.
-MAX_THREAD_NAMES = 16_384
+# The names of the newest this many threads are kept, and of up to as many before them.
+MAX_THREAD_NAMES = 10_000
 
 _live: weakref.WeakValueDictionary[int, threading.Thread] = weakref.WeakValueDictionary()
-_names: dict[int, str] = {}
+_names: ChainMap[int, str] = ChainMap()
 
 
 class _NativeId:
@@ -17,11 +18,9 @@ class _NativeId:
     def __get__(self, local: object, owner: type | None = None) -> int:
         vars(local)["id"] = thread_id = threading.get_native_id()
         _live[thread_id] = thread = threading.current_thread()
-        _names.pop(thread_id, None)
         _names[thread_id] = thread.name
-        if len(_names) > MAX_THREAD_NAMES:
-            for oldest in list(_names)[: MAX_THREAD_NAMES // 4]:
-                _names.pop(oldest, None)
+        if len(newest := _names.maps[0]) >= MAX_THREAD_NAMES:
+            _names.maps = [{}, newest]
         return thread_id
 
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepkeeper.stats import NodeExecStats, StepStatsCollector, _collector, _series, load, save
+from stepkeeper.stats import NodeExecStats, StepStatsCollector, _collector, _series, _threads, load, save
 from stepkeeper.stats._series import BACKLOG, Laps
 
 
@@ -190,6 +190,19 @@ def test_names_and_devices_past_the_limit_share_a_row(monkeypatch):
             pass
     assert len(stats.summary()) == 7
     assert sum(row.count for row in stats.summary()) == 201
+
+
+def test_only_the_newest_ended_threads_keep_their_names(monkeypatch):
+    monkeypatch.setattr(_threads, "MAX_THREAD_NAMES", 3)
+    stats = StepStatsCollector()
+    for index in range(10):
+        thread = threading.Thread(target=stats.span("x")(lambda: None), name=f"worker {index}")
+        thread.start()
+        thread.join()
+    device = stats.device_step_stats()
+    names = [device.thread_names[node.thread_id] for node in device.node_stats]
+    assert names[-3:] == ["worker 7", "worker 8", "worker 9"]
+    assert names[1] == f"thread {device.node_stats[1].thread_id}"
 
 
 def test_torchs_spelling_of_a_device_is_the_same_device():
