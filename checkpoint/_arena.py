@@ -1,0 +1,113 @@
+"""The scoped allocator: one contiguous buffer that a job's arrays are copied into."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepkeeper.checkpoint._adapter import Adapter
+from stepkeeper.checkpoint._dtypes import DTYPES
+from stepkeeper.checkpoint._encode import Entry, Leaf
+from stepkeeper.stats import ScopedAllocatorOptions
+
+Bytes = NDArray[np.uint8]
+
+DEFAULT_JOBS = ("checkpoint",)
+
+# Each name starts on a multiple of this, so that one growing a little seldom moves the others.
+_NAME_ALIGNMENT = 1 << 16
+
+
+def aligned_bytes(size: int, alignment: int = 64) -> Bytes:
+    """Fresh memory, aligned as torch aligns its own: some kernels round differently otherwise."""
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.__array_interface__["data"][0] % alignment
+    return memory[start : start + size]
+
+
+def nbytes_of(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * DTYPES[dtype].carrier.itemsize
+
+
+class Layout:
+    """Where the arrays of one name lie: as in a safetensors file, the widest elements first, with no gaps."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves = leaves
+        self.order = sorted(range(len(leaves)), key=lambda at: -DTYPES[leaves[at].dtype].carrier.itemsize)
+        self.spans = [(0, 0)] * len(leaves)
+        self.nbytes = 0
+        for at in self.order:
+            start = self.nbytes
+            self.nbytes += nbytes_of(leaves[at].dtype, leaves[at].shape)
+            self.spans[at] = start, self.nbytes
+        self.by_adapter: dict[Adapter, list[int]] = {}
+        for at, leaf in enumerate(leaves):
+            self.by_adapter.setdefault(leaf.adapter, []).append(at)
+
+    def view(self, memory: Bytes, at: int) -> NDArray[Any]:
+        leaf = self.leaves[at]
+        return np.ndarray(leaf.shape, DTYPES[leaf.dtype].carrier, memory[slice(*self.spans[at])])
+
+
+class Region(NamedTuple):
+    """The copied arrays of one name."""
+
+    layout: Layout
+    memory: Bytes
+    start: int
+    targets: dict[Adapter, list[Any]]
+
+
+class Arena:
+    """If `options` names `job`, the buffer is allocated once and reused; otherwise each copy gets its own."""
+
+    def __init__(self, job: str, options: ScopedAllocatorOptions | None) -> None:
+        if options is not None and not hasattr(options, "enable_op"):
+            raise TypeError(f"allocator must be a ScopedAllocatorOptions; got {options!r}")
+        self.reuses = job in ((options and options.enable_op) or DEFAULT_JOBS)
+        self.allocator_name = "scoped" if self.reuses else "fresh"
+        self.release()
+
+    def copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+        """Copy every array. The caller must be done with the regions of the last copy."""
+        regions = self._lay_out(entries)
+        for name, region in regions.items():
+            sources = entries[name].sources
+            for adapter, indices in region.layout.by_adapter.items():
+                adapter.copy([sources[at] for at in indices], region.targets[adapter])
+        if not self.reuses:
+            self.release()
+        return regions
+
+    def release(self) -> None:
+        self._buffer: Bytes = np.empty(0, np.uint8)
+        self._regions: dict[str, Region] = {}
+
+    def _lay_out(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+        placed: dict[str, tuple[Layout, int]] = {}
+        end = 0
+        for name, entry in entries.items():
+            known = name in self._regions and self._regions[name].layout.leaves == entry.leaves
+            layout = self._regions[name].layout if known else Layout(entry.leaves)
+            start = end + -end % (_NAME_ALIGNMENT if end > _NAME_ALIGNMENT else 64)
+            placed[name], end = (layout, start), start + layout.nbytes
+        if end > len(self._buffer):
+            self.release()  # first, so that there are never two buffers
+            # Room to grow costs nothing until it is written to.
+            self._buffer = aligned_bytes(end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0), 4096)
+        self._regions = {name: self._region(name, *place) for name, place in placed.items()}
+        return self._regions
+
+    def _region(self, name: str, layout: Layout, start: int) -> Region:
+        last = self._regions.get(name)
+        if last and last.layout is layout and last.start == start:
+            return last
+        memory = self._buffer[start : start + layout.nbytes]
+        targets = {
+            adapter: [adapter.target(layout.view(memory, at), layout.leaves[at].dtype) for at in indices]
+            for adapter, indices in layout.by_adapter.items()
+        }
+        return Region(layout, memory, start, targets)

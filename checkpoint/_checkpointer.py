@@ -1,0 +1,202 @@
+"""The checkpointer: a quick copy on the caller's thread, and the slow write in the background."""
+
+import contextlib
+import logging
+import operator
+import os
+import threading
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, Self
+
+from stepkeeper.checkpoint._arena import Arena
+from stepkeeper.checkpoint._directory import Directory
+from stepkeeper.checkpoint._encode import check_names, encode
+from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._manifest import read_manifest
+from stepkeeper.checkpoint._reader import Reader
+from stepkeeper.checkpoint._restorer import Restorer, identity_of
+from stepkeeper.checkpoint._retention import Retention
+from stepkeeper.checkpoint._writer import Snapshot, Writer
+from stepkeeper.coordinator import _errors, _exit
+from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._log import log
+from stepkeeper.coordinator._team import Team
+from stepkeeper.stats import ScopedAllocatorOptions, StringTensorInfoMap
+
+
+class Checkpointer:
+    """Saves and restores a state in `directory`.
+
+    It keeps the last `keep` checkpoints (None: all) and, with `keep_best=("val_loss", "min")`, the best
+    one too. It takes the directory's lock at the first `save` or `rewind`; until then it only reads.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        keep: int | None = 3,
+        keep_best: tuple[str, str] | None = None,
+        allocator: ScopedAllocatorOptions | None = None,
+    ) -> None:
+        self._directory = Directory(directory)
+        self._retention = Retention(keep, keep_best)
+        self._arena = Arena("checkpoint", allocator)
+        self._written = Latch()
+        self._written.set()
+        self._failure: BaseException | None = None
+        self._use_team(Team())
+
+    def save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, float] | None = None) -> None:
+        """Wait for the last write, copy `state`, and write the copy in the background."""
+        self._start_write(self._snapshot(step, state, metrics))
+
+    def restore(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
+        """Restore, in place, the names in `state` from the newest whole checkpoint, or from `step`.
+
+        Returns the step, or None if nothing was ever saved here.
+        """
+        check_names(state)
+        self._written.wait()
+        restored = self._restorer.restore(state, None if step is None else _checked(step))
+        if self._directory.is_claimed:
+            self._claim()
+        return restored
+
+    def steps(self) -> list[int]:
+        """The steps that have a checkpoint, in order."""
+        self._written.wait()
+        return list(self._directory.committed())
+
+    def best_step(self) -> int | None:
+        """The step that is best by `keep_best`, if any was saved with that metric."""
+        self._written.wait()
+        best = self._best()
+        return best[0] if best else None
+
+    def signature(self, step: int | None = None) -> StringTensorInfoMap:
+        """The dtype and shape of each array in the newest checkpoint, or in that of `step`."""
+        self._written.wait()
+        found = Restorer(self._directory, Team()).read(
+            None if step is None else _checked(step), Reader.signature
+        )
+        if found is None:
+            raise CheckpointError(f"there is no checkpoint in {str(self._directory.path)!r}")
+        signature: StringTensorInfoMap = found[1]
+        return signature
+
+    def rewind(self, step: int) -> None:
+        """Set the checkpoints after `step` aside, so that saving can go on from there."""
+        step = _checked(step)
+        self.wait()
+        self._claim()
+        for later in reversed([each for each in self._directory.committed() if each > step]):
+            self._directory.set_aside(later, "rewound")
+
+    def wait(self) -> None:
+        """Block until the last save is durable, and raise its error if it failed."""
+        self._written.wait()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            _errors.unclaimed.pop(id(failure), None)
+            raise failure
+
+    def close(self) -> None:
+        """`wait`, then give up the lock and the buffer."""
+        try:
+            self.wait()
+        finally:
+            if self._written.is_set:
+                self._directory.release()
+                self._arena.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _use_team(self, team: Team) -> None:
+        self._team = team
+        self._restorer = Restorer(self._directory, team)
+        self._writer = Writer(self._directory, self._retention, team)
+
+    def _claim(self) -> None:
+        """Be the writer, and set aside what `restore` found damaged."""
+        if self._team.rank != 0:
+            return
+        if not self._directory.is_claimed:
+            self._directory.claim()
+        while self._restorer.skipped:
+            step, identity = self._restorer.skipped.popitem()
+            if identity == identity_of(self._directory.path / f"step-{step}"):
+                self._directory.set_aside(step, "damaged")
+
+    def _best(self) -> tuple[int, float] | None:
+        metrics = {}
+        for step, folder in self._directory.committed().items() if self._retention.best else ():
+            with contextlib.suppress(CheckpointError):
+                metrics[step] = read_manifest(folder).metrics
+        return self._retention.best_of(metrics)
+
+    def _snapshot(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, float] | None) -> Snapshot:
+        step, numbers = _checked(step), _numbers(metrics or {})
+        self.wait()
+        entries = encode(state)
+        self._claim()
+        if self._team.rank == 0 and (later := self._directory.committed(above=step)):
+            raise CheckpointError(
+                f"cannot save step {step}: {str(self._directory.path)!r} has step {max(later)} already. "
+                f"Call rewind({step}) to set the later checkpoints aside"
+            )
+        trees = {name: entry.tree for name, entry in entries.items()}
+        return Snapshot(step, numbers, trees, self._arena.copy(entries))
+
+    def _start_write(
+        self, snapshot: Snapshot, on_end: Callable[[BaseException | None], object] | None = None
+    ) -> None:
+        """`on_end` is called on the writer's thread, and takes over the failure if there is one."""
+        step, pending, written = snapshot.step, [snapshot], Latch()
+
+        def write() -> None:
+            failure = None
+            try:
+                self._writer.write(pending.pop())
+            except BaseException as error:
+                failure = error
+                _errors.add_notes(error, [f"Writing step {step} to {str(self._directory.path)!r} failed."])
+                log(logging.ERROR, "checkpoint failed", step=step, error=_errors.describe(error))
+            try:
+                if on_end:
+                    on_end(failure)
+                elif failure is not None:
+                    self._failure = _errors.unclaimed[id(failure)] = failure
+            finally:
+                written.set()
+
+        _exit.arm()
+        # Not a daemon: a program that ends now still finishes its write.
+        thread = threading.Thread(target=write, name="stepkeeper-checkpoint", daemon=False)
+        last, self._written = self._written, written
+        try:
+            thread.start()
+        except RuntimeError:
+            self._written = last
+            raise
+
+
+def _checked(step: int) -> int:
+    if isinstance(step, bool) or not hasattr(step, "__index__"):
+        raise TypeError(f"a step must be a whole number; got {step!r}")
+    if not 0 <= operator.index(step) < 2**63:
+        raise ValueError(f"a step must be 0 or more, and below 2**63; got {step!r}")
+    return operator.index(step)
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        if not isinstance(name, str) or not hasattr(value, "__float__"):
+            raise TypeError(f"metrics must map names to numbers; got {name!r}: {value!r}")
+        numbers[name] = float(value.item() if hasattr(value, "item") else value)
+    return numbers

@@ -1,0 +1,169 @@
+"""The directory of checkpoints. Every change is a rename, so a checkpoint is whole or absent.
+
+step-N             committed
+.partial-step-N    being written
+.replaced-step-N   the earlier step-N while its successor moves in; it counts as long as that is absent
+.deleting-step-N   being deleted
+damaged-step-N, rewound-step-N   set aside, and never deleted
+"""
+
+import contextlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from stepkeeper.checkpoint import _manifest
+from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._tensor_file import is_ours
+
+_FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)")
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class Directory:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        # Absolute, so that a later chdir cannot move it.
+        self.path = Path(path).expanduser().absolute()
+        self._lock: Any = None
+
+    def committed(self, above: int = -1) -> dict[int, Path]:
+        """Each checkpoint's folder, in order of step. The one definition of "committed"."""
+        found: dict[int, Path] = {}
+        for prefix, step, folder in self._folders():
+            counts = prefix == "" or (prefix == ".replaced-" and step not in found)
+            if step > above and counts and _holds_a_checkpoint(folder):
+                found[step] = folder
+        return dict(sorted(found.items()))
+
+    def set_aside_as_damaged(self) -> list[Path]:
+        return sorted(self.path.glob("damaged-step-*"))
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock is not None
+
+    def claim(self) -> None:
+        """Become the one writer, and finish whatever a killed one left half done."""
+        import filelock  # slow to import, and readers need none
+
+        # The system drops the lock with its holder, so a file left behind by a killed run means nothing.
+        lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        try:
+            missing = list(
+                itertools.takewhile(lambda folder: not folder.exists(), [self.path, *self.path.parents])
+            )
+            self.path.mkdir(parents=True, exist_ok=True)
+            for folder in missing:
+                sync_folder(folder.parent)
+            lock.acquire()
+            self._recover()
+            self.stage(0).rmdir()
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"another run is writing to {str(self.path)!r}: stop it, or give this one its own directory"
+            ) from None
+        except OSError as error:
+            lock.release()
+            error.add_note(f"Checkpoints cannot be written to {str(self.path)!r}.")
+            raise
+        self._lock = lock
+
+    def release(self) -> None:
+        lock, self._lock = self._lock, None
+        if lock is not None:
+            lock.release()
+
+    def staging(self, step: int) -> Path:
+        return self.path / f".partial-step-{step}"
+
+    def stage(self, step: int) -> Path:
+        self.discard(step)
+        self.staging(step).mkdir()
+        return self.staging(step)
+
+    def discard(self, step: int) -> None:
+        shutil.rmtree(self.staging(step), ignore_errors=True)
+
+    def commit(self, step: int) -> None:
+        """Turn the staged folder, whose files are durable, into the checkpoint of `step`."""
+        sync_folder(self.staging(step))
+        final, replaced = self.path / f"step-{step}", self.path / f".replaced-step-{step}"
+        if replacing := final.is_dir():
+            final.rename(replaced)
+        self.staging(step).rename(final)
+        sync_folder(self.path)
+        if replacing:
+            self._dispose(replaced, step)
+
+    def delete(self, step: int, files: Iterable[str]) -> None:
+        self._dispose(self.path / f"step-{step}", step, files)
+
+    def set_aside(self, step: int, why: str) -> Path:
+        names = (f"{why}-step-{step}" + (f".{count}" if count else "") for count in itertools.count())
+        target = next(self.path / name for name in names if not os.path.lexists(self.path / name))
+        (self.path / f"step-{step}").rename(target)
+        sync_folder(self.path)
+        return target
+
+    def _folders(self) -> list[tuple[str, int, Path]]:
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+        return [
+            (match[1], int(match[2]), self.path / match[0])
+            for match in map(_FOLDER.fullmatch, names)
+            if match
+        ]
+
+    def _recover(self) -> None:
+        # Deletions first: disposing of a replaced folder uses their name.
+        for prefix, step, folder in sorted(self._folders()):
+            if prefix == ".partial-":
+                self.discard(step)
+            elif prefix == ".replaced-" and not (self.path / f"step-{step}").exists():
+                folder.rename(self.path / f"step-{step}")
+            elif prefix:
+                self._dispose(folder, step)
+
+    def _dispose(self, folder: Path, step: int, files: Iterable[str] | None = None) -> None:
+        """Delete our files in `folder`. Any of the user's end up in step-N again."""
+        trash = self.path / f".deleting-step-{step}"
+        if folder != trash:
+            folder.rename(trash)
+            sync_folder(self.path)  # or a power cut could bring the folder back without its files
+        if trash.is_symlink():
+            return trash.unlink()
+        if files is None:
+            try:
+                files = [file.file for file in _manifest.read_manifest(trash).files]
+            except DamagedCheckpointError:
+                files = [path.name for path in trash.iterdir() if is_ours(path)]
+        for name in (*files, _manifest.NAME):
+            (trash / name).unlink(missing_ok=True)
+        for foreign in list(trash.iterdir()):
+            home = self.path / f"step-{step}"
+            home.mkdir(exist_ok=True)
+            name = foreign.name
+            while os.path.lexists(home / name):
+                name += "~"
+            foreign.rename(home / name)
+        trash.rmdir()
+
+
+def _holds_a_checkpoint(folder: Path) -> bool:
+    """False for a folder that only has the name of one. True for one that has lost its manifest."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return os.path.lexists(folder / _manifest.NAME) or any(map(is_ours, folder.iterdir()))
+    return False

@@ -1,0 +1,154 @@
+"""manifest.json: what a checkpoint holds, and the checksums that prove it whole."""
+
+import errno
+import json
+import math
+import os
+import re
+import stat
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from stepkeeper.checkpoint._arena import nbytes_of
+from stepkeeper.checkpoint._dtypes import DTYPES
+from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+
+NAME = "manifest.json"
+FORMAT = "stepkeeper-checkpoint"
+VERSION = 1
+MAX_BYTES = 1 << 30
+
+# Each file has one checksum per this many bytes, so that all cores can share the work.
+CHUNK_BYTES = 16 << 20
+
+_FILE_NAME = re.compile(r"[\w-][\w.-]*\.safetensors", re.ASCII)
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """One safetensors file: arrays of one name, for the listed ranks or, with None, for all."""
+
+    file: str
+    name: str
+    ranks: list[int] | None
+    size: int
+    checksums: list[str]
+    arrays: list[Any]  # in the file's order: [key, dtype, shape], and for a shard [whole shape, offsets]
+
+
+@dataclass(frozen=True, eq=False)
+class Tree:
+    """The structure and plain values of one name, for the listed ranks or, with None, for all."""
+
+    name: str
+    ranks: list[int] | None
+    tree: Any
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    time: float
+    ranks: int
+    metrics: dict[str, float]
+    files: list[File]
+    state: list[Tree]
+
+    def to_bytes(self) -> bytes:
+        metrics = {
+            name: value if math.isfinite(value) else str(value) for name, value in self.metrics.items()
+        }
+        head = json.dumps({"step": self.step, "time": self.time, "ranks": self.ranks, "metrics": metrics})
+        # Part by part, since each call holds the GIL throughout.
+        files, state = (
+            ",\n".join(_dumps(vars(part)) for part in parts) for parts in (self.files, self.state)
+        )
+        body = f'{head[1:-1]},\n"files": [\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
+        return _first_line(body) + body
+
+
+def _dumps(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), check_circular=False)
+
+
+def _first_line(body: bytes) -> bytes:
+    checksum = xxhash.xxh3_128_hexdigest(body)
+    return f'{{"format": "{FORMAT}", "version": {VERSION}, "checksum": "{checksum}",\n'.encode()
+
+
+def open_inside(folder: Path, name: str) -> tuple[int, int]:
+    """The descriptor and size of a regular file in `folder`. A link could lead outside, and is refused."""
+    try:
+        descriptor = os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise  # a fault of the machine, such as a permission, is no reason to give a checkpoint up
+        raise damaged(folder, f"{name} is {'a link' if error.errno == errno.ELOOP else 'missing'}") from None
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        os.close(descriptor)
+        raise damaged(folder, f"{name} is not a regular file")
+    return descriptor, status.st_size
+
+
+def damaged(folder: Path, cause: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"the checkpoint {str(folder)!r} is damaged: {cause}")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    descriptor, size = open_inside(folder, NAME)
+    with open(descriptor, "rb") as file:
+        if size > MAX_BYTES:
+            raise damaged(folder, f"{NAME} is larger than 1 GiB")
+        data = file.read()
+    try:
+        content = json.loads(data)
+        # The version comes before the checksum: a later format may be checked in another way.
+        if content["format"] == FORMAT and content["version"] > VERSION:
+            raise CheckpointError(
+                f"the checkpoint {str(folder)!r} has format version {content['version']}, and this stepkeeper "
+                f"reads up to version {VERSION}: upgrade stepkeeper"
+            )
+        first_line, newline, body = data.partition(b"\n")
+        if first_line + newline != _first_line(body):
+            raise damaged(folder, f"{NAME} does not match its checksum")
+        return _parse(content)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
+        raise damaged(folder, f"{NAME} is cut short or malformed ({error!s:.200})") from None
+
+
+def _parse(content: Any) -> Manifest:
+    metrics = {name: float(value) for name, value in content["metrics"].items()}
+    files, state = [File(**each) for each in content["files"]], [Tree(**each) for each in content["state"]]
+    manifest = Manifest(content["step"], float(content["time"]), content["ranks"], metrics, files, state)
+    _require(_are_counts([manifest.step, manifest.ranks]) and manifest.ranks > 0, "step or ranks")
+    for part in (*files, *state):
+        _require(
+            isinstance(part.name, str) and (part.ranks is None or _are_counts(part.ranks)), "name or ranks"
+        )
+    for file in files:
+        _require(bool(_FILE_NAME.fullmatch(file.file)), f"file name {file.file!r}")
+        _require(_are_counts([file.size]) and len(file.checksums) == -(-file.size // CHUNK_BYTES), "size")
+        for key, dtype, shape, *shard in file.arrays:
+            sizes_fit = _are_counts(shape) and all(
+                _are_counts(part) and len(part) == len(shape) for part in shard
+            )
+            _require(isinstance(key, str) and dtype in DTYPES and sizes_fit and len(shard) in (0, 2), "array")
+        _require(data_bytes(file) < file.size, "size")
+    return manifest
+
+
+def data_bytes(file: File) -> int:
+    return sum(nbytes_of(array[1], array[2]) for array in file.arrays)
+
+
+def _are_counts(values: Any) -> bool:
+    return type(values) is list and all(type(value) is int and 0 <= value < 2**63 for value in values)
+
+
+def _require(condition: bool, what: str) -> None:
+    if not condition:
+        raise ValueError(f"bad {what}")

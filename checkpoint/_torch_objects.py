@@ -1,0 +1,87 @@
+"""Modules and optimizers: refusing a state before it is half loaded, and loading it exactly."""
+
+import sys
+from typing import Any
+
+import torch
+
+from stepkeeper.checkpoint._adapter import ShardedLike, Stateful
+from stepkeeper.checkpoint._torch_shards import is_sharded
+
+
+def module_state(module: Any) -> Stateful:
+    module = _unwrapped(module)
+    keys: set[str] = set()
+
+    def template() -> Any:
+        state = module.state_dict()
+        keys.update(state)
+        return state
+
+    def objection(state: Any) -> str | None:
+        if not isinstance(state, dict):
+            return "the checkpoint does not hold a module's state here"
+        extra = [key for key in state if key not in keys]
+        return f"only the checkpoint has {', '.join(map(repr, extra))}" if extra else None
+
+    return Stateful("state_dict", module.state_dict, module.load_state_dict, template, objection, True)
+
+
+def _unwrapped(module: Any) -> Any:
+    """The model inside DDP and `torch.compile`, so that its keys are the same with and without them."""
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif isinstance(module, compiled):
+            module = module._orig_mod
+        else:
+            return module
+
+
+def optimizer_state(optimizer: Any) -> Stateful:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+    def template() -> Any:
+        state = dict(optimizer.state_dict())
+        # Moments are replaced, not overwritten, so the live ones need not match: only the parameters must.
+        state["state"] = {
+            index: ShardedLike(each) for index, each in enumerate(parameters) if is_sharded(each)
+        }
+        return state
+
+    def objection(state: Any) -> str | None:
+        if not isinstance(state, dict) or "param_groups" not in state:
+            return None  # a subclass with a layout of its own
+        saved, live = (
+            [len(group["params"]) for group in groups]
+            for groups in (state["param_groups"], optimizer.param_groups)
+        )
+        if saved != live:
+            return f"its groups hold {saved} parameters in the checkpoint and {live} in the state"
+        for index, moments in state.get("state", {}).items():
+            for name in _PER_ELEMENT.intersection(moments) if isinstance(index, int) else ():
+                moment, shape = moments[name], parameters[index].shape
+                if torch.is_tensor(moment) and moment.shape != shape and _is_builtin(optimizer):
+                    return f"{name} of parameter {index} is {list(moment.shape)}, and the parameter {list(shape)}"
+        return None
+
+    def load(state: Any) -> None:
+        optimizer.load_state_dict(state)
+        # torch casts every floating moment to its parameter's dtype, which would round a float32 one.
+        for index, moments in state.get("state", {}).items():
+            loaded = optimizer.state.get(parameters[index], {}) if isinstance(index, int) else {}
+            for name, moment in loaded.items():
+                saved = moments.get(name)
+                if torch.is_tensor(moment) and torch.is_tensor(saved) and moment.dtype != saved.dtype:
+                    loaded[name] = saved.to(moment.device)
+
+    return Stateful("state_dict", optimizer.state_dict, load, template, objection, True)
+
+
+# In torch's own optimizers, these have one element per element of the parameter.
+_PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
+
+
+def _is_builtin(optimizer: Any) -> bool:
+    return str(type(optimizer).__module__).startswith("torch.optim")

@@ -1,0 +1,67 @@
+"""The processes of one run, as the step driver and the checkpoint writer see them."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class RankError(RuntimeError):
+    """Another rank failed, fell silent or disagreed with this one."""
+
+
+class Pace(Protocol):
+    """The training thread, as seen from the thread that agrees with the other ranks."""
+
+    @property
+    def boundaries(self) -> int:
+        """How many steps and epochs have ended."""
+
+    def alert(self) -> None:
+        """Make the training thread look up at its next boundary."""
+
+
+class Team:
+    """A team of one, which agrees with itself at once. `Ranks` is the team of several."""
+
+    rank = 0
+    size = 1
+
+    def agree(
+        self,
+        topic: str,
+        propose: Callable[[], Any],
+        decide: Callable[[list[Any]], Any],
+        *,
+        scatter: bool = False,
+        prompt: bool = False,
+    ) -> Any:
+        """Return, on every rank, what rank 0 decides from all ranks' proposals, which are JSON values.
+
+        Every rank makes the same calls per topic, from one thread at a time. If either function raises,
+        every rank raises. With `scatter` the decision is a list, of which each rank gets its own item.
+        With `prompt`, a rank that does not come soon is an error.
+        """
+        decision = decide([propose()])
+        return decision[0] if scatter else decision
+
+    def attach(self, pace: Pace, on_alarm: Callable[[], None]) -> None:
+        """Connect the training thread's counter, and what to do when any rank raises the alarm."""
+        self._on_alarm = on_alarm
+
+    def raise_alarm(self) -> None:
+        """Tell every rank at once, not at a boundary, that the run is about to be ended."""
+        self._on_alarm()
+
+    def call_meeting(self) -> bool:
+        """Ask that all ranks meet at one boundary. Return whether that is the present one."""
+        return True
+
+    def meeting_due(self, boundary: int) -> bool:
+        """Whether a meeting that some rank called falls on this boundary."""
+        return False
+
+    def meeting_ahead(self) -> bool:
+        """Whether every boundary must ask `meeting_due`."""
+        return False
+
+    def leave(self, error: BaseException | None) -> None:
+        """Part from the other ranks. An `error` that they did not agree on ends them too."""
