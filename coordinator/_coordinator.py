@@ -1,17 +1,19 @@
 """The coordinator: one stop for many threads and tasks."""
 
+import inspect
 import logging
 import signal
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any, Self
+from typing import Self
 
-from stepkeeper.coordinator import _errors, _exit, _signals
-from stepkeeper.coordinator._durations import Duration, seconds
+from stepkeeper.coordinator import _durations, _errors, _exit, _signals
+from stepkeeper.coordinator._durations import Duration
+from stepkeeper.coordinator._join import Join
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
-from stepkeeper.coordinator._members import ForeignMember, Member, Members, Wait, waits_to_join
+from stepkeeper.coordinator._members import ForeignMember, Members
 from stepkeeper.coordinator._reasons import REQUESTED, StopReason
 from stepkeeper.coordinator._stop import Stop
 from stepkeeper.stats import StepStatsCollector
@@ -21,6 +23,8 @@ ExceptionTypes = type[BaseException] | Iterable[type[BaseException]]
 ExcInfo = tuple[type[BaseException] | None, BaseException | None, TracebackType | None]
 
 GRACE_SECS = 120
+
+_SECOND = "_stepkeeper_second_interrupt"
 
 
 class Coordinator:
@@ -45,11 +49,10 @@ class Coordinator:
         self._stop = Stop()
         self._members = Members()
         self._listener: _signals.Listener | None = None
-        _exit.arm()
 
     @property
     def joined(self) -> bool:
-        return self._stop.joined.is_set
+        return self._stop.joined
 
     @property
     def errors(self) -> list[BaseException]:
@@ -77,7 +80,7 @@ class Coordinator:
             # Added before `joined` is read, which `join` sets before it reads the errors: one of us raises.
             stop.fail(error)
             _exit.arm()
-            if stop.joined.is_set:
+            if stop.joined:
                 _errors.unclaimed.pop(id(error), None)
                 raise error
 
@@ -86,20 +89,24 @@ class Coordinator:
 
     def wait_for_stop(self, timeout: Duration | None = None) -> bool:
         """Block until a stop is requested or `timeout` passes, and return `should_stop()`."""
-        return self._stop.requested.wait(None if timeout is None else seconds(timeout, "timeout"))
+        return self._stop.requested.wait(_timeout_secs(timeout))
 
     async def wait_for_stop_async(self, timeout: Duration | None = None) -> bool:
         """`wait_for_stop` for asyncio and trio."""
-        return await _wait_async(
-            self._stop.requested, None if timeout is None else seconds(timeout, "timeout")
-        )
+        return await _wait_async(self._stop.requested, _timeout_secs(timeout))
 
     def clear_stop(self) -> None:
-        """Make the coordinator usable again. An error that nobody joined for is still printed at exit."""
-        if self._stop.requested.is_set:
-            self._stop = Stop()
-        else:
-            self._stop.joined = Latch()
+        """Make the coordinator usable again. An error that nobody joined for is logged."""
+        stop = self._stop
+        if not stop.requested.is_set:
+            stop.joined = False
+            return
+        self._stop = Stop()
+        if self._listener:
+            self._listener.interrupts = 0
+        for error in stop.errors:
+            if _errors.unclaimed.pop(id(error), None) is not None:
+                log(logging.ERROR, "clear_stop dropped an error that nobody joined for", exc_info=error)
 
     def stop_on_exception(self) -> "_StopOnException":
         """A context manager and decorator that passes an error to `request_stop` and swallows it."""
@@ -111,9 +118,9 @@ class Coordinator:
         self._listener.listen(signals or _signals.DEFAULT_SIGNALS)
 
     def stop_after(self, seconds: Duration) -> None:
-        """Request a stop once `seconds` have passed."""
-        stop, secs = self._stop, _seconds(seconds, "seconds")
-        joined = stop.joined
+        """Request a stop once `seconds` have passed, unless a `join` has ended by then."""
+        secs = _durations.seconds(seconds, "seconds")
+        stop, joined = self._stop, self._stop.next_join
 
         def expire() -> None:
             if not stop.requested.wait(secs, joined) and not joined.is_set:
@@ -126,8 +133,9 @@ class Coordinator:
 
         It runs on a thread of its own, so it may take locks. `join` waits for it and raises its error.
         """
-        stop = self._stop
-        joined = stop.joined
+        if not callable(callback) or inspect.iscoroutinefunction(callback):
+            raise TypeError(f"on_stop takes a plain function with no arguments; got {callback!r}")
+        stop, joined = self._stop, self._stop.next_join
 
         def call() -> None:
             if stop.requested.wait(None, joined):
@@ -140,11 +148,11 @@ class Coordinator:
 
     def register_thread(self, thread: threading.Thread) -> None:
         """Have `join` wait for `thread`."""
-        self._members.add(_member_for(thread))
+        self._members.add(thread)
 
     def raise_requested_exception(self) -> None:
         """Raise the first error that was passed to `request_stop`, if there is one."""
-        if (error := self._stop.claim_error([])) is not None:
+        if (error := self._stop.claim_error()) is not None:
             raise error
 
     def join(
@@ -158,20 +166,17 @@ class Coordinator:
         After a stop they have `stop_grace_period_secs` to end. Any that outlive it are a `RuntimeError`,
         or a note on the first error, that shows where each is standing.
         """
-        outcome: list[BaseException] = []
-        joining = self._joining(threads, stop_grace_period_secs, ignore_live_threads, outcome, blocking=True)
-        wait = next(joining, None)
-        while wait:
+        join = Join(self._stop, self._members, threads, stop_grace_period_secs)
+        join.block_this_thread()
+        while True:
             try:
-                wait[0].wait(wait[1], wait[2])
-                wait = next(joining, None)
+                for latch, timeout, other in join.waits():
+                    latch.wait(timeout, other)
+                break
             except KeyboardInterrupt as interrupt:
-                try:
-                    wait = joining.throw(interrupt)
-                except StopIteration:
-                    break
-        if outcome:
-            raise outcome[0]
+                self._interrupt_join(join, interrupt)
+        self._release_signals()
+        join.conclude(ignore_live_threads)
 
     async def join_async(
         self,
@@ -180,31 +185,44 @@ class Coordinator:
         ignore_live_threads: bool = False,
     ) -> None:
         """`join` for asyncio and trio."""
-        await _wait_async(Latch(), 0)  # tasks that were just spawned get to start
-        outcome: list[BaseException] = []
-        for wait in self._joining(threads, stop_grace_period_secs, ignore_live_threads, outcome):
-            await _wait_async(*wait)
-        if outcome:
-            raise outcome[0]
+        join = Join(self._stop, self._members, threads, stop_grace_period_secs)
+        while True:
+            try:
+                # Tasks that were just spawned get to start. Twice, as trio runs each batch in any order.
+                await _wait_async(Latch(), 0)
+                await _wait_async(Latch(), 0)
+                for wait in join.waits():
+                    await _wait_async(*wait)
+                break
+            except KeyboardInterrupt as interrupt:
+                self._interrupt_join(join, interrupt)
+        self._release_signals()
+        join.conclude(ignore_live_threads)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        if self._leave(error):
-            self.join()
-        return self._raise_for_reason(error)
+        try:
+            if self._leave(error):
+                self.join()
+        finally:
+            self._release_signals()
+        return self._raise_for_signal(error)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
-        import anyio
+        try:
+            if self._leave(error):
+                import anyio
 
-        if self._leave(error):
-            with anyio.CancelScope(shield=True):
-                await self.join_async()
-        return self._raise_for_reason(error)
+                with anyio.CancelScope(shield=True):
+                    await self.join_async()
+        finally:
+            self._release_signals()
+        return self._raise_for_signal(error)
 
     def _is_clean(self, error: BaseException) -> bool:
         kinds = _errors.default_clean_types() if self._clean_types is None else self._clean_types
@@ -212,6 +230,9 @@ class Coordinator:
 
     def _report(self, error: BaseException, event: str, **fields: object) -> None:
         """`request_stop(error)` and a log line. The stop comes first, since a log handler may block."""
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if isinstance(error, KeyboardInterrupt) and on_main_thread and self._note_interrupt(error):
+            raise error
         try:
             self.request_stop(error)
         finally:
@@ -222,78 +243,52 @@ class Coordinator:
         self._stop.request(StopReason.for_signal(signum))
 
     def _release_signals(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener:
+        if listener := self._listener:
             listener.close()
-
-    def _joining(
-        self,
-        threads: Iterable[threading.Thread] | None,
-        grace: Duration,
-        ignore_live: bool,
-        outcome: list[BaseException],
-        blocking: bool = False,
-    ) -> Generator[Wait, None, None]:
-        # The error to raise goes into `outcome`: a generator would turn a StopIteration into a RuntimeError.
-        grace_secs = seconds(grace, "stop_grace_period_secs")
-        stop = self._stop
-        given = [_member_for(thread) for thread in threads or ()]
-        here = threading.get_ident() if blocking else None
-
-        def members() -> list[Member]:
-            found = given + self._members.all() + (stop.callbacks if stop.requested.is_set else [])
-            # A blocked event loop cannot run its tasks to their end.
-            return [member for member in found if member.ident != here or member.coroutine is None]
-
-        interrupt = None
-        try:
-            try:
-                live = yield from waits_to_join(members, stop.requested, grace_secs)
-            except KeyboardInterrupt as caught:
-                if stop.interrupted or self._is_interrupted_twice():
-                    raise
-                interrupt, stop.interrupted = caught, True
-                self._on_signal(signal.SIGINT)
-                live = yield from waits_to_join(members, stop.requested, grace_secs)
-        finally:
-            self._release_signals()
-        stop.joined.set()
-        if (error := stop.claim_error(live)) is not None:
-            outcome.append(error)
-        elif interrupt:
-            _errors.add_notes(interrupt, (member.whereabouts() for member in live))
-            outcome.append(interrupt)
-        elif live:
-            _report_live(live, grace_secs, ignore_live)
+            self._stop.interrupted_twice = self._is_interrupted_twice()
+            self._listener = None
 
     def _is_interrupted_twice(self) -> bool:
-        return self._listener is not None and self._listener.interrupts > 1
+        return self._stop.interrupted_twice or (self._listener is not None and self._listener.interrupts > 1)
+
+    def _note_interrupt(self, interrupt: KeyboardInterrupt) -> bool:
+        """Stop for a Ctrl-C, and return whether it is a second one, which waits for nothing."""
+        stop = self._stop
+        stop.interrupt = stop.interrupt or interrupt
+        self._on_signal(signal.SIGINT)
+        if interrupt is not stop.interrupt or self._is_interrupted_twice():
+            vars(interrupt)[_SECOND] = True  # for the coordinators further out
+        stop.interrupted_twice = _SECOND in vars(interrupt)
+        return stop.interrupted_twice
+
+    def _interrupt_join(self, join: Join, interrupt: KeyboardInterrupt) -> None:
+        join.interrupt = interrupt
+        if self._note_interrupt(interrupt):
+            self._release_signals()
+            raise interrupt
+
+    def _stop_for_exit(self) -> bool:
+        """Request a stop because the interpreter is exiting, and return whether to wait for loopers."""
+        self.request_stop()
+        return not self._is_interrupted_twice()
 
     def _leave(self, error: BaseException | None) -> bool:
         """Request the stop that leaving a `with` block calls for, and return whether to join."""
         if isinstance(error, KeyboardInterrupt):
-            # If it came out of a `join` in the block, the loopers have had their time.
-            again = self._is_interrupted_twice() or self._stop.interrupted
-            self._stop.interrupted = True
-            self._on_signal(signal.SIGINT)
-            if again:
-                self._release_signals()
-            return not again
-        passes_through = error is None or isinstance(error, SystemExit) or _errors.is_cancellation(error)
-        self.request_stop(None if passes_through else error)
+            return not self._note_interrupt(error)
+        if error is None or isinstance(error, SystemExit) or _errors.is_cancellation(error):
+            self.request_stop()
+        else:
+            self._stop.joined = False  # an earlier `join` must not make this call raise before ours
+            self.request_stop(error)
         return True
 
-    def _raise_for_reason(self, error: BaseException | None) -> bool:
+    def _raise_for_signal(self, error: BaseException | None) -> bool:
         """Raise what a signal calls for, unless `error` fails already. Return whether to swallow `error`."""
         clean = error is not None and self._is_clean(error)
-        exits_well = isinstance(error, SystemExit) and not error.code
-        reason = self.stop_reason
-        if (error is None or clean or exits_well) and reason and (interruption := reason.interruption()):
-            raise interruption
+        if (error is None or clean or _errors.exits_well(error)) and (signalled := self._stop.interruption()):
+            raise signalled
         return clean
-
-
-_seconds = seconds  # `stop_after` has a parameter of that name
 
 
 class _StopOnException:
@@ -315,20 +310,8 @@ class _StopOnException:
         return True
 
 
-def _member_for(thread: Any) -> Member:
-    if not (hasattr(thread, "is_alive") and hasattr(thread, "join")):
-        raise TypeError(f"a coordinator joins threads; got {thread!r}")
-    return getattr(thread, "_stepkeeper_member", None) or ForeignMember(thread)
-
-
-def _report_live(live: list[Member], grace_secs: float, ignore: bool) -> None:
-    names = ", ".join(member.name for member in live)
-    if ignore:
-        log(logging.INFO, "coordinator stopped with threads still running", threads=names)
-        return
-    error = RuntimeError(f"Coordinator stopped with threads still running after {grace_secs:g} s: {names}")
-    _errors.add_notes(error, (member.whereabouts() for member in live))
-    raise error
+def _timeout_secs(timeout: Duration | None) -> float | None:
+    return None if timeout is None else _durations.seconds(timeout, "timeout")
 
 
 async def _wait_async(latch: Latch, timeout: float | None, other: Latch | None = None) -> bool:

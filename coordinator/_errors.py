@@ -27,6 +27,10 @@ def is_cancellation(error: BaseException) -> bool:
     return consists_of(error, (GeneratorExit, *cancelled))
 
 
+def exits_well(error: BaseException | None) -> bool:
+    return isinstance(error, SystemExit) and not error.code
+
+
 def consists_of(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
     """Whether `error` is one of `kinds`, or a group of nothing else, as a task group raises."""
     if isinstance(error, kinds):

@@ -11,8 +11,8 @@ from stepkeeper.coordinator._members import Member
 
 EXIT_GRACE_SECS = 10.0
 
-# Each running looper thread, and how to ask it to stop.
-running: dict[Member, Callable[[], None]] = {}
+# Each running looper thread, and a call that asks it to stop and says whether to wait for it.
+running: dict[Member, Callable[[], bool]] = {}
 
 _armed_in_child = False
 
@@ -30,10 +30,9 @@ def finish() -> None:
     loopers = running.copy()
     running.clear()
     try:
-        for request_stop in loopers.values():
-            request_stop()
+        awaited = [member for member, ask_to_stop in loopers.items() if ask_to_stop()]
         deadline = time.monotonic() + EXIT_GRACE_SECS
-        for member in loopers:
+        for member in awaited:
             if not member.ended.wait(deadline - time.monotonic()):
                 print(f"stepkeeper: exiting while {member.whereabouts()}", file=sys.stderr)
     finally:

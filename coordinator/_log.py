@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+import os
+import threading
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -9,17 +11,25 @@ from stepkeeper.stats._text import printable
 
 _standard = logging.getLogger("stepkeeper")
 
+# A child forked while another thread is importing a module would wait for that import for ever.
+_importing = threading.RLock()
+os.register_at_fork(
+    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+)
+
 
 def log(level: int, event: str, /, **fields: Any) -> None:
     # A broken handler or a closed stream must not get in the way of a stop.
     with contextlib.suppress(Exception):
-        import structlog  # slow to import, and most programs never log
+        with _importing:
+            import structlog  # slow to import, and most programs never log
 
         if structlog.is_configured():
             logger = structlog.get_logger("stepkeeper")
         else:
             logger = structlog.wrap_logger(_standard, [_render], structlog.stdlib.BoundLogger)
-        logger.log(level, event, **fields)
+        # By name, because not every structlog wrapper class has `log`.
+        getattr(logger, logging.getLevelName(level).lower())(event, **fields)
 
 
 def _render(logger: object, method: str, entry: MutableMapping[str, Any]) -> dict[str, Any]:

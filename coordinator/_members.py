@@ -1,22 +1,18 @@
 """The threads and tasks that a coordinator joins."""
 
 import contextvars
+import functools
 import os
 import sys
 import threading
-import time
 import traceback
 import weakref
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from stepkeeper.coordinator._latch import Latch
 
-# How long `join` waits for a member that is registered but not started, as a task just handed to a
-# task group is. One that is never started must not hang it.
-START_WINDOW_SECS = 1.0
-
-# The looper task that the calling code runs in, which must not wait for itself.
+# The looper that the calling code runs in, which must not wait for itself.
 current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)
 
 _pid = os.getpid()
@@ -27,7 +23,7 @@ class Member:
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)
-        self._name = owner.name
+        self._name = getattr(owner, "name", type(owner).__name__)
         self.started = Latch()
         self.ended = Latch()
         self.pid = _pid
@@ -50,15 +46,12 @@ class Member:
         # A forked child has none of its parent's threads.
         return self.started.is_set and not self.ended.is_set and self.pid == _pid
 
-    def is_caller(self) -> bool:
-        return self.owner is threading.current_thread() or self is current_member.get()
-
     def watch(self) -> None:
         """Make sure that `ended` will be set."""
 
     def reap(self) -> None:
         """Wait out the last instant of a thread that has said it ended, so that `is_alive` is false."""
-        if isinstance(thread := self.owner, threading.Thread) and thread.is_alive():
+        if isinstance(thread := self._owner(), threading.Thread) and thread.is_alive():
             thread.join()
 
     def whereabouts(self) -> str:
@@ -84,10 +77,18 @@ class ForeignMember(Member):
 
     def is_running(self) -> bool:
         thread = self.owner
-        self.ident = getattr(thread, "ident", None)
-        if self.ident is not None:
+        if thread is None or self.ended.is_set or self.pid != _pid:
             self.started.set()
-        return not self.ended.is_set and self.pid == _pid and thread is not None and thread.is_alive()
+            return False
+        self.ident = getattr(thread, "ident", 0)
+        if self.ident is None:
+            return False
+        # A thread has its ident an instant before it is alive, and is listed all the while.
+        listed = not self.started.is_set and thread in threading.enumerate()
+        alive: bool = thread.is_alive()
+        if alive or not listed:
+            self.started.set()
+        return alive
 
     def watch(self) -> None:
         if not self._watched:
@@ -108,53 +109,25 @@ class Members:
     def __init__(self) -> None:
         self._members: dict[int, tuple[Member, object]] = {}
 
-    def add(self, member: Member) -> None:
-        key, members = id(member.owner), self._members
-        members.setdefault(key, (member, weakref.ref(member.owner, lambda _: members.pop(key, None))))
+    def add(self, owner: Any) -> None:
+        member = getattr(owner, "_stepkeeper_member", None)
+        if member is None and not (hasattr(owner, "is_alive") and hasattr(owner, "join")):
+            raise TypeError(f"a coordinator joins threads; got {owner!r}")
+        # Not a lambda: a KeyboardInterrupt that lands in a weak reference's callback is swallowed.
+        forget = weakref.ref(owner, functools.partial(self._members.pop, id(owner)))
+        self._members.setdefault(id(owner), (member or ForeignMember(owner), forget))
 
-    def all(self) -> list[Member]:
-        return [member for member, _ in self._members.copy().values()]
+    def others(self, extra: list[Member]) -> list[Member]:
+        """Every member and `extra`, except the one that is asking."""
+        thread, looper = threading.current_thread(), current_member.get()
+        found = [member for key, (member, _) in self._members.copy().items() if key != id(thread)]
+        found += [member for member in extra if member.owner is not thread]
+        return found if looper is None else [member for member in found if member is not looper]
 
-
-Wait = tuple[Latch, float | None, Latch | None]
-
-
-def waits_to_join(
-    members: Callable[[], Iterable[Member]], stop: Latch, grace_secs: float
-) -> Generator[Wait, None, list[Member]]:
-    """Yield each wait that a join must make, as arguments of `Latch.wait`; return who outlived the grace.
-
-    Written once for `join` and `join_async`, which differ only in how they wait.
-    """
-    start_deadline = time.monotonic() + START_WINDOW_SECS
-    deadline = None
-    while True:
-        # Listed again after every round: a member may register another before it ends.
-        waited = False
-        for member in members():
-            while not member.ended.is_set and not member.is_caller():
-                now = time.monotonic()
-                if member.is_running():
-                    if stop.is_set and deadline is None:
-                        deadline = now + grace_secs
-                    if deadline is not None and now >= deadline:
-                        return [other for other in members() if other.is_running() and not other.is_caller()]
-                    member.watch()
-                    yield (
-                        (member.ended, None, stop)
-                        if deadline is None
-                        else (member.ended, deadline - now, None)
-                    )
-                elif member.started.is_set or member.pid != _pid or stop.is_set or now >= start_deadline:
-                    break
-                else:
-                    # In slices, since a foreign thread does not say when it starts.
-                    yield member.started, 0.01, stop
-                waited = True
-            if member.ended.is_set and member.pid == _pid and not member.is_caller():
-                member.reap()
-        if not waited and not any(other.is_running() and not other.is_caller() for other in members()):
-            return []
+    def give_up_on(self, members: Iterable[Member]) -> None:
+        """Have no later `join` wait for `members` a second time."""
+        for member in members:
+            self._members.pop(id(member.owner), None)
 
 
 def _note_fork() -> None:

@@ -38,9 +38,9 @@ class Listener:
             if previous is signal.SIG_IGN or previous is None:
                 continue
             self.signals.add(signum)
-            if previous is not _handle:
-                _previous[signum] = previous
-                signal.signal(signum, _handle)
+            if not isinstance(previous, _Handler):
+                _ever_handled.add(signum)
+                signal.signal(signum, _Handler(previous))
 
     def close(self) -> None:
         _listeners.pop(self, None)
@@ -50,13 +50,35 @@ class Listener:
                     _restore(signum)
 
 
+class _Handler:
+    """Knows what it replaced, so that it still does right if a user's handler chains to it or restores it."""
+
+    def __init__(self, previous: Any) -> None:
+        self.previous = previous
+
+    def __call__(self, signum: int, frame: FrameType | None) -> None:
+        listeners = _listening_to(signum)
+        for listener in listeners:
+            listener.interrupts += signum == signal.SIGINT
+            listener.on_signal(signum)
+        if signum == signal.SIGINT and any(listener.interrupts > 1 for listener in listeners):
+            raise KeyboardInterrupt
+        if not listeners:
+            # Closed off the main thread, or called by a later handler: the signal is not ours any more.
+            _restore(signum)
+            if callable(self.previous):
+                self.previous(signum, frame)
+            elif signal.getsignal(signum) is signal.SIG_DFL:
+                signal.raise_signal(signum)
+
+
 _listeners: dict[Listener, None] = {}
-_previous: dict[int, Any] = {}
+_ever_handled: set[int] = set()
 _fork_masks: dict[int, set[int]] = {}
 
 
 def _catchable(signum: int) -> int:
-    if not isinstance(signum, int):
+    if not isinstance(signum, int) or isinstance(signum, bool):
         raise TypeError(f"a signal must be a number, such as signal.SIGTERM; got {signum!r}")
     if signum not in signal.valid_signals() or signum in (signal.SIGKILL, signal.SIGSTOP):
         raise ValueError(f"{signum!r} is not a signal that a program can handle")
@@ -69,30 +91,14 @@ def _listening_to(signum: int) -> list[Listener]:
 
 def _restore(signum: int) -> None:
     # A handler that the user has installed since stays.
-    if signal.getsignal(signum) is _handle:
-        signal.signal(signum, _previous[signum])
-
-
-def _handle(signum: int, frame: FrameType | None) -> None:
-    listeners = _listening_to(signum)
-    for listener in listeners:
-        listener.interrupts += signum == signal.SIGINT
-        listener.on_signal(signum)
-    if signum == signal.SIGINT and any(listener.interrupts > 1 for listener in listeners):
-        raise KeyboardInterrupt
-    if not listeners:
-        # Closed off the main thread, or called by a later handler: the signal is not ours any more.
-        _restore(signum)
-        if callable(_previous[signum]):
-            _previous[signum](signum, frame)
-        elif signal.getsignal(signum) is signal.SIG_DFL:
-            signal.raise_signal(signum)
+    if isinstance(handler := signal.getsignal(signum), _Handler):
+        signal.signal(signum, handler.previous)
 
 
 def _block_for_fork() -> None:
     # Or a signal to the new child could find our handler, and be swallowed by it.
-    if _previous:
-        _fork_masks[threading.get_ident()] = set(signal.pthread_sigmask(signal.SIG_BLOCK, list(_previous)))
+    if _ever_handled:
+        _fork_masks[threading.get_ident()] = set(signal.pthread_sigmask(signal.SIG_BLOCK, _ever_handled))
 
 
 def _unblock_after_fork() -> None:
@@ -103,7 +109,7 @@ def _unblock_after_fork() -> None:
 
 def _reset_in_child() -> None:
     _listeners.clear()
-    for signum in _previous:
+    for signum in _ever_handled:
         _restore(signum)
     _unblock_after_fork()
 

@@ -1,5 +1,7 @@
 """The state of one stop, from a coordinator's start or `clear_stop` to the next."""
 
+from collections.abc import Iterable
+
 from stepkeeper.coordinator import _errors
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._members import Member
@@ -14,19 +16,26 @@ class Stop:
 
     def __init__(self) -> None:
         self.requested = Latch()
-        self.joined = Latch()
+        self.joined = False
+        self.next_join = Latch()  # ends the threads behind `stop_after` and `on_stop`
         self.errors: list[BaseException] = []
         self.callbacks: list[Member] = []
-        self.interrupted = False  # a KeyboardInterrupt has been seen, so the next one must not wait
+        self.interrupt: KeyboardInterrupt | None = None  # the first that was seen
+        self.interrupted_twice = False
         self._reasons: dict[int, StopReason] = {}
 
     @property
     def reason(self) -> StopReason | None:
         """The first of the gravest reasons: a signal or an error outranks a request before it."""
         if self.errors:
-            return StopReason("error", _errors.describe(self.errors[0]))
+            return StopReason("error", _errors.describe(_first_of(self.errors)))
         reasons = self._reasons.copy()
         return reasons[max(reasons)] if reasons else None
+
+    def interruption(self) -> BaseException | None:
+        """What the first signal calls for, if there was one."""
+        signalled = (reason for reason in self._reasons.copy().values() if reason.signum is not None)
+        return next((reason.interruption() for reason in signalled), None)
 
     def request(self, reason: StopReason) -> None:
         self._reasons.setdefault(reason.severity, reason)
@@ -38,18 +47,30 @@ class Stop:
             self.errors.append(error)
         self.requested.set()
 
-    def claim_error(self, live: list[Member]) -> BaseException | None:
-        """The first error, with the later ones and the `live` members attached as notes."""
+    def end_join(self) -> None:
+        self.joined = True
+        ended, self.next_join = self.next_join, Latch()
+        ended.set()
+        self.callbacks = []
+
+    def claim_error(self, notes: Iterable[str] = ()) -> BaseException | None:
+        """The first error, with the later ones and `notes` attached."""
         errors = self.errors.copy()
         if not errors:
             return None
-        notes = [
+        first = _first_of(errors)
+        later = [
             f"Later error {number}:\n{_errors.format_error(error)}"
             if number <= MAX_TRACEBACK_NOTES
             else f"Later error {number}: {_errors.describe(error)}"
-            for number, error in enumerate(errors[1:], 1)
+            for number, error in enumerate((error for error in errors if error is not first), 1)
             if _errors.unclaimed.pop(id(error), None) is not None
         ]
-        _errors.add_notes(errors[0], [*notes, *(member.whereabouts() for member in live)])
-        _errors.unclaimed.pop(id(errors[0]), None)
-        return errors[0]
+        _errors.add_notes(first, [*later, *notes])
+        _errors.unclaimed.pop(id(first), None)
+        return (self.interruption() or first) if _errors.exits_well(first) else first
+
+
+def _first_of(errors: list[BaseException]) -> BaseException:
+    # Python prints nothing for a SystemExit, so an error that was only a note on one would be lost.
+    return min(errors, key=lambda error: isinstance(error, SystemExit) + _errors.exits_well(error))

@@ -1,9 +1,10 @@
 """A looper's life, written once as a coroutine that a thread or a task drives."""
 
 import functools
+import sys
 import types
-from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping
-from inspect import isawaitable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
+from inspect import isasyncgenfunction, isawaitable, isgeneratorfunction
 from itertools import repeat
 from time import monotonic_ns
 from typing import Any
@@ -26,31 +27,46 @@ def name_of(target: object) -> str:
 class Hooks:
     """What a subclass of `LooperThread` or `LooperTask` may override. Each may be `async def`."""
 
-    _call: Callable[[], Any] | None
+    # TensorFlow's names, which subclasses written for it read and set.
+    _target: Callable[..., Any] | None
+    _args: Sequence[Any]
+    _kwargs: Mapping[str, Any]
 
     def start_loop(self) -> Any:
         """Called once, before the first tick."""
 
     def run_loop(self) -> Any:
         """One tick. By default, calls the target."""
-        return self._call() if self._call else None
+        return None if self._target is None else self._target(*self._args, **self._kwargs)
 
     def stop_loop(self) -> Any:
         """Called once at the end if `start_loop` succeeded, after an error or a cancellation too."""
 
 
-def bind(
-    target: Callable[..., Any] | None, args: Iterable[Any] | None, kwargs: Mapping[str, Any] | None
-) -> Callable[[], Any] | None:
-    """`target` with its arguments, checked."""
-    args, kwargs = () if args is None else tuple(args), kwargs or {}
-    if target is None:
-        if args or kwargs:
-            raise ValueError("'args' and 'kwargs' need a 'target' to be passed to")
-        return None
-    if not callable(target):
+def set_target(
+    hooks: Hooks,
+    target: Callable[..., Any] | None,
+    args: Iterable[Any] | None,
+    kwargs: Mapping[str, Any] | None,
+) -> None:
+    if not isinstance(args, Sequence):
+        args = () if args is None else tuple(args)
+    if target is None and (args or kwargs):
+        raise ValueError("'args' and 'kwargs' need a 'target' to be passed to")
+    if target is not None and not callable(target):
         raise TypeError(f"target must be a function, not the result of calling one; got {target!r}")
-    return functools.partial(target, *args, **kwargs) if args or kwargs else target
+    if isgeneratorfunction(target) or isasyncgenfunction(target):
+        raise TypeError(f"target {name_of(target)!r} is a generator function: calling it runs none of it")
+    hooks._target, hooks._args, hooks._kwargs = target, args, kwargs or {}
+
+
+def _tick_of(hooks: Hooks) -> Callable[[], Any]:
+    """`run_loop`, or the target itself where that is the same and saves a call per tick."""
+    subclassed = Hooks not in type(hooks).__bases__  # and so free to swap `_target` at any time
+    replaced = getattr(hooks.run_loop, "__func__", None) is not Hooks.run_loop
+    if subclassed or replaced or hooks._target is None or hooks._args or hooks._kwargs:
+        return hooks.run_loop
+    return hooks._target
 
 
 @types.coroutine
@@ -72,7 +88,7 @@ class Life:
     returns something to await; its thread then carries on with it inside an event loop.
     """
 
-    def __init__(self, coord: Coordinator, interval: Duration | None, name: str, device: str) -> None:
+    def __init__(self, coord: Coordinator, interval: Duration | None, device: str) -> None:
         if not isinstance(coord, Coordinator):
             raise ValueError(f"'coord' must be a stepkeeper Coordinator; got {coord!r}")
         hint = ", or None to loop continuously"
@@ -80,19 +96,18 @@ class Life:
             0 if interval is None else nanoseconds(seconds(interval, "timer_interval_secs", hint))
         )
         self._coord = coord
-        self._series = coord.stats.series(name, device)
+        self._device = device
         self._on_event_loop = False
 
-    async def live(self, hooks: Hooks, stop: Latch, on_event_loop: bool) -> None:
+    async def live(self, hooks: Hooks, name: str, stop: Latch, on_event_loop: bool) -> None:
         self._on_event_loop = on_event_loop
-        # Skipping the default `run_loop` saves a call per tick.
-        plain = getattr(hooks.run_loop, "__func__", None) is Hooks.run_loop
-        call = hooks._call if plain and hooks._call else hooks.run_loop
+        self._series = self._coord.stats.series(name, self._device)
         try:
             await self._settle(hooks.start_loop())
         except BaseException as error:
             self._fail(error)
             return
+        call = _tick_of(hooks)
         try:
             if not self._interval_ns and not self._on_event_loop:
                 await self._loop_continuously(call, stop)
@@ -113,6 +128,8 @@ class Life:
                 left = (timer.due - monotonic_ns()) / 1e9
                 if await _async_wait()(stop, left) if self._on_event_loop else stop.wait(left):
                     return
+                if monotonic_ns() < timer.due:
+                    continue  # an event loop's timer may round down
                 with tick:
                     if (result := call()) is not None:
                         await self._settle(result)
@@ -158,8 +175,22 @@ class Life:
     def _fail(self, error: BaseException) -> None:
         # On a thread with no event loop nothing can cancel us, so whatever was raised is an error.
         if self._on_event_loop and is_cancellation(error):
-            raise error
+            if not _is_another_tasks(error):
+                raise error
+            cause, error = error, RuntimeError(f"{self._series.name!r} awaited something that was cancelled")
+            error.__cause__ = cause
+        self.report(error)
+
+    def report(self, error: BaseException) -> None:
         self._coord._report(error, "looper failed", looper=self._series.name, device=self._series.device)
+
+
+def _is_another_tasks(cancellation: BaseException) -> bool:
+    """asyncio also raises CancelledError in a task that merely awaits a cancelled one."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None or not isinstance(cancellation, asyncio.CancelledError):
+        return False
+    return not asyncio.current_task().cancelling()
 
 
 # Common results of a target, which skip the much slower `isawaitable`.

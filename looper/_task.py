@@ -7,7 +7,7 @@ from typing import Any
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._members import Member, current_member
-from stepkeeper.looper._looper import Hooks, Life, bind, name_of
+from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
 from stepkeeper.stats._collector import CPU
 
 
@@ -28,23 +28,24 @@ class LooperTask(Hooks):
         name: str | None = None,
         device: str = CPU,
     ) -> None:
-        self._call = bind(target, args, kwargs)
+        set_target(self, target, args, kwargs)
         self.name = name or name_of(self if target is None else target)
-        self.__life = Life(coord, timer_interval_secs, self.name, device)
-        self.__member = Member(self)
+        self.__life = Life(coord, timer_interval_secs, device)
+        self._stepkeeper_member = Member(self)
         self._coord = coord
-        coord._members.add(self.__member)
+        self._timer_interval_secs = timer_interval_secs
+        coord._members.add(self)
 
     def is_alive(self) -> bool:
-        return self.__member.is_running()
+        return self._stepkeeper_member.is_running()
 
     async def run(self) -> None:
         """Tick until the coordinator stops. An error goes to the coordinator, not to the caller."""
-        member = self.__member
+        member = self._stepkeeper_member
         if member.started.is_set:
             raise RuntimeError(f"the task {self.name!r} has been run already; make a new LooperTask")
         member.ident = threading.get_ident()
-        member.coroutine = self.__life.live(self, self._coord._stop.requested, on_event_loop=True)
+        member.coroutine = self.__life.live(self, self.name, self._coord._stop.requested, on_event_loop=True)
         outer = current_member.get()
         current_member.set(member)
         member.begin()

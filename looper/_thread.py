@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from stepkeeper.coordinator import Coordinator, _exit
 from stepkeeper.coordinator._durations import Duration
-from stepkeeper.coordinator._members import Member
-from stepkeeper.looper._looper import Hooks, Life, bind, name_of
+from stepkeeper.coordinator._members import Member, current_member
+from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
 from stepkeeper.stats._collector import CPU
 
 Backend = Literal["asyncio", "trio"]
@@ -36,17 +36,14 @@ class LooperThread(threading.Thread, Hooks):
     ) -> None:
         if backend not in ("asyncio", "trio"):
             raise ValueError(f'backend must be "asyncio" or "trio"; got {backend!r}')
-        self._call = bind(target, args, kwargs)
         super().__init__(name=name or name_of(self if target is None else target), daemon=True)
-        self.__life = Life(coord, timer_interval_secs, self.name, device)
+        set_target(self, target, args, kwargs)
+        self.__life = Life(coord, timer_interval_secs, device)
         self.__backend = backend
-        self.__member = Member(self)
-        self.__stop = coord._stop
+        self._stepkeeper_member = Member(self)
         # Subclasses written for TensorFlow read these two.
         self._coord = coord
         self._timer_interval_secs = timer_interval_secs
-        if type(self).run is LooperThread.run:  # another `run` may go on after ours has ended
-            self._stepkeeper_member = self.__member
         coord.register_thread(self)
 
     @staticmethod
@@ -69,28 +66,32 @@ class LooperThread(threading.Thread, Hooks):
         return looper
 
     def start(self) -> None:
-        if not self.__member.started.is_set:
-            self.__begin()
+        if self._stepkeeper_member.started.is_set:
+            raise RuntimeError("threads can only be started once")
+        run = self.run  # perhaps a subclass's, which may never call ours or may go on after it
+        # Ctrl-C can end `start` before or after the thread is born. Whoever takes this ends the member.
+        turn = threading.Lock()
+
+        def run_as_member() -> None:
+            vars(self).pop("run", None)
+            if turn.acquire(blocking=False):
+                self.__as_member(run)
+
         try:
+            self.__begin()
+            vars(self)["run"] = run_as_member
             super().start()
-        except RuntimeError:
-            if self.ident is None:  # the system has no more threads to give
+        except BaseException:
+            if turn.acquire(blocking=False):
                 self.__end()
             raise
 
     def run(self) -> None:
-        if not self.__member.started.is_set:
+        if current_member.get() is self._stepkeeper_member:
+            self.__loop()
+        else:  # called directly, to loop on the caller's thread
             self.__begin()
-        self.__member.ident = threading.get_ident()
-        life = self.__life.live(self, self.__stop.requested, on_event_loop=False)
-        try:
-            life.send(None)
-        except StopIteration:
-            pass
-        else:
-            self.__continue_on_event_loop(life)
-        finally:
-            self.__end()
+            self.__as_member(self.__loop)
 
     def isAlive(self) -> bool:
         return self.is_alive()
@@ -109,15 +110,32 @@ class LooperThread(threading.Thread, Hooks):
 
     def __begin(self) -> None:
         # Bound now, so that a stop reaches this looper even if `clear_stop` follows at once.
-        self.__stop = self._coord._stop
+        self.__stop = self._coord._stop.requested
         _exit.arm()
-        _exit.running[self.__member] = self._coord.request_stop
-        self.__member.begin()
+        _exit.running[self._stepkeeper_member] = self._coord._stop_for_exit
+        self._stepkeeper_member.begin()
+
+    def __as_member(self, run: Callable[[], None]) -> None:
+        self._stepkeeper_member.ident = threading.get_ident()
+        outer = current_member.set(self._stepkeeper_member)
+        try:
+            run()
+        finally:
+            current_member.reset(outer)
+            self.__end()
 
     def __end(self) -> None:
-        _exit.running.pop(self.__member, None)
-        self.__member.coroutine = None
-        self.__member.ended.set()
+        _exit.running.pop(self._stepkeeper_member, None)
+        self._stepkeeper_member.coroutine = None
+        self._stepkeeper_member.ended.set()
+
+    def __loop(self) -> None:
+        life = self.__life.live(self, self.name, self.__stop, on_event_loop=False)
+        try:
+            life.send(None)
+        except StopIteration:
+            return
+        self.__continue_on_event_loop(life)
 
     def __continue_on_event_loop(self, life: Coroutine[Any, Any, None]) -> None:
         import anyio
@@ -130,9 +148,9 @@ class LooperThread(threading.Thread, Hooks):
         async def main() -> None:
             await resume()
 
-        self.__member.coroutine = life
+        self._stepkeeper_member.coroutine = life
         try:
             anyio.run(main, backend=self.__backend)
         except BaseException as error:
             # Nobody else can cancel this loop, so a cancellation that ends it is the target's own failure.
-            self._coord._report(error, "looper failed", looper=self.name)
+            self.__life.report(error)

@@ -1,0 +1,122 @@
+"""One call of `join`: what to wait for next, and what to raise at the end."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator
+
+from stepkeeper.coordinator import _errors
+from stepkeeper.coordinator._durations import Duration, seconds
+from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._log import log
+from stepkeeper.coordinator._members import Member, Members
+from stepkeeper.coordinator._stop import Stop
+
+# How long `join` waits for a member that is registered but not started, as a task just handed to a
+# task group is. One that is never started must not hang it.
+START_WINDOW_SECS = 1.0
+START_SLICE_SECS = 0.01  # a plain thread does not say when it starts
+
+Wait = tuple[Latch, float | None, Latch | None]  # the arguments of `Latch.wait`
+
+
+class Join:
+    """Shared by `join` and `join_async`, which differ only in how they wait."""
+
+    def __init__(
+        self, stop: Stop, members: Members, threads: Iterable[object] | None, grace: Duration
+    ) -> None:
+        self._grace_secs = seconds(grace, "stop_grace_period_secs")
+        self._given = list(threads or ())  # `members` holds them weakly
+        for thread in self._given:
+            members.add(thread)
+        self._stop = stop
+        self._members = members
+        self._start_deadline = time.monotonic() + START_WINDOW_SECS
+        self._deadline: float | None = None
+        self._settled: set[Member] = set()  # ended, or out of reach
+        self._blocked: list[Member] = []
+        self.interrupt: KeyboardInterrupt | None = None
+
+    def block_this_thread(self) -> None:
+        """Leave out the tasks of this thread's event loop, which cannot end while it is blocked."""
+        here = threading.get_ident()
+        self._blocked = [
+            member for member in self._running() if member.ident == here and member.coroutine is not None
+        ]
+        self._settled.update(self._blocked)
+        if self._blocked and not self._stop.requested.is_set:
+            raise RuntimeError(self._blocked_message())
+
+    def waits(self) -> Iterator[Wait]:
+        """Each wait to make, until every member has ended or the grace period is over."""
+        # A member may start another just before it ends, so only a round with no news is the last.
+        news = True
+        while news and not self._is_overdue():
+            news = False
+            for member in self._others():
+                if member in self._settled:
+                    continue
+                while wait := self._wait_for(member):
+                    news = True
+                    yield wait
+                if member.started.is_set and not member.is_running():
+                    member.reap()
+                    self._settled.add(member)
+                    news = True
+                elif member.is_running():
+                    news = True
+
+    def conclude(self, ignore_live: bool) -> None:
+        """Raise the first error, else the interruption, else an error about members that are left."""
+        live = self._running()
+        self._members.give_up_on(member for member in live if member not in self._blocked)
+        notes = [member.whereabouts() for member in live]
+        self._stop.end_join()
+        if (error := self._stop.claim_error(notes)) is not None:
+            _errors.add_notes(error, [self._blocked_message()] if self._blocked else [])
+            raise error
+        if self.interrupt is not None:
+            _errors.add_notes(self.interrupt, notes)
+            raise self.interrupt
+        if live and ignore_live:
+            log(logging.INFO, "coordinator stopped with threads still running", threads=_names(live))
+        elif live:
+            late = f"Coordinator stopped with threads still running: {_names(live)}"
+            error = RuntimeError(self._blocked_message() if self._blocked else late)
+            _errors.add_notes(error, notes)
+            raise error
+
+    def _wait_for(self, member: Member) -> Wait | None:
+        if member.ended.is_set:
+            return None
+        stop, now = self._stop.requested, time.monotonic()
+        if not member.is_running():
+            may_start = not (member.started.is_set or stop.is_set) and now < self._start_deadline
+            return (member.started, START_SLICE_SECS, stop) if may_start else None
+        member.watch()
+        if not stop.is_set:
+            return member.ended, None, stop
+        if self._deadline is None:
+            self._deadline = now + self._grace_secs
+        return (member.ended, self._deadline - now, None) if now < self._deadline else None
+
+    def _is_overdue(self) -> bool:
+        return self._deadline is not None and time.monotonic() >= self._deadline
+
+    def _others(self) -> list[Member]:
+        callbacks = self._stop.callbacks if self._stop.requested.is_set else []
+        return self._members.others(callbacks)
+
+    def _running(self) -> list[Member]:
+        return [member for member in self._others() if member.is_running()]
+
+    def _blocked_message(self) -> str:
+        return (
+            f"join() blocks the event loop that these tasks need in order to end: {_names(self._blocked)}. "
+            "Use `await coord.join_async()` or `async with coord:`."
+        )
+
+
+def _names(members: list[Member]) -> str:
+    return " ".join(member.name for member in members)
