@@ -128,9 +128,11 @@ def adapters() -> list[Adapter]:
     return [adapter(library) for library in LIBRARIES if sys.modules.get(library)]
 
 
-@functools.lru_cache(maxsize=1024)
-def array_adapter(kind: type) -> Adapter | None:
+def _array_adapter(kind: type) -> Adapter | None:
     return next((each for each in adapters() if each.is_array(kind)), None)
+
+
+array_adapter: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_array_adapter)
 
 
 def stateful(value: Any) -> Stateful | None:

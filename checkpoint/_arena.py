@@ -1,6 +1,9 @@
 """The scoped allocator: one contiguous buffer that a job's arrays are copied into."""
 
+import contextlib
 import math
+import mmap
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,12 +22,28 @@ DEFAULT_JOBS = ("checkpoint",)
 # Each name starts on a multiple of this, so that one growing a little seldom moves the others.
 _NAME_ALIGNMENT = 1 << 16
 
+_MADV_WIPEONFORK = 18  # Linux's, which the mmap module does not name
 
-def aligned_bytes(size: int, alignment: int = 64) -> Bytes:
+
+def aligned_bytes(size: int) -> Bytes:
     """Fresh memory, aligned as torch aligns its own: some kernels round differently otherwise."""
-    memory = np.empty(size + alignment, np.uint8)
-    start = -memory.__array_interface__["data"][0] % alignment
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.__array_interface__["data"][0] % 64
     return memory[start : start + size]
+
+
+def _unshared_bytes(size: int) -> Bytes:
+    """Fresh pages that a forked child sees as zeros.
+
+    Otherwise each DataLoader worker would keep the old snapshot alive, and the next save would
+    fault on every page.
+    """
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
+            with contextlib.suppress(OSError):  # only advice, which a kernel may lack
+                pages.madvise(advice)
+    return np.frombuffer(pages, np.uint8)
 
 
 def nbytes_of(dtype: str, shape: tuple[int, ...]) -> int:
@@ -69,10 +88,12 @@ class Arena:
             raise TypeError(f"allocator must be a ScopedAllocatorOptions; got {options!r}")
         self.reuses = job in ((options and options.enable_op) or DEFAULT_JOBS)
         self.allocator_name = "scoped" if self.reuses else "fresh"
+        # Only the checkpoint's copy is never seen by the user's code, which might fork and read it.
+        self._allocate = _unshared_bytes if job == "checkpoint" else aligned_bytes
         self.release()
 
     def copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
-        """Copy every array. The caller must be done with the regions of the last copy."""
+        """Copy every array; a name with none gets no region. The last copy's regions are overwritten."""
         regions = self._lay_out(entries)
         for name, region in regions.items():
             sources = entries[name].sources
@@ -90,6 +111,8 @@ class Arena:
         placed: dict[str, tuple[Layout, int]] = {}
         end = 0
         for name, entry in entries.items():
+            if not entry.leaves:
+                continue
             known = name in self._regions and self._regions[name].layout.leaves == entry.leaves
             layout = self._regions[name].layout if known else Layout(entry.leaves)
             start = end + -end % (_NAME_ALIGNMENT if end > _NAME_ALIGNMENT else 64)
@@ -97,7 +120,7 @@ class Arena:
         if end > len(self._buffer):
             self.release()  # first, so that there are never two buffers
             # Room to grow costs nothing until it is written to.
-            self._buffer = aligned_bytes(end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0), 4096)
+            self._buffer = self._allocate(end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0))
         self._regions = {name: self._region(name, *place) for name, place in placed.items()}
         return self._regions
 

@@ -5,16 +5,17 @@ import logging
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Self
 
 from stepkeeper.checkpoint._arena import Arena
-from stepkeeper.checkpoint._directory import Directory
+from stepkeeper.checkpoint._directory import Directory, identity_of
 from stepkeeper.checkpoint._encode import check_names, encode
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._manifest import read_manifest
 from stepkeeper.checkpoint._reader import Reader
-from stepkeeper.checkpoint._restorer import Restorer, identity_of
+from stepkeeper.checkpoint._restorer import Restorer
 from stepkeeper.checkpoint._retention import Retention
 from stepkeeper.checkpoint._writer import Snapshot, Writer
 from stepkeeper.coordinator import _errors, _exit
@@ -31,6 +32,9 @@ class Checkpointer:
     one too. It takes the directory's lock at the first `save` or `rewind`; until then it only reads.
     """
 
+    _written: Latch  # set when the last write has ended
+    _failure: BaseException | None
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -42,10 +46,9 @@ class Checkpointer:
         self._directory = Directory(directory)
         self._retention = Retention(keep, keep_best)
         self._arena = Arena("checkpoint", allocator)
-        self._written = Latch()
-        self._written.set()
-        self._failure: BaseException | None = None
+        self._forget_write()
         self._use_team(Team())
+        _instances.add(self)
 
     def save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, float] | None = None) -> None:
         """Wait for the last write, copy `state`, and write the copy in the background."""
@@ -116,6 +119,11 @@ class Checkpointer:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _forget_write(self) -> None:
+        self._written = Latch()
+        self._written.set()
+        self._failure = None
+
     def _use_team(self, team: Team) -> None:
         self._team = team
         self._restorer = Restorer(self._directory, team)
@@ -149,16 +157,19 @@ class Checkpointer:
                 f"cannot save step {step}: {str(self._directory.path)!r} has step {max(later)} already. "
                 f"Call rewind({step}) to set the later checkpoints aside"
             )
-        trees = {name: entry.tree for name, entry in entries.items()}
+        trees = {name: entries[name].tree for name in state}
         return Snapshot(step, numbers, trees, self._arena.copy(entries))
 
     def _start_write(
         self, snapshot: Snapshot, on_end: Callable[[BaseException | None], object] | None = None
     ) -> None:
         """`on_end` is called on the writer's thread, and takes over the failure if there is one."""
-        step, pending, written = snapshot.step, [snapshot], Latch()
+        step, written, unstarted = snapshot.step, Latch(), threading.Lock()
+        pending = [snapshot]  # popped, so that its memory is free before anyone is told of the end
 
         def write() -> None:
+            if not unstarted.acquire(blocking=False):
+                return
             failure = None
             try:
                 self._writer.write(pending.pop())
@@ -177,12 +188,27 @@ class Checkpointer:
         _exit.arm()
         # Not a daemon: a program that ends now still finishes its write.
         thread = threading.Thread(target=write, name="stepkeeper-checkpoint", daemon=False)
-        last, self._written = self._written, written
         try:
+            self._written = written
             thread.start()
-        except RuntimeError:
-            self._written = last
+        except RuntimeError:  # no thread is to be had, as in an atexit handler
+            write()
+        except BaseException:  # Ctrl-C, perhaps before there is a thread to set the latch
+            if unstarted.acquire(blocking=False):
+                written.set()
             raise
+
+
+_instances: weakref.WeakSet[Checkpointer] = weakref.WeakSet()
+
+
+def _forget_writes() -> None:
+    """A forked child has no writer thread, and must not wait for its parent's."""
+    for checkpointer in _instances:
+        checkpointer._forget_write()
+
+
+os.register_at_fork(after_in_child=_forget_writes)
 
 
 def _checked(step: int) -> int:

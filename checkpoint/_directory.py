@@ -7,7 +7,6 @@ step-N             committed
 damaged-step-N, rewound-step-N   set aside, and never deleted
 """
 
-import contextlib
 import itertools
 import os
 import re
@@ -18,13 +17,31 @@ from typing import Any
 
 from stepkeeper.checkpoint import _manifest
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._parallel import in_parallel
 from stepkeeper.checkpoint._tensor_file import is_ours
 
 _FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)")
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+Identity = tuple[int, int]
+
+
+def identity_of(folder: Path) -> Identity | None:
+    """Changes when a checkpoint is replaced or deleted."""
+    try:
+        status = folder.lstat()
+    except FileNotFoundError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+def sync(*paths: Path) -> None:
+    """Make files and folders durable: all at once, so that they can share one flush of the disk."""
+    in_parallel(_sync, paths, 8)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
@@ -39,19 +56,24 @@ class Directory:
 
     def committed(self, above: int = -1) -> dict[int, Path]:
         """Each checkpoint's folder, in order of step. The one definition of "committed"."""
-        found: dict[int, Path] = {}
-        for prefix, step, folder in self._folders():
-            counts = prefix == "" or (prefix == ".replaced-" and step not in found)
-            if step > above and counts and _holds_a_checkpoint(folder):
-                found[step] = folder
-        return dict(sorted(found.items()))
+        while True:
+            found: dict[int, Path] = {}
+            for prefix, step, folder in self._folders():
+                if step > above and (prefix == "" or (prefix == ".replaced-" and step not in found)):
+                    identity = identity_of(folder)
+                    if _holds_a_checkpoint(folder):
+                        found[step] = folder
+                    elif identity is None or identity != identity_of(folder):
+                        break  # the writer has moved it, and this listing may lack its successor
+            else:
+                return dict(sorted(found.items()))
 
     def set_aside_as_damaged(self) -> list[Path]:
         return sorted(self.path.glob("damaged-step-*"))
 
     @property
     def is_claimed(self) -> bool:
-        return self._lock is not None
+        return self._lock is not None and self._lock.is_locked  # it is not, in a forked child
 
     def claim(self) -> None:
         """Become the one writer, and finish whatever a killed one left half done."""
@@ -64,10 +86,9 @@ class Directory:
                 itertools.takewhile(lambda folder: not folder.exists(), [self.path, *self.path.parents])
             )
             self.path.mkdir(parents=True, exist_ok=True)
-            for folder in missing:
-                sync_folder(folder.parent)
+            sync(*(folder.parent for folder in missing))
             lock.acquire()
-            self._recover()
+            self.recover()
             self.stage(0).rmdir()
         except filelock.Timeout:
             raise CheckpointError(
@@ -88,23 +109,23 @@ class Directory:
         return self.path / f".partial-step-{step}"
 
     def stage(self, step: int) -> Path:
-        self.discard(step)
+        shutil.rmtree(self.staging(step), ignore_errors=True)
         self.staging(step).mkdir()
         return self.staging(step)
 
-    def discard(self, step: int) -> None:
-        shutil.rmtree(self.staging(step), ignore_errors=True)
-
-    def commit(self, step: int) -> None:
-        """Turn the staged folder, whose files are durable, into the checkpoint of `step`."""
-        sync_folder(self.staging(step))
+    def commit(self, step: int, unsynced: Iterable[str]) -> None:
+        """Make the staged folder durable, with its files `unsynced`, and then the checkpoint of `step`."""
+        staging = self.staging(step)
         final, replaced = self.path / f"step-{step}", self.path / f".replaced-step-{step}"
-        if replacing := final.is_dir():
+        sync(*(staging / name for name in unsynced), staging)
+        # Asked first, since a checkpoint of a later format is refused, not replaced.
+        old_files = _our_files(final) if final.is_dir() else None
+        if old_files is not None:
             final.rename(replaced)
-        self.staging(step).rename(final)
-        sync_folder(self.path)
-        if replacing:
-            self._dispose(replaced, step)
+        staging.rename(final)
+        sync(self.path)
+        if old_files is not None:
+            self._dispose(replaced, step, old_files)
 
     def delete(self, step: int, files: Iterable[str]) -> None:
         self._dispose(self.path / f"step-{step}", step, files)
@@ -113,7 +134,7 @@ class Directory:
         names = (f"{why}-step-{step}" + (f".{count}" if count else "") for count in itertools.count())
         target = next(self.path / name for name in names if not os.path.lexists(self.path / name))
         (self.path / f"step-{step}").rename(target)
-        sync_folder(self.path)
+        sync(self.path)
         return target
 
     def _folders(self) -> list[tuple[str, int, Path]]:
@@ -127,29 +148,25 @@ class Directory:
             if match
         ]
 
-    def _recover(self) -> None:
+    def recover(self) -> None:
+        """Finish or undo whatever a failed or killed write left half done."""
         # Deletions first: disposing of a replaced folder uses their name.
         for prefix, step, folder in sorted(self._folders()):
             if prefix == ".partial-":
-                self.discard(step)
+                shutil.rmtree(folder, ignore_errors=True)
             elif prefix == ".replaced-" and not (self.path / f"step-{step}").exists():
                 folder.rename(self.path / f"step-{step}")
             elif prefix:
-                self._dispose(folder, step)
+                self._dispose(folder, step, _our_files(folder))
 
-    def _dispose(self, folder: Path, step: int, files: Iterable[str] | None = None) -> None:
+    def _dispose(self, folder: Path, step: int, files: Iterable[str]) -> None:
         """Delete our files in `folder`. Any of the user's end up in step-N again."""
         trash = self.path / f".deleting-step-{step}"
         if folder != trash:
             folder.rename(trash)
-            sync_folder(self.path)  # or a power cut could bring the folder back without its files
+            sync(self.path)  # or a power cut could bring the folder back without its files
         if trash.is_symlink():
             return trash.unlink()
-        if files is None:
-            try:
-                files = [file.file for file in _manifest.read_manifest(trash).files]
-            except DamagedCheckpointError:
-                files = [path.name for path in trash.iterdir() if is_ours(path)]
         for name in (*files, _manifest.NAME):
             (trash / name).unlink(missing_ok=True)
         for foreign in list(trash.iterdir()):
@@ -162,8 +179,19 @@ class Directory:
         trash.rmdir()
 
 
+def _our_files(folder: Path) -> list[str]:
+    try:
+        return [file.file for file in _manifest.read_manifest(folder).files]
+    except DamagedCheckpointError:
+        return [path.name for path in folder.iterdir() if is_ours(path)]
+
+
 def _holds_a_checkpoint(folder: Path) -> bool:
-    """False for a folder that only has the name of one. True for one that has lost its manifest."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        return os.path.lexists(folder / _manifest.NAME) or any(map(is_ours, folder.iterdir()))
-    return False
+    """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
+    if os.path.lexists(folder / _manifest.NAME):
+        return True
+    try:
+        paths = list(folder.iterdir())
+        return not paths or any(map(is_ours, paths))
+    except (FileNotFoundError, NotADirectoryError):
+        return False

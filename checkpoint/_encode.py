@@ -1,17 +1,16 @@
 """From a state to JSON trees, and the list of arrays that those trees refer to."""
 
-import argparse
 import collections
-import dataclasses
 import enum
 import math
-import types
+import re
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepkeeper.checkpoint._adapter import Adapter, Node, Shape, Shard, adapters, array_adapter, stateful
+from stepkeeper.checkpoint._classes import class_name, fields_of
 from stepkeeper.checkpoint._errors import Path, UnstorableError, spell
 from stepkeeper.checkpoint._plain import CODEC_NAMES, CODECS
 from stepkeeper.stats._text import storable
@@ -27,6 +26,12 @@ FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, 
 # Bytes, and lists of numbers, longer than this are stored as arrays: JSON is slow and holds the GIL.
 _LONG = 256
 
+# With more bare arrays than this among the names, they share one file, since each file costs a sync.
+_MANY = 16
+
+# JSON would read these two code points back as one.
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+
 
 class Leaf(NamedTuple):
     """An array to be stored, less its data: usually the same from one save to the next."""
@@ -39,7 +44,7 @@ class Leaf(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One name of the state."""
+    """One name of the state. The pool of a state's many bare arrays is one too, with no tree."""
 
     tree: Any
     leaves: list[Leaf]
@@ -50,7 +55,14 @@ def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
     """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go."""
     check_names(state)
     encoder = _Encoder()
-    return {name: encoder.entry(name, value) for name, value in state.items()}
+    bare = {name: value for name, value in state.items() if array_adapter(type(value))}
+    if len(bare) <= _MANY:
+        return {name: encoder.entry(name, value) for name, value in state.items()}
+    entries = {name: encoder.entry(name, value) for name, value in state.items() if name not in bare}
+    pool = "arrays"
+    while pool in state:
+        pool += "_"
+    return entries | encoder.pool(pool, bare)
 
 
 def check_names(state: object) -> None:
@@ -63,38 +75,32 @@ def check_names(state: object) -> None:
             raise UnstorableError(f"the names in a state must be strings; got {name!r}")
 
 
-def class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a dataclass or a namespace."""
-    if type(value) in (types.SimpleNamespace, argparse.Namespace):
-        return dict(vars(value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        declared = {
-            field.name: getattr(value, field.name)
-            for field in dataclasses.fields(value)
-            if hasattr(value, field.name)
-        }
-        return declared | getattr(value, "__dict__", {})
-    return None
-
-
 class _Encoder:
     def __init__(self) -> None:
-        self._tied: dict[Hashable, tuple[str, str]] = {}
+        # Each array is kept, so that no other can come to have its address.
+        self._tied: dict[Hashable, tuple[str, str, Any]] = {}
 
     def entry(self, name: str, value: Any) -> Entry:
+        self._begin(name)
+        return Entry(self._node(value, (name,)), self._leaves, self._sources)
+
+    def pool(self, pool: str, arrays: dict[str, Any]) -> dict[str, Entry]:
+        self._begin(pool)
+        trees = {name: {"of": pool} | self._node(array, (name,)) for name, array in arrays.items()}
+        entries = {name: Entry(tree, [], []) for name, tree in trees.items()}
+        return entries | {pool: Entry(None, self._leaves, self._sources)}
+
+    def _begin(self, name: str) -> None:
         self._name = name
         self._keys = {"__metadata__"}  # safetensors keeps this one for itself
         self._leaves: list[Leaf] = []
         self._sources: list[Any] = []
-        return Entry(self._node(value, (name,)), self._leaves, self._sources)
 
     def _node(self, value: Any, path: Path) -> Any:
         kind = type(value)
-        if kind is str or kind is bool or value is None:
+        if kind is bool or value is None:
+            return value
+        if kind is str and (value.isascii() or not _SURROGATE_PAIR.search(value)):
             return value
         # Any JSON reader gets these right.
         if (kind is int and abs(value) < 2**53) or (kind is float and math.isfinite(value)):
@@ -156,7 +162,10 @@ class _Encoder:
     def _mapping(self, mapping: Any, path: Path) -> Node:
         node: Node = {
             "type": type(mapping).__name__,
-            "keys": [key if type(key) is str else self._node(key, (*path, key)) for key in mapping],
+            "keys": [
+                key if type(key) is str and key.isascii() else self._node(key, (*path, key))
+                for key in mapping
+            ],
             "values": [self._node(value, (*path, key)) for key, value in mapping.items()],
         }
         if factory := getattr(mapping, "default_factory", None):
@@ -171,7 +180,7 @@ class _Encoder:
         # Whether an empty shard is tied cannot be told, and every rank must give the same answer.
         tied = self._tied.get(identity) if shard is None else None
         if tied is None:
-            tied = self._tied[identity] = self._name, self._new_key(path)
+            tied = self._tied[identity] = self._name, self._new_key(path), array
             self._leaves.append(Leaf(tied[1], dtype, shape, shard, adapter))
             self._sources.append(source)
         node = {"type": adapter.library, "key": tied[1]}

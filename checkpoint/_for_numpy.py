@@ -68,7 +68,7 @@ class NumpyAdapter(Adapter):
         return Described(dtype, shape, source, identity if source.size else id(source), details)
 
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
-        pieces = []
+        pieces: list[tuple[Any, Any]] = []
         for source, memory in zip(sources, targets, strict=True):
             target = typed(memory, source.dtype)
             if source.nbytes < _PARALLEL_BYTES or not source.ndim:

@@ -1,7 +1,6 @@
 """PyTorch's tensors, modules, optimizers and random generators."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -134,7 +133,7 @@ def _tensor(memory: NDArray[Any], dtype: str) -> Any:
 
 @functools.cache
 def _named_dtype(name: str) -> Any:
-    dtype = vars(sys.modules["torch"]).get(name)
+    dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
         raise LookupError(f"this version of torch has no dtype {name!r}")
     return dtype
@@ -150,7 +149,8 @@ def _device_name(device: Any) -> str:
 def _available(name: str) -> Any:
     """The named device, or the CPU on a machine that lacks it."""
     device = torch.device(name)
-    return device if (device.index or 0) < torch.get_device_module(device).device_count() else "cpu"
+    backend = getattr(torch, device.type, None)
+    return device if backend and (device.index or 0) < backend.device_count() else "cpu"
 
 
 ADAPTER = TorchAdapter()

@@ -20,11 +20,12 @@ NAME = "manifest.json"
 FORMAT = "stepkeeper-checkpoint"
 VERSION = 1
 MAX_BYTES = 1 << 30
+_MAX_AXES = 64
 
 # Each file has one checksum per this many bytes, so that all cores can share the work.
 CHUNK_BYTES = 16 << 20
 
-_FILE_NAME = re.compile(r"[\w-][\w.-]*\.safetensors", re.ASCII)
+_FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}\.safetensors", re.ASCII)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +68,10 @@ class Manifest:
             ",\n".join(_dumps(vars(part)) for part in parts) for parts in (self.files, self.state)
         )
         body = f'{head[1:-1]},\n"files": [\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
-        return _first_line(body) + body
+        data = _first_line(body) + body
+        if len(data) > MAX_BYTES:
+            raise CheckpointError("the state's plain values take over 1 GiB: keep them in arrays or bytes")
+        return data
 
 
 def _dumps(value: object) -> str:
@@ -109,8 +113,8 @@ def read_manifest(folder: Path) -> Manifest:
         # The version comes before the checksum: a later format may be checked in another way.
         if content["format"] == FORMAT and content["version"] > VERSION:
             raise CheckpointError(
-                f"the checkpoint {str(folder)!r} has format version {content['version']}, and this stepkeeper "
-                f"reads up to version {VERSION}: upgrade stepkeeper"
+                f"the checkpoint {str(folder)!r} has format version {content['version']}, and this "
+                f"stepkeeper reads up to version {VERSION}: upgrade stepkeeper"
             )
         first_line, newline, body = data.partition(b"\n")
         if first_line + newline != _first_line(body):
@@ -125,20 +129,26 @@ def _parse(content: Any) -> Manifest:
     files, state = [File(**each) for each in content["files"]], [Tree(**each) for each in content["state"]]
     manifest = Manifest(content["step"], float(content["time"]), content["ranks"], metrics, files, state)
     _require(_are_counts([manifest.step, manifest.ranks]) and manifest.ranks > 0, "step or ranks")
-    for part in (*files, *state):
-        _require(
-            isinstance(part.name, str) and (part.ranks is None or _are_counts(part.ranks)), "name or ranks"
-        )
+    parts: list[File | Tree] = [*files, *state]
+    for part in parts:
+        _require(type(part.name) is str and (part.ranks is None or _are_counts(part.ranks)), "name or ranks")
     for file in files:
-        _require(bool(_FILE_NAME.fullmatch(file.file)), f"file name {file.file!r}")
-        _require(_are_counts([file.size]) and len(file.checksums) == -(-file.size // CHUNK_BYTES), "size")
-        for key, dtype, shape, *shard in file.arrays:
-            sizes_fit = _are_counts(shape) and all(
-                _are_counts(part) and len(part) == len(shape) for part in shard
-            )
-            _require(isinstance(key, str) and dtype in DTYPES and sizes_fit and len(shard) in (0, 2), "array")
-        _require(data_bytes(file) < file.size, "size")
+        _check_file(file)
+    _require(len({file.file for file in files}) == len(files), "list of files")
     return manifest
+
+
+def _check_file(file: File) -> None:
+    _require(bool(_FILE_NAME.fullmatch(file.file)), f"file name {file.file!r}")
+    _require(type(file.checksums) is list and type(file.arrays) is list, "file")
+    for key, dtype, shape, *shard in file.arrays:
+        _require(type(key) is str and dtype in DTYPES, "array")
+        _require(_are_counts(shape) and len(shape) <= _MAX_AXES, "shape")
+        if shard:
+            whole, offsets = shard
+            _require(_are_counts(whole + offsets) and len(whole) == len(offsets) == len(shape), "shard")
+    _require(_are_counts([file.size]) and data_bytes(file) < file.size, "size")
+    _require(len(file.checksums) == -(-file.size // CHUNK_BYTES), "number of checksums")
 
 
 def data_bytes(file: File) -> int:

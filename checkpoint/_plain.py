@@ -31,6 +31,11 @@ def _datetime(value: datetime.datetime) -> str:
 
 
 CODECS = {
+    "str": Codec(
+        str,
+        lambda text: text.encode(errors="surrogatepass").hex(),
+        lambda digits: bytes.fromhex(digits).decode(errors="surrogatepass"),
+    ),
     "int": Codec(int, hex, lambda text: int(text, 16)),
     "float": Codec(float, _bits, _float),
     "complex": Codec(complex, lambda z: [_bits(z.real), _bits(z.imag)], lambda z: complex(*map(_float, z))),

@@ -12,6 +12,7 @@ from stepkeeper.checkpoint._dtypes import DTYPES
 from stepkeeper.checkpoint._manifest import File, read_manifest
 from stepkeeper.checkpoint._tensor_file import read_file, verify_file
 from stepkeeper.stats import StringTensorInfoMap, TensorInfo
+from stepkeeper.stats.schema_pb2 import DataType
 
 
 class Reader:
@@ -34,26 +35,33 @@ class Reader:
         """The dtype and shape of each array, by its name and its key in the safetensors file."""
         signature = StringTensorInfoMap()
         for (name, key), array in self._arrays.items():
-            info = TensorInfo(name=key, dtype=DTYPES[array.dtype].proto)
+            info = TensorInfo(name=key, dtype=DataType.Value(DTYPES[array.dtype].proto))
             info.tensor_shape.SetInParent()
             for size in array.shape:
                 info.tensor_shape.dim.add(size=size)
-            is_whole_entry = key == name and isinstance(self.trees[name], dict) and "key" in self.trees[name]
-            label = name if is_whole_entry else f"{name}/{key}"
+            tree = self.trees.get(name)
+            is_bare = name not in self.trees or (key == name and type(tree) is dict and "key" in tree)
+            label = key if is_bare else f"{name}/{key}"
             while label in signature:
                 label += "#"
             signature[label] = info
         return signature
 
     def verify(self) -> None:
-        """Check every checksum of every rank's files."""
+        """Check every checksum of every rank's files, and that plain safetensors opens each."""
         for file in self.manifest.files:
             verify_file(self.folder, file)
 
     def names_that_differ(self) -> list[str]:
         """The names whose values, shards aside, were not the same on all ranks."""
-        unshared = [file for file in self.manifest.files if any(len(array) == 3 for array in file.arrays)]
-        return sorted({part.name for part in (*unshared, *self.manifest.state) if part.ranks is not None})
+        names = {each.name for each in self.manifest.state}
+        differing = {each.name for each in self.manifest.state if each.ranks is not None}
+        for file in self.manifest.files:
+            if file.ranks is not None:
+                # In the pool of bare arrays, each key is a name.
+                keys = {key for key, _, _, *shard in file.arrays if not shard}
+                differing |= {file.name} if keys and file.name in names else keys
+        return sorted(differing)
 
     def _is_mine(self, ranks: list[int] | None) -> bool:
         return ranks is None or self.rank in ranks

@@ -1,28 +1,18 @@
 """Choosing the newest checkpoint that is whole on every rank, and restoring it."""
 
-import contextlib
+import functools
 import logging
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import Any
 
 from stepkeeper.checkpoint._decode import plan_restore
-from stepkeeper.checkpoint._directory import Directory
+from stepkeeper.checkpoint._directory import Directory, Identity, identity_of
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._manifest import damaged
 from stepkeeper.checkpoint._reader import Reader
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._team import Team
-
-Identity = tuple[int, int]
-
-
-def identity_of(folder: Path) -> Identity | None:
-    """Changes when a checkpoint is replaced or deleted."""
-    try:
-        status = folder.stat()
-    except FileNotFoundError:
-        return None
-    return status.st_ino, status.st_mtime_ns
 
 
 class Restorer:
@@ -50,16 +40,9 @@ class Restorer:
         faults: dict[int, tuple[Identity | None, str]] = {}
         while choice := self._team.agree("restore", lambda: None, lambda _: self._choose(step, faults)):
             chosen, folder = choice[0], self._directory.path / choice[1]
-            identity, results = identity_of(folder), []
-
-            def attempt(folder: Path = folder, results: list[Any] = results) -> str | None:
-                try:
-                    with _blaming(folder):
-                        results.append(use(Reader(folder, self._team.rank)))
-                except DamagedCheckpointError as error:
-                    return str(error)
-                return None
-
+            identity = identity_of(folder)
+            results: list[Any] = []
+            attempt = functools.partial(self._attempt, chosen, folder, use, results)
             fault = self._team.agree("restore", attempt, lambda each: next(filter(None, each), None))
             if fault is None:
                 self._skip(faults)
@@ -67,6 +50,26 @@ class Restorer:
             # A reader takes no lock, so the writer may have replaced or deleted it meanwhile: look again.
             if identity is not None and identity == identity_of(folder):
                 faults[chosen] = identity, fault
+        return None
+
+    def _attempt(
+        self, step: int, folder: Path, use: Callable[[Reader], Any], results: list[Any]
+    ) -> str | None:
+        """Add what `use` makes of this checkpoint to `results`, or else say how it is damaged."""
+        try:
+            reader = Reader(folder, self._team.rank)
+            if reader.manifest.step != step:
+                raise damaged(folder, f"its manifest is that of step {reader.manifest.step}")
+            results.append(use(reader))
+        except DamagedCheckpointError as error:
+            return str(error)
+        except (CheckpointError, OSError):
+            raise
+        except Exception as error:
+            # Not called damage, which would set it aside: its checksums hold, and the state may be at fault.
+            raise CheckpointError(
+                f"the checkpoint {str(folder)!r} cannot be restored: {error!r:.300}"
+            ) from error
         return None
 
     def _choose(
@@ -94,15 +97,3 @@ class Restorer:
             self.skipped[step] = identity
             if self._team.rank == 0:
                 log(logging.WARNING, f"{fault}; using an earlier one")
-
-
-@contextlib.contextmanager
-def _blaming(folder: Path) -> Iterator[None]:
-    """Turn what a tree that makes no sense would raise into an error that names the checkpoint."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, SyntaxError) as error:
-        # Not called damage, which would set it aside: its checksums hold, and the fault may be the state's.
-        raise CheckpointError(f"the checkpoint {str(folder)!r} cannot be restored: {error!r:.300}") from error

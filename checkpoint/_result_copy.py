@@ -1,12 +1,14 @@
 """The snapshot of what a job returns, for its `then` to work on while training goes on."""
 
 import copy
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from stepkeeper.checkpoint._adapter import array_adapter
+from stepkeeper.checkpoint._adapter import Adapter, Described, array_adapter
 from stepkeeper.checkpoint._arena import Arena
-from stepkeeper.checkpoint._encode import Entry, Leaf, fields_of
+from stepkeeper.checkpoint._classes import fields_of
+from stepkeeper.checkpoint._encode import Entry, Leaf
 from stepkeeper.checkpoint._for_numpy import typed
 from stepkeeper.stats import ScopedAllocatorOptions
 
@@ -21,41 +23,50 @@ class ResultCopier:
     def __call__(self, value: Any) -> tuple[Any, int]:
         """The copy, and the bytes of its arrays."""
         entry = Entry(None, [], [])
-        arrays = []
-        for array in _arrays_in(value):
-            adapter = array_adapter(type(array))
-            assert adapter
-            try:
-                described = adapter.describe(array)
-            except TypeError:
-                continue
-            if adapter.is_writable(described.source) and not {"scalar", "dtype", "sharded"} & set(
-                described.details or ()
-            ):
-                arrays.append(array)
+        packed = []
+        copies: dict[int, Any] = {}
+        arrays = _arrays_in(value)
+        for array, adapter in arrays:
+            if described := _packable(adapter, array):
+                packed.append(array)
                 entry.leaves.append(Leaf("", described.dtype, described.shape, None, adapter))
                 entry.sources.append(described.source)
+            elif getattr(array, "grad_fn", None):  # deepcopy refuses a tensor that is part of a graph
+                copies[id(array)] = array.detach().clone()
+        if not packed:
+            return copy.deepcopy(value, copies), 0
         region = self._arena.copy({"": entry})[""]
-        copies: dict[int, Any] = {}
         for adapter, indices in region.layout.by_adapter.items():
             for at, target in zip(indices, region.targets[adapter], strict=True):
-                array = arrays[at]
+                array = packed[at]
                 copies[id(array)] = (
                     typed(target, array.dtype) if adapter.library == "numpy" else target.detach()
                 )
         return copy.deepcopy(value, copies), region.layout.nbytes
 
 
-def _arrays_in(value: Any) -> list[Any]:
-    arrays, seen, pending = [], set(), [value]
+def _packable(adapter: Adapter, array: Any) -> Described | None:
+    """The array's description, if a view of the arena can stand in for it."""
+    if adapter.library == "jax":
+        return None
+    try:
+        described = adapter.describe(array)
+    except TypeError:
+        return None
+    return None if {"scalar", "dtype", "sharded"} & set(described.details or ()) else described
+
+
+def _arrays_in(value: Any) -> list[tuple[Any, Adapter]]:
+    arrays, pending = [], [value]
+    seen: dict[int, Any] = {}  # holds each item, so that no other can come to have its id
     while pending:
         item = pending.pop()
         if id(item) in seen:
             continue
-        seen.add(id(item))
-        if array_adapter(type(item)):
-            arrays.append(item)
-        elif isinstance(item, list | tuple):
+        seen[id(item)] = item
+        if adapter := array_adapter(type(item)):
+            arrays.append((item, adapter))
+        elif isinstance(item, list | tuple | deque):
             pending += item
         elif mapping := item if isinstance(item, Mapping) else fields_of(item):
             pending += mapping.values()

@@ -4,7 +4,6 @@ The format is a length, a JSON header and the arrays' bytes. It is handled here,
 package, so that bytes go straight between the file and our memory and are hashed on the way.
 """
 
-import contextlib
 import json
 import os
 import struct
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 import xxhash
 from numpy.typing import NDArray
 
@@ -28,6 +28,8 @@ _HEADER_START = json.dumps({"__metadata__": _METADATA}, separators=(",", ":"))[:
 # Writing leaves most cores to training.
 _WRITERS = min(max(CORES // 2, 2), 8)
 _MAX_VECTORS = 1024
+# Written at a time: little enough to be hashed while it is in the cache.
+_STRIDE = 2 << 20
 
 
 def header_for(arrays: Sequence[Any]) -> bytes:
@@ -49,18 +51,11 @@ def is_ours(path: Path) -> bool:
 
 
 def write_files(contents: dict[Path, list[bytes | Bytes]]) -> list[list[str]]:
-    """Write each file from its pieces, make it durable, and return its checksums."""
-    with contextlib.ExitStack() as stack:
-        descriptors = [stack.enter_context(path.open("xb", buffering=0)).fileno() for path in contents]
-        chunks = [_chunks(pieces) for pieces in contents.values()]
-        work = [
-            (fd, at, chunk)
-            for fd, each in zip(descriptors, chunks, strict=True)
-            for at, chunk in enumerate(each)
-        ]
-        checksums = iter(in_parallel(lambda item: _write_chunk(*item), work, _WRITERS))
-        in_parallel(os.fsync, descriptors, 8)
-    return [[next(checksums) for _ in each] for each in chunks]
+    """Write each file from its pieces, and return its checksums. The files are not yet durable."""
+    chunks = {path: _chunks(pieces) for path, pieces in contents.items()}
+    work = [(path, at, chunk) for path, each in chunks.items() for at, chunk in enumerate(each)]
+    checksums = iter(in_parallel(lambda item: _write_chunk(*item), work, _WRITERS))
+    return [[next(checksums) for _ in each] for each in chunks.values()]
 
 
 def read_file(folder: Path, file: File) -> dict[str, NDArray[Any]]:
@@ -79,7 +74,7 @@ def read_file(folder: Path, file: File) -> dict[str, NDArray[Any]]:
 
 
 def verify_file(folder: Path, file: File) -> None:
-    """Check every checksum of `file`, in little memory."""
+    """Check every checksum of `file` in little memory, and that plain safetensors opens it."""
 
     def verify(at: int) -> None:
         size = min(CHUNK_BYTES, file.size - at * CHUNK_BYTES)
@@ -90,6 +85,13 @@ def verify_file(folder: Path, file: File) -> None:
         in_parallel(verify, range(len(file.checksums)))
     finally:
         os.close(descriptor)
+    try:
+        with safetensors.safe_open(folder / file.file, "numpy") as opened:
+            keys = set(opened.keys())
+    except (safetensors.SafetensorError, FileNotFoundError) as error:
+        raise damaged(folder, f"safetensors cannot open {file.file} ({error!s:.200})") from None
+    if keys != {array[0] for array in file.arrays}:
+        raise damaged(folder, f"{file.file} does not hold the arrays that the manifest lists")
 
 
 def _open(folder: Path, file: File) -> int:
@@ -123,16 +125,23 @@ def _checksum(chunk: list[memoryview]) -> str:
     return digest.hexdigest()
 
 
-def _write_chunk(descriptor: int, at: int, chunk: list[memoryview]) -> str:
-    offset = start = at * CHUNK_BYTES
-    for view in chunk:
-        while view:
-            written = os.pwrite(descriptor, view, offset)
-            view, offset = view[written:], offset + written
-    if offset - start == CHUNK_BYTES and hasattr(os, "posix_fadvise"):
-        # On Linux this starts the disk on these pages now, instead of at the fsync.
-        os.posix_fadvise(descriptor, start, CHUNK_BYTES, os.POSIX_FADV_DONTNEED)
-    return _checksum(chunk)
+def _write_chunk(path: Path, at: int, chunk: list[memoryview]) -> str:
+    digest = xxhash.xxh3_128()
+    offset = flushed = at * CHUNK_BYTES
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        for view in chunk:
+            while view:
+                written = os.pwrite(descriptor, view[: _STRIDE - offset % _STRIDE], offset)
+                digest.update(view[:written])
+                view, offset = view[written:], offset + written
+                if offset % _STRIDE == 0 and hasattr(os, "posix_fadvise"):
+                    # On Linux this starts the disk on these pages now, instead of at the sync.
+                    os.posix_fadvise(descriptor, flushed, offset - flushed, os.POSIX_FADV_DONTNEED)
+                    flushed = offset
+    finally:
+        os.close(descriptor)
+    return digest.hexdigest()
 
 
 def _read_chunk(folder: Path, file: File, descriptor: int, at: int, chunk: list[memoryview]) -> None:

@@ -63,7 +63,7 @@ def optimizer_state(optimizer: Any) -> Stateful:
             for name in _PER_ELEMENT.intersection(moments) if isinstance(index, int) else ():
                 moment, shape = moments[name], parameters[index].shape
                 if torch.is_tensor(moment) and moment.shape != shape and _is_builtin(optimizer):
-                    return f"{name} of parameter {index} is {list(moment.shape)}, and the parameter {list(shape)}"
+                    return f"parameter {index} is {list(shape)}, and its saved {name} {list(moment.shape)}"
         return None
 
     def load(state: Any) -> None:

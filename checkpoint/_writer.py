@@ -1,7 +1,7 @@
 """From a snapshot to a committed checkpoint, on one rank or many."""
 
+import contextlib
 import logging
-import os
 import time
 import weakref
 from collections.abc import Callable
@@ -12,7 +12,7 @@ import xxhash
 
 from stepkeeper.checkpoint import _manifest
 from stepkeeper.checkpoint._arena import Bytes, Layout, Region
-from stepkeeper.checkpoint._directory import Directory
+from stepkeeper.checkpoint._directory import Directory, sync
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
 from stepkeeper.checkpoint._manifest import File, Manifest, Tree
 from stepkeeper.checkpoint._retention import Retention
@@ -67,7 +67,8 @@ class Writer:
             )
         except BaseException:
             if self._team.rank == 0:
-                self._directory.discard(snapshot.step)
+                with contextlib.suppress(OSError):  # the first error is the one to report
+                    self._directory.recover()
             raise
 
     def _inventory(self, snapshot: Snapshot) -> Inventory | None:
@@ -90,7 +91,7 @@ class Writer:
         self._directory.stage(snapshot.step)
         if self._team.size > 1:
             return assign([inventory for _, inventory in proposals])
-        stems = file_stems(name for name, region in snapshot.regions.items() if region.layout.leaves)
+        stems = file_stems(snapshot.regions)
         return [[Assignment(f"{stem}.safetensors", name, None, None) for name, stem in stems.items()]]
 
     def _write_part(self, snapshot: Snapshot, assignments: list[Assignment]) -> list[dict[str, Any]]:
@@ -99,6 +100,8 @@ class Writer:
         checksums = write_files(
             {staging / each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
         )
+        if self._team.size > 1:  # a lone rank syncs its files together with the manifest
+            sync(*(staging / each.file for each in assignments))
         if snapshot.before_commit:
             snapshot.before_commit()
         return [
@@ -124,11 +127,9 @@ class Writer:
         files = [File(**file) for own, _ in parts for file in own]
         trees = [Tree(*each) for each in merge_trees([own for _, own in parts])]
         manifest = Manifest(snapshot.step, time.time(), len(parts), snapshot.metrics, files, trees)
-        with (self._directory.staging(snapshot.step) / _manifest.NAME).open("xb") as file:
-            file.write(manifest.to_bytes())
-            file.flush()
-            os.fsync(file.fileno())
-        self._directory.commit(snapshot.step)
+        (self._directory.staging(snapshot.step) / _manifest.NAME).write_bytes(manifest.to_bytes())
+        unsynced = [file.file for file in files] if self._team.size == 1 else []
+        self._directory.commit(snapshot.step, [*unsynced, _manifest.NAME])
         self._apply_retention(manifest)
 
     def _apply_retention(self, newest: Manifest) -> None:
