@@ -18,11 +18,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow as tf
 
 LIBRARIES = {"ours": stepkeeper, "TensorFlow": tf.compat.v1.train}
-INTERVAL_SECS = 0.005
-TIMER_SECS = 1.0
+# Exact as a float, or TensorFlow's due times would drift by rounding from those that we measure against.
+INTERVAL_SECS = 1 / 64
+TIMER_SECS = 2.0
 
 
-def continuous_tick(library: Any, args: tuple[int, ...]) -> float:
+def continuous_tick(library: Any, **arguments: Any) -> float:
     coord, ticks, left = library.Coordinator(), 200_000, 200_000
 
     def tick(by: int = 1) -> None:
@@ -32,7 +33,7 @@ def continuous_tick(library: Any, args: tuple[int, ...]) -> float:
             coord.request_stop()
 
     start = time.perf_counter()
-    library.LooperThread.loop(coord, None, tick, args).join()
+    library.LooperThread.loop(coord, None, tick, **arguments).join()
     return (time.perf_counter() - start) / ticks
 
 
@@ -132,8 +133,11 @@ def compare_with_tensorflow(what: str, measure: Callable[[Any], float], target: 
 
 
 def main() -> None:
-    compare_with_tensorflow("a continuous tick", partial(continuous_tick, args=()), 1, 21)
-    compare_with_tensorflow("a continuous tick with args", partial(continuous_tick, args=(1,)), 1, 21)
+    compare_with_tensorflow("a continuous tick", continuous_tick, 1, 21)
+    compare_with_tensorflow("a continuous tick with args", partial(continuous_tick, args=[1]), 1, 21)
+    compare_with_tensorflow(
+        "a continuous tick with kwargs", partial(continuous_tick, kwargs={"by": 1}), 1, 21
+    )
     compare_with_tensorflow("join after a slow last tick", mean_join_delay, 0.05, 3)
     for count in (1, 8, 64):
         times = interleave(

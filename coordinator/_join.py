@@ -9,7 +9,7 @@ from stepkeeper.coordinator import _errors
 from stepkeeper.coordinator._durations import Duration, seconds
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
-from stepkeeper.coordinator._members import Member, Members
+from stepkeeper.coordinator._members import Member, Members, current_member
 from stepkeeper.coordinator._stop import Stop
 
 # How long `join` waits for a member that is registered but not started, as a task just handed to a
@@ -42,7 +42,7 @@ class Join:
         """Leave out the tasks of this thread's event loop, which cannot end while it is blocked."""
         here = threading.get_ident()
         self._blocked = [
-            member for member in self._running() if member.ident == here and member.coroutine is not None
+            member for member in self._members.on_event_loop_of(here) if member is not current_member.get()
         ]
         self._settled.update(self._blocked)
         if self._blocked and not self._stop.requested.is_set:
@@ -60,17 +60,18 @@ class Join:
                 while wait := self._wait_for(member):
                     news = True
                     yield wait
-                if member.started.is_set and not member.is_running():
-                    member.reap()
-                    self._settled.add(member)
+                if member.started.is_set:
                     news = True
-                elif member.is_running():
-                    news = True
+                    if not member.is_running():
+                        member.reap()
+                        self._settled.add(member)
 
     def conclude(self, ignore_live: bool) -> None:
         """Raise the first error, else the interruption, else an error about members that are left."""
-        live = self._running()
-        self._members.give_up_on(member for member in live if member not in self._blocked)
+        live = self._blocked
+        if self._is_overdue():
+            live = self._running()
+            self._members.give_up_on(member for member in live if member not in self._blocked)
         notes = [member.whereabouts() for member in live]
         self._stop.end_join()
         if (error := self._stop.claim_error(notes)) is not None:

@@ -1,5 +1,6 @@
 """A flag that is set once, from anywhere, and waited on by threads and tasks."""
 
+import math
 import os
 import threading
 import time
@@ -8,6 +9,9 @@ from collections.abc import Callable
 
 # A signal that lands on another thread does not wake a main thread that is blocked on a lock.
 MAIN_THREAD_SLICE_SECS = 0.1
+
+# Linux lets a timed wait run this much over, so we ask for that much less. One that ends early is repeated.
+SLACK_SECS = 50e-6
 
 
 class Latch:
@@ -33,6 +37,7 @@ class Latch:
 
     def wait(self, timeout: float | None = None, other: "Latch | None" = None) -> bool:
         """Block until this latch or `other` is set, or `timeout` passes. Return whether this one is set."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
         other = other or self
         if self.is_set or other.is_set:
             return self.is_set
@@ -41,12 +46,8 @@ class Latch:
         try:
             self.wakers[gate] = other.wakers[gate] = gate.release
             longest = MAIN_THREAD_SLICE_SECS if threading.get_ident() == _main_ident else 86_400.0
-            left = float("inf") if timeout is None else timeout
-            deadline = time.monotonic() + left
-            while (
-                not (self.is_set or other.is_set) and left > 0 and not gate.acquire(True, min(left, longest))
-            ):
-                left = deadline - time.monotonic()
+            while not (self.is_set or other.is_set) and (left := deadline - time.monotonic()) > 0:
+                gate.acquire(True, min(left - SLACK_SECS if left > SLACK_SECS else left, longest))
         finally:
             self.wakers.pop(gate, None)
             other.wakers.pop(gate, None)

@@ -124,6 +124,14 @@ class Members:
         found += [member for member in extra if member.owner is not thread]
         return found if looper is None else [member for member in found if member is not looper]
 
+    def on_event_loop_of(self, ident: int) -> list[Member]:
+        found = self._members.copy().values()
+        return [
+            member
+            for member, _ in found
+            if member.coroutine and member.ident == ident and member.is_running()
+        ]
+
     def give_up_on(self, members: Iterable[Member]) -> None:
         """Have no later `join` wait for `members` a second time."""
         for member in members:

@@ -5,7 +5,7 @@ import sys
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from inspect import isasyncgenfunction, isawaitable, isgeneratorfunction
-from itertools import repeat
+from itertools import repeat, starmap
 from time import monotonic_ns
 from typing import Any
 
@@ -61,12 +61,13 @@ def set_target(
 
 
 def _tick_of(hooks: Hooks) -> Callable[[], Any]:
-    """`run_loop`, or the target itself where that is the same and saves a call per tick."""
+    """`run_loop`, or something that does the same and saves a Python call per tick."""
     subclassed = Hooks not in type(hooks).__bases__  # and so free to swap `_target` at any time
     replaced = getattr(hooks.run_loop, "__func__", None) is not Hooks.run_loop
-    if subclassed or replaced or hooks._target is None or hooks._args or hooks._kwargs:
+    if subclassed or replaced or hooks._target is None or hooks._kwargs:
         return hooks.run_loop
-    return hooks._target
+    # Unlike `partial`, this sees later changes to a list of arguments, as `run_loop` would.
+    return starmap(hooks._target, repeat(hooks._args)).__next__ if hooks._args else hooks._target
 
 
 @types.coroutine
@@ -107,11 +108,13 @@ class Life:
         except BaseException as error:
             self._fail(error)
             return
+        timer = Schedule(self._interval_ns, first=monotonic_ns())
         call = _tick_of(hooks)
         try:
             if not self._interval_ns and not self._on_event_loop:
                 await self._loop_continuously(call, stop)
-            await self._loop_on_schedule(call, stop)
+                timer.advance(monotonic_ns())
+            await self._loop_on_schedule(call, timer, stop)
         finally:
             try:
                 if (result := hooks.stop_loop()) is not None:
@@ -119,8 +122,7 @@ class Life:
             except BaseException as error:
                 self._fail(error)
 
-    async def _loop_on_schedule(self, call: Callable[[], Any], stop: Latch) -> None:
-        timer = Schedule(self._interval_ns, first=monotonic_ns())
+    async def _loop_on_schedule(self, call: Callable[[], Any], timer: Schedule, stop: Latch) -> None:
         tick = Tick(self._series, timer, self._coord._is_clean)
         # Each loop catches for itself: leaving a coroutine turns a StopIteration into a RuntimeError.
         try:

@@ -203,6 +203,20 @@ def test_the_target_and_its_arguments_are_read_at_each_tick_as_in_tensorflow():
     assert seen == [1, 0.5, 0.25]
 
 
+def test_a_change_to_the_list_of_arguments_is_seen_by_the_next_tick():
+    args = [3]
+
+    def count_down(left):
+        args[0] = left - 1
+        return 1 / left
+
+    coord = Coordinator()
+    LooperThread.loop(coord, None, count_down, args)
+    with pytest.raises(ZeroDivisionError):
+        coord.join()
+    assert coord.stats.summary()[0].count == 4
+
+
 def test_join_waits_for_all_of_a_subclasss_own_run():
     class Longer(LooperThread):
         finished = False
