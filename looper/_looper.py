@@ -61,13 +61,16 @@ def set_target(
 
 
 def _tick_of(hooks: Hooks) -> Callable[[], Any]:
-    """`run_loop`, or something that does the same and saves a Python call per tick."""
+    """`run_loop`, or something that does the same at less cost per tick."""
     subclassed = Hooks not in type(hooks).__bases__  # and so free to swap `_target` at any time
     replaced = getattr(hooks.run_loop, "__func__", None) is not Hooks.run_loop
-    if subclassed or replaced or hooks._target is None or hooks._kwargs:
+    target, args, kwargs = hooks._target, hooks._args, hooks._kwargs
+    if subclassed or replaced or target is None:
         return hooks.run_loop
-    # Unlike `partial`, this sees later changes to a list of arguments, as `run_loop` would.
-    return starmap(hooks._target, repeat(hooks._args)).__next__ if hooks._args else hooks._target
+    # Unlike `partial`, these see later changes to the arguments, as `run_loop` would.
+    if kwargs:
+        return lambda: target(*args, **kwargs)
+    return starmap(target, repeat(args)).__next__ if args else target
 
 
 @types.coroutine
