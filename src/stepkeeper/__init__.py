@@ -1,7 +1,15 @@
 """Stop a training loop at any moment, lose nothing, resume bit for bit."""
 
 from stepkeeper import stats
-from stepkeeper.coordinator import Coordinator, OutOfRangeError, Preempted, StopReason
+from stepkeeper._run import Run
+from stepkeeper.checkpoint import (
+    Checkpointer,
+    CheckpointError,
+    DamagedCheckpointError,
+    SignatureMismatchError,
+    UnstorableError,
+)
+from stepkeeper.coordinator import Coordinator, OutOfRangeError, Preempted, RankError, StopReason
 from stepkeeper.looper import LooperTask, LooperThread
 from stepkeeper.stats import (
     DeviceStepStats,
@@ -14,18 +22,25 @@ from stepkeeper.stats import (
 )
 
 __all__ = [
+    "CheckpointError",
+    "Checkpointer",
     "Coordinator",
+    "DamagedCheckpointError",
     "DeviceStepStats",
     "LooperTask",
     "LooperThread",
     "NodeExecStats",
     "OutOfRangeError",
     "Preempted",
+    "RankError",
+    "Run",
     "ScopedAllocatorOptions",
+    "SignatureMismatchError",
     "StepStats",
     "StepStatsCollector",
     "StopReason",
     "StringTensorInfoMap",
     "TensorInfo",
+    "UnstorableError",
     "stats",
 ]

@@ -1,0 +1,66 @@
+"""What can be learnt about a user's loader from the outside."""
+
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from stepkeeper.checkpoint._adapter import array_adapter, stateful
+from stepkeeper.checkpoint._streams import is_generator
+
+# Far enough for wrapper.loader.batch_sampler.sampler.generator.
+_MAX_DEPTH = 4
+_MAX_PARTS = 200
+
+
+class Loader:
+    """A loader, with the samplers, datasets and generators that its attributes lead to."""
+
+    def __init__(self, loader: Iterable[Any], shared_generators: Iterable[Any]) -> None:
+        self.loader = loader
+        self.stateful = stateful(loader)
+        self._parts = dict(_parts_of(loader))
+        shared = {id(each) for each in shared_generators}
+        self.generators = {
+            path: part for path, part in self._parts.items() if is_generator(part) and id(part) not in shared
+        }
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in self._parts.values():
+            if callable(getattr(type(part), "set_epoch", None)):
+                part.set_epoch(epoch)
+
+    def unstarted_persistent_loaders(self) -> list[Any]:
+        """DataLoaders whose next `iter` starts workers that later ones reuse."""
+        return [
+            part
+            for part in self._parts.values()
+            if getattr(part, "__dict__", {}).get("persistent_workers") and part._iterator is None
+        ]
+
+    def is_same_as(self, other: "Loader") -> bool:
+        """Whether the randomness and the state that carry from epoch to epoch live in the same objects."""
+        if self.stateful:
+            return self.loader is other.loader
+        return all(each is other.generators.get(path) for path, each in self.generators.items())
+
+
+def _parts_of(loader: Any) -> Iterator[tuple[str, Any]]:
+    seen = {id(loader)}
+    level = [("loader", loader)]
+    for _ in range(_MAX_DEPTH + 1):
+        yield from level
+        deeper = []
+        for path, part in level:
+            attributes = getattr(part, "__dict__", {}) if _is_worth_opening(part) else {}
+            for name, child in attributes.items():
+                # A running iterator comes and goes, and would change the paths.
+                wanted = is_generator(child) or (_is_worth_opening(child) and name != "_iterator")
+                if wanted and id(child) not in seen and len(seen) < _MAX_PARTS:
+                    seen.add(id(child))
+                    deeper.append((f"{path}.{name}", child))
+        level = deeper
+
+
+def _is_worth_opening(value: Any) -> bool:
+    opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or array_adapter(type(value))
+    return not opaque and type(value).__dictoffset__ != 0 and not is_generator(value)

@@ -1,0 +1,152 @@
+"""Work that runs on the training thread between steps."""
+
+import threading
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import Any, Protocol
+
+from stepkeeper.coordinator import Coordinator
+from stepkeeper.coordinator._durations import Duration, nanoseconds
+from stepkeeper.coordinator._durations import seconds as to_seconds
+from stepkeeper.coordinator._latch import Latch
+from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._schedule import Schedule
+from stepkeeper.looper._tick import Tick
+
+# Work that took this long last time may outlast a grace period next time.
+SLOW_NS = 10**9
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number; got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be {least} or more; got {value!r}")
+    return int(value)
+
+
+class Period:
+    """How often a job is due. Given several measures, it is due by each of them."""
+
+    def __init__(
+        self, steps: int | None, seconds: Duration | None, epochs: int | None, prefix: str = ""
+    ) -> None:
+        self.steps = None if steps is None else whole_number(steps, f"{prefix}steps", 1)
+        self.epochs = None if epochs is None else whole_number(epochs, "epochs", 1)
+        name = f"{prefix}secs" if prefix else "seconds"
+        self.nanoseconds = None if seconds is None else nanoseconds(to_seconds(seconds, name))
+
+
+class Job:
+    """When a job is due, and its tick.
+
+    Due by a count, it is `owed`, and every rank knows so by itself. Due by time, it is `late` once the
+    ranks have agreed on that, and stays so while it is put off.
+    """
+
+    def __init__(
+        self, name: str, period: Period, pace: Pace, coord: Coordinator, busy: Callable[[], bool]
+    ) -> None:
+        self.name = name
+        self.period = period
+        self.is_busy = busy
+        self.by_steps = Schedule.after(period.steps, pace.step) if period.steps else None
+        self._by_epochs = Schedule.after(period.epochs, pace.epoch) if period.epochs else None
+        interval = period.nanoseconds
+        self.timer = None if interval is None else Schedule(interval, first=monotonic_ns() + interval)
+        self.tick = Tick(coord.stats.series(name), self.timer, coord._is_clean)
+        self.owed = False
+        self.late = False
+        self.put_off = False  # because it was busy on some rank
+        self.was_busy = False  # on this one
+
+    def count(self, pace: Pace) -> bool:
+        """Become owed if a count has come due, and return whether all ranks know that it is to run."""
+        for schedule, position in ((self.by_steps, pace.step), (self._by_epochs, pace.epoch)):
+            if schedule and position >= schedule.due:
+                schedule.advance(position)
+                self.owed = True
+        return self.owed or (self.late and not self.put_off)
+
+    def is_due_by_time(self, now: int) -> bool:
+        if self.late:
+            return self.was_busy and not self.is_busy()
+        return self.timer is not None and now >= self.timer.due
+
+    def begin(self) -> None:
+        if self.late and self.timer:
+            self.timer.due = min(self.timer.due, monotonic_ns())  # another rank's clock may have been first
+        self.owed = self.late = False
+
+
+class Copier(Protocol):
+    allocator_name: str
+
+    def __call__(self, value: Any) -> tuple[Any, int]:
+        """A snapshot of `value`, and its size in bytes."""
+
+
+class Sequel:
+    """A job's `then`: called in the background on a snapshot of what the job returned, one call at a time."""
+
+    def __init__(
+        self, name: str, then: Callable[[Any], object], copy: Copier, pace: Pace, coord: Coordinator
+    ) -> None:
+        self._name, self._then, self._copy, self._pace, self._coord = name, then, copy, pace, coord
+        self._tick = Tick(coord.stats.series(f"{name}/then"), None, coord._is_clean)
+        coord.stats.series(name).allocator = copy.allocator_name
+        self.done = Latch()
+        self.done.set()
+
+    def start(self, value: Any) -> int:
+        """Return the bytes copied."""
+        snapshot, nbytes = self._copy(value)
+        pending, done = [snapshot], Latch()
+
+        def call() -> None:
+            try:
+                with self._tick:
+                    self._then(pending.pop())
+            except BaseException as error:
+                self._coord._report(error, "job failed in the background", job=self._name)
+            finally:
+                done.set()
+                self._pace.alert()  # a job that was put off may go now
+
+        threading.Thread(target=call, name=f"{self._name}/then", daemon=True).start()
+        self.done = done
+        return nbytes
+
+
+class UserJob(Job):
+    """A job given to `Run.every`."""
+
+    def __init__(
+        self,
+        name: str,
+        period: Period,
+        pace: Pace,
+        coord: Coordinator,
+        work: Callable[[int], Any] | None,
+        sequel: Sequel | None,
+    ) -> None:
+        super().__init__(name, period, pace, coord, lambda: sequel is not None and not sequel.done.is_set)
+        self._work = work  # None on a rank that the job is not for
+        self._sequel = sequel
+
+    def wait(self) -> None:
+        if self._sequel:
+            self._sequel.done.wait()
+
+    def run(self, step: int) -> None:
+        self.begin()
+        if self._work is None:
+            self.tick.last_ns = 0
+            if self.timer and self.timer.due <= monotonic_ns():
+                self.timer.advance(monotonic_ns())
+            return
+        with self.tick:
+            self.wait()
+            value = self._work(step)
+            if self._sequel:
+                self.tick.nbytes = self._sequel.start(value)

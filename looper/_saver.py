@@ -1,0 +1,54 @@
+"""Checkpoints as the step driver sees them, and the snapshot that it holds through slow work."""
+
+import threading
+from typing import Any, Protocol
+
+
+class Saver(Protocol):
+    """What `Run` hands the driver."""
+
+    def snapshot(self, memo: dict[str, Any]) -> Any:
+        """Wait for the last write, then copy the state and `memo`. The result has `nbytes`."""
+
+    def write(self, snapshot: Any) -> None:
+        """Start writing in the background. A failure goes to the coordinator."""
+
+    def wait(self) -> None: ...
+
+    def is_busy(self) -> bool: ...
+
+    def best_candidate(self) -> float | None:
+        """The value just logged for `keep_best`, if it beats the best so far."""
+
+    def accept_best(self, value: float) -> None: ...
+
+
+class Hold:
+    """A snapshot that is written only if the run is told to end before the training thread is back."""
+
+    def __init__(self, saver: Saver) -> None:
+        self._saver = saver
+        self._lock = threading.Lock()
+        self._snapshot: Any = None
+        self._alarmed = False
+        self.is_open = False
+
+    def open(self, snapshot: Any) -> None:
+        with self._lock:
+            self._snapshot, self.is_open = snapshot, True
+        if self._alarmed:
+            self.on_alarm()
+
+    def on_alarm(self) -> None:
+        with self._lock:
+            self._alarmed = True
+            snapshot, self._snapshot = self._snapshot, None
+            if snapshot is not None:
+                self._saver.write(snapshot)
+
+    def close(self) -> tuple[Any, bool]:
+        """The snapshot if it is still unwritten, and whether it has been written."""
+        with self._lock:
+            snapshot, was_open = self._snapshot, self.is_open
+            self._snapshot, self.is_open = None, False
+        return snapshot, was_open and snapshot is None

@@ -1,0 +1,261 @@
+"""The step driver: the loops that users write their `for` over."""
+
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from itertools import islice
+from time import monotonic_ns
+from typing import Any, Protocol
+
+from stepkeeper.coordinator import Coordinator
+from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
+from stepkeeper.looper._pace import NEVER, Pace
+from stepkeeper.stats._series import BACKLOG, Laps
+
+Loop = Generator[Any, None, None]
+
+
+class Position(Protocol):
+    """The place in the data and in the random streams, which a checkpoint must bring back."""
+
+    taken: int
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        """Whether a resume has yet to find its way back into an epoch."""
+
+    def begin_loop(self, again: bool) -> None: ...
+
+    def begin_epoch(self) -> None: ...
+
+    def end_epoch(self) -> None: ...
+
+    def begin_pass(
+        self, loader: Iterable[Any], epoch: int, interrupted: Callable[[], bool]
+    ) -> Iterator[Any]: ...
+
+    def end_pass(self) -> None: ...
+
+
+class StepDriver:
+    """Counts and records steps and epochs, and stops at the boundary whenever the pace says so.
+
+    A generator cannot tell `break` from an error: both close it. So the step that is cut short counts as
+    done and nothing is saved until a later boundary, or until the block is left without an error.
+    """
+
+    def __init__(self, pace: Pace, boundary: Boundary, position: Position, coord: Coordinator) -> None:
+        self._pace, self._boundary, self._position, self._coord = pace, boundary, position, coord
+        self._step_series, self._data_series = coord.stats.series("step"), coord.stats.series("data")
+        self._laps = Laps(self._step_series)
+        self._laps.restart()
+        self._open: dict[str, weakref.ref[Loop]] = {}  # weak, or `break` would not close them
+        self._cut_short: tuple[int, int] | None = None
+        self._passes = 0  # in this epoch
+        self._pass_is_whole = True
+        self._below_loop = False
+        self._total_epochs: int | None = None
+        self.total_steps: int | None = None  # as far as it can be known
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether training is where a checkpoint left it, or further."""
+        return not self._position.is_mid_epoch
+
+    def steps(self, total: int | None) -> Loop:
+        return self._tracked("steps", self._steps(NEVER if total is None else total))
+
+    def epochs(self, total: int) -> Loop:
+        return self._tracked("epochs", self._epochs(total))
+
+    def batches(self, loader: Iterable[Any], group: int | None) -> Loop:
+        if "epochs" in self._open:
+            return self._tracked("steps", self._pass(loader, group, hold=True))
+        if self._total_epochs is not None:
+            raise RuntimeError(
+                "a further pass of run.batches could not be resumed: put it in `for epoch in run.epochs(n)`, "
+                "or iterate over a loader that is not for training directly"
+            )
+        return self._tracked("steps", self._only_pass(loader, group))
+
+    def end_step(self) -> None:
+        pace = self._pace
+        if "steps" in self._open:
+            raise RuntimeError(
+                "run.steps and run.batches end their steps themselves; do not call end_step there"
+            )
+        pace.step += 1
+        self._laps.marks.append(now := monotonic_ns())
+        if now >= pace.alarm_ns or pace.step >= pace.due_step:
+            self._cross(STEP_END)
+            self._laps.restart()
+
+    def catch_up(self) -> None:
+        """Run what a checkpoint still owed, for a trainer that has no loop of ours to start."""
+        self._cross("a resume")
+        self._laps.restart()
+
+    def close(self, failed: bool) -> None:
+        """Close any loop that the user's code still refers to."""
+        for kind in ("steps", "epochs"):
+            self._close(kind)
+        self._settle_cut_short(failed)
+        self._laps.close()
+
+    def _tracked(self, kind: str, body: Loop) -> Loop:
+        def track() -> Loop:
+            if "steps" in self._open or kind in self._open:
+                raise RuntimeError(
+                    "another of this run's loops is still open. Only run.steps or run.batches inside "
+                    "run.epochs can nest; iterate over a validation loader directly"
+                )
+            self._open[kind] = reference
+            self._pace.has_looped = True
+            try:
+                yield from body
+            finally:
+                del self._open[kind]
+
+        loop = track()
+        reference = weakref.ref(loop)
+        return loop
+
+    def _close(self, kind: str) -> None:
+        if (reference := self._open.get(kind)) and (loop := reference()):
+            loop.close()
+
+    def _cross(self, place: str, **options: bool) -> bool:
+        self._settle_cut_short(failed=False)
+        if len(self._data_series.spans) > BACKLOG:
+            self._data_series.fold()
+            self._step_series.fold()
+        return self._boundary.cross(place, **options)
+
+    def _settle_cut_short(self, failed: bool) -> None:
+        if self._cut_short:
+            self._step_series.record(*self._cut_short, failed=failed)
+            self._pace.step -= failed
+            self._cut_short = None
+
+    def _cut(self, start: int) -> None:
+        self._cut_short = start, monotonic_ns()
+        self._pace.step += 1
+
+    def _steps(self, total: int) -> Loop:
+        pace, laps = self._pace, self._laps
+        mark, now = laps.marks.append, monotonic_ns
+        if nested := "epochs" in self._open:
+            self._begin_pass((), None)
+        else:
+            self.total_steps = None if total == NEVER else total
+            self._position.begin_loop(again=total < pace.step)
+        ending = self._cross("the start of the steps", meet=True, run_owed=total >= pace.step)
+        while not ending and pace.step < total:
+            laps.restart()
+            start = now()
+            try:
+                for step in range(pace.step, max(min(total, pace.due_step), pace.step + 1)):
+                    yield step
+                    pace.step = step + 1
+                    mark(start := now())
+                    if start >= pace.alarm_ns:
+                        break
+            except GeneratorExit:
+                self._cut(start)
+                raise
+            ending = self._cross(STEP_END)
+        if nested:
+            self._end_pass(whole=pace.step >= total, hold=True)
+        else:
+            self._cross("the end of the steps", final=True, run_owed=total >= pace.step)
+
+    def _epochs(self, total: int) -> Loop:
+        pace, position = self._pace, self._position
+        self._total_epochs = total
+        position.begin_loop(again=total < pace.epoch + position.is_mid_epoch)
+        ending = self._cross("the start of the epochs", meet=True, run_owed=not position.is_mid_epoch)
+        while not ending and pace.epoch < total:
+            self._passes, self._pass_is_whole, self._below_loop = 0, True, False
+            position.begin_epoch()
+            self._laps.restart()
+            try:
+                yield pace.epoch
+            except GeneratorExit:
+                if self._passes and self._pass_is_whole and self._boundary.stopped_at is None:
+                    self._end_epoch()
+                raise
+            if "epochs" in self._open:
+                self._close("steps")
+            if self._boundary.stopped_at is not None or (self._boundary.finished and not self._pass_is_whole):
+                break
+            self._end_epoch()
+            ending = self._cross(EPOCH_BOUNDARY)
+        self._cross("the end of the epochs", final=True, run_owed=not position.is_mid_epoch)
+
+    def _end_epoch(self) -> None:
+        if self._below_loop:
+            self._boundary.epoch_end.__exit__(None, None, None)
+        self._pace.epoch += 1
+        self._position.end_epoch()
+
+    def _begin_pass(self, loader: Iterable[Any], group: int | None) -> Iterator[Any]:
+        if self._passes:
+            raise RuntimeError(
+                "an epoch has one pass of run.batches or run.steps, or it could not be resumed. "
+                "Chain the training loaders into one, and iterate over a validation loader directly"
+            )
+        self._passes, self._pass_is_whole = 1, False
+        batches = self._position.begin_pass(loader, self._pace.epoch, self._is_interrupted)
+        if isinstance(loader, Sized) and group is not None:
+            self._estimate_total(loader, group)
+        return batches
+
+    def _is_interrupted(self) -> bool:
+        # With other ranks the stop has to be agreed first, at the boundary that follows the replay.
+        return self._boundary.is_alone and self._coord.should_stop()
+
+    def _estimate_total(self, loader: Sized, group: int) -> None:
+        try:
+            per_epoch = -(-len(loader) // group)
+        except TypeError:  # a DataLoader over a dataset that has no length
+            return
+        epoch_start = self._pace.step - -(-self._position.taken // group)
+        self.total_steps = epoch_start + per_epoch * ((self._total_epochs or 1) - self._pace.epoch)
+
+    def _end_pass(self, whole: bool, hold: bool) -> None:
+        if whole and self._boundary.stopped_at is None:
+            self._pass_is_whole = True
+            self._position.end_pass()
+        if hold and self._boundary.stopped_at is None:
+            self._boundary.hold_through_epoch_end()
+            self._below_loop = True
+            self._boundary.epoch_end.__enter__()
+
+    def _only_pass(self, loader: Iterable[Any], group: int | None) -> Loop:
+        for _ in self._epochs(1):
+            yield from self._pass(loader, group, hold=False)
+
+    def _pass(self, loader: Iterable[Any], group: int | None, hold: bool) -> Loop:
+        pace, position, now, thread = self._pace, self._position, monotonic_ns, self._laps.thread
+        batches = self._begin_pass(loader, group or 1)
+        if group:
+            batches = iter(lambda source=batches: list(islice(source, group)), [])  # type: ignore[misc]
+        waits, steps = self._data_series.spans, self._step_series.spans
+        ending = self._cross("the start of the batches", meet=True, run_owed=not position.is_mid_epoch)
+        asked = now()
+        for batch in () if ending else batches:
+            start = now()
+            waits += (asked, start, thread)
+            position.taken += len(batch) if group else 1
+            try:
+                yield batch
+            except GeneratorExit:
+                self._cut(start)
+                raise
+            pace.step += 1
+            asked = now()
+            steps += (start, asked, thread)
+            if asked >= pace.alarm_ns or pace.step >= pace.due_step:
+                if ending := self._cross(STEP_END):
+                    break
+                asked = now()
+        self._end_pass(whole=not ending, hold=hold)

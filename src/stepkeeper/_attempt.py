@@ -1,0 +1,184 @@
+"""One attempt at a run, from entering the `with` block to leaving it: the parts, wired together."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, MutableMapping
+from typing import Any, NoReturn
+
+from stepkeeper._keeper import Keeper
+from stepkeeper.checkpoint import Checkpointer
+from stepkeeper.checkpoint._position import DataPosition
+from stepkeeper.checkpoint._streams import Streams
+from stepkeeper.checkpoint._workers import shield_workers, unshield_workers
+from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
+from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._log import log
+from stepkeeper.coordinator._team import Team
+from stepkeeper.looper._boundary import TIME_LIMIT_STATUS, Boundary
+from stepkeeper.looper._job import Period
+from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._steps import StepDriver
+
+# How long a process that is ending itself still waits for a write under way.
+_LAST_WRITE_SECS = 60
+
+
+class Attempt:
+    def __init__(
+        self,
+        pace: Pace,
+        coord: Coordinator,
+        team: Team,
+        state: MutableMapping[str, Any],
+        checkpointer: Checkpointer | None,
+    ) -> None:
+        self.pace, self.coord, self.team = pace, coord, team
+        self._state = state
+        self._checkpointer = checkpointer
+        self._position: DataPosition | None = None
+        self._over = Latch()
+        self._training_thread = threading.get_native_id()
+        self.keeper: Keeper | None = None
+        self.resumed: dict[str, Any] | None = None  # the run's own state from the checkpoint
+        self.told_to_stop = False
+        # Called when the process is about to end without leaving the `with` block.
+        self.before_abort: list[Callable[[StopReason], None]] = []
+
+    def open(self, resume: bool | int, save_every: Period) -> None:
+        pace, coord = self.pace, self.coord
+        streams = Streams(self._state)
+        self._position = position = DataPosition(streams, coord.stats)
+        if self._checkpointer:
+            self.keeper = Keeper(self._checkpointer, self._state, pace, position, coord, self.team)
+            with coord.stats.span("restore"):
+                self.resumed = self.keeper.open(resume)
+        self.boundary = Boundary(pace, coord, self.team, self.keeper, save_every, streams.apart)
+        if self.resumed:
+            self.boundary.resume(self.resumed["jobs"])
+        self.driver = StepDriver(pace, self.boundary, position, coord)
+        self.team.attach(pace, self.boundary.hold.on_alarm if self.boundary.hold else lambda: None)
+        self._listen_for_stop()
+        shield_workers()
+
+    def keep_time_limit(self, deadline: float, limit_secs: float) -> None:
+        def needed_secs() -> float:
+            longest = {row.name: row.max_secs for row in self.coord.stats.summary()}
+            step = longest.get("step", 0) + longest.get("data", 0)
+            # The step under way, those that agreeing takes, a write under way, the last one, and the exit.
+            steps = 1.5 if self.team.size == 1 else 3.5
+            return (
+                steps * step
+                + 2.5 * (self.keeper.save_secs() if self.keeper else 0)
+                + min(limit_secs / 20, 10)
+            )
+
+        _limits.keep_time_limit(deadline, needed_secs, self.coord._stop.request, self._over)
+
+    def keep_watch(self, timeout_secs: float) -> None:
+        def last_progress_ns() -> int:
+            # Waiting for our own write is not the step's fault, and ending there would lose that write.
+            if self.keeper and self.keeper.is_waiting:
+                return time.monotonic_ns()
+            return self.coord.stats.last_end_ns(self._training_thread)
+
+        def on_stall(reason: StopReason) -> None:
+            _limits.print_all_stacks()
+            self.team.leave(TimeoutError(reason.detail))
+            self.abort(reason, _limits.STALLED_STATUS)
+
+        _limits.keep_watch(timeout_secs, last_progress_ns, on_stall, self._over)
+
+    def abort(self, reason: StopReason, status: int) -> NoReturn:
+        """End the process from another thread, because the training thread will not come back."""
+        try:
+            log(logging.ERROR, f"{reason.detail}; exiting with status {status}", step=self.pace.step)
+            if self._checkpointer:
+                self._checkpointer._written.wait(_LAST_WRITE_SECS)
+            for call in self.before_abort:
+                call(reason)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(status)
+
+    def close(self, error: BaseException | None) -> None:
+        """Leave the block that raised `error`. Raises what the ending calls for, unless `error` is that."""
+        outcome = error
+        try:
+            if hasattr(self, "driver"):
+                self._end_training(error)
+        except BaseException as raised:
+            outcome = raised
+        try:
+            self._finish_background_work(outcome)
+        finally:
+            self._over.set()
+            if self._position:
+                self._position.close()
+            self.coord._stop.requested.wakers.pop(self, None)
+            unshield_workers(end_them=outcome is not None)
+            try:
+                self.coord.__exit__(type(outcome), self._for_coordinator(outcome), None)
+            except BaseException as raised:
+                outcome = raised if outcome is None or not _is_interruption(raised) else outcome
+        if outcome is not error and outcome is not None:
+            raise outcome
+
+    def _listen_for_stop(self) -> None:
+        stop, urgent = self.coord._stop, Latch()
+
+        def on_stop() -> None:
+            self.pace.alert()
+            if (reason := stop.reason) and reason.kind != "requested":
+                urgent.set()
+
+        def raise_alarm() -> None:
+            if urgent.wait(None, self._over) and not self._over.is_set:
+                with contextlib.suppress(Exception):  # the boundary will meet whatever is wrong
+                    self.team.raise_alarm()
+
+        stop.requested.wakers[self] = on_stop
+        on_stop()
+        threading.Thread(target=raise_alarm, name="stepkeeper-alarm", daemon=True).start()
+
+    def _end_training(self, error: BaseException | None) -> None:
+        boundary = self.boundary
+        ours = error is not None and error is boundary.raised
+        self.driver.close(failed=error is not None and not ours)
+        if error is not None:
+            return
+        try:
+            boundary.cross("the end of the run", final=True, run_owed=self.driver.has_begun)
+        except Preempted as preempted:
+            # Training had ended by itself, unless the user's loop ended it on hearing of the limit.
+            if preempted.code != TIME_LIMIT_STATUS or self.told_to_stop:
+                raise
+
+    def _finish_background_work(self, outcome: BaseException | None) -> None:
+        boundary = getattr(self, "boundary", None)
+        agreed = outcome is None or (boundary is not None and outcome is boundary.raised)
+        try:
+            if boundary and boundary.hold:
+                boundary.hold.close()
+            if self.keeper:
+                self.keeper.wait(None if self.team.size == 1 or agreed else _LAST_WRITE_SECS)
+            self.team.leave(None if agreed else outcome)
+            if boundary and not self.coord._is_interrupted_twice():
+                for job in boundary.jobs.values():
+                    job.wait()
+        finally:
+            if self.keeper:
+                self.keeper.close()
+
+    def _for_coordinator(self, outcome: BaseException | None) -> BaseException | None:
+        """Its first KeyboardInterrupt may be our own, which must not count as a second Ctrl-C."""
+        ours = outcome is getattr(getattr(self, "boundary", None), "raised", None)
+        return None if ours and _is_interruption(outcome) else outcome
+
+
+def _is_interruption(error: BaseException | None) -> bool:
+    return isinstance(error, Preempted | KeyboardInterrupt)

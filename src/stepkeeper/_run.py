@@ -1,0 +1,216 @@
+"""`Run`: the front door to checkpoints, jobs, signals and stats for a loop that stays the user's."""
+
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from pathlib import Path
+from typing import Any, Self, TypeVar, overload
+
+from stepkeeper._attempt import Attempt
+from stepkeeper._keeper import OWN_NAME
+from stepkeeper.checkpoint import Checkpointer
+from stepkeeper.checkpoint._encode import check_names
+from stepkeeper.checkpoint._result_copy import ResultCopier
+from stepkeeper.coordinator import Coordinator
+from stepkeeper.coordinator._durations import Duration
+from stepkeeper.coordinator._durations import seconds as to_seconds
+from stepkeeper.coordinator._limits import slurm_time_left
+from stepkeeper.coordinator._torch_team import current_team
+from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
+from stepkeeper.looper._job import Period, Sequel, UserJob, whole_number
+from stepkeeper.looper._looper import name_of
+from stepkeeper.looper._pace import Pace
+from stepkeeper.stats import ScopedAllocatorOptions
+
+T = TypeVar("T")
+
+_OWN_RECORDS = ("step", "data", "restore", CHECKPOINT, EPOCH_END)
+
+
+class Run:
+    """A training run that can stop at any moment and resume bit for bit.
+
+    Entering it restores `state` from the newest checkpoint in `directory`. Inside, loop over `steps`, or
+    over `epochs` and `batches`, or call `end_step`. With no directory nothing is saved.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        state: MutableMapping[str, Any] | None = None,
+        *,
+        save_every_secs: Duration | None = 600,
+        save_every_steps: int | None = None,
+        keep: int | None = 3,
+        keep_best: tuple[str, str] | None = None,
+        resume: bool | int = True,
+        time_limit_secs: Duration | None = None,
+        step_timeout_secs: Duration | None = None,
+        allocator: ScopedAllocatorOptions | None = None,
+        progress: bool | None = None,
+        coord: Coordinator | None = None,
+    ) -> None:
+        self.state: MutableMapping[str, Any] = {} if state is None else state
+        check_names(self.state)
+        if OWN_NAME in self.state:
+            raise ValueError(f"the name {OWN_NAME!r} holds the run's own state; choose another for yours")
+        if directory is None and (self.state or keep_best or not isinstance(resume, bool)):
+            raise ValueError("state, keep_best and resume=<step> need a directory to keep checkpoints in")
+        if coord is not None and not isinstance(coord, Coordinator):
+            raise TypeError(f"coord must be a stepkeeper Coordinator; got {coord!r}")
+        self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self.coord = Coordinator() if coord is None else coord
+        self.stats = self.coord.stats
+        self.span = self.stats.span
+        self._checkpointer = None
+        if self.directory:
+            self._checkpointer = Checkpointer(
+                self.directory / "checkpoints", keep=keep, keep_best=keep_best, allocator=allocator
+            )
+        self._save_every = Period(save_every_steps, save_every_secs, None, prefix="save_every_")
+        self._resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
+        self._limit_secs = (
+            slurm_time_left() if time_limit_secs is None else to_seconds(time_limit_secs, "time_limit_secs")
+        )
+        self._created = time.monotonic()
+        self._timeout_secs = (
+            None if step_timeout_secs is None else to_seconds(step_timeout_secs, "step_timeout_secs")
+        )
+        self._allocator = allocator
+        self._progress = progress
+        self._pace = Pace()
+        self._open: Attempt | None = None
+        self._used = False
+
+    @property
+    def step(self) -> int:
+        """How many steps are finished, those before a resume included."""
+        return self._pace.step
+
+    @property
+    def epoch(self) -> int:
+        """How many epochs are finished, those before a resume included."""
+        return self._pace.epoch
+
+    def __enter__(self) -> Self:
+        if self._used:
+            raise RuntimeError("a Run is entered once; make a new one to resume")
+        self._used = True
+        attempt = Attempt(self._pace, self.coord, current_team(), self.state, self._checkpointer)
+        try:
+            self.coord.stop_on_signals()
+            attempt.open(self._resume, self._save_every)
+            if self._limit_secs is not None:
+                attempt.keep_time_limit(self._created + self._limit_secs, self._limit_secs)
+            if self._timeout_secs is not None:
+                attempt.keep_watch(self._timeout_secs)
+        except BaseException as error:
+            attempt.close(error)
+            raise
+        self._open = attempt
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            self._attempt.close(error)
+        finally:
+            self._open = None
+
+    def steps(self, total: int | None = None) -> Iterator[int]:
+        """Yield `run.step`, `run.step + 1`, ... below `total`, or for ever."""
+        return self._attempt.driver.steps(None if total is None else whole_number(total, "total", 0))
+
+    def epochs(self, total: int) -> Iterator[int]:
+        """Yield `run.epoch`, `run.epoch + 1`, ... below `total`."""
+        return self._attempt.driver.epochs(whole_number(total, "total", 0))
+
+    @overload
+    def batches(self, loader: Iterable[T], group: None = None) -> Iterator[T]: ...
+    @overload
+    def batches(self, loader: Iterable[T], group: int) -> Iterator[list[T]]: ...
+    def batches(self, loader: Iterable[T], group: int | None = None) -> Iterator[Any]:
+        """Yield the batches of this epoch that are still to come, each a step; or lists of up to `group`."""
+        return self._attempt.driver.batches(
+            loader, None if group is None else whole_number(group, "group", 1)
+        )
+
+    def end_step(self) -> None:
+        """The boundary after a step, for a trainer that owns the loop."""
+        self._attempt.driver.end_step()
+
+    def every(
+        self,
+        job: Callable[[int], T],
+        *,
+        steps: int | None = None,
+        seconds: Duration | None = None,
+        epochs: int | None = None,
+        then: Callable[[T], object] | None = None,
+        name: str | None = None,
+        rank: int | None = None,
+    ) -> None:
+        """Call `job(step)` between steps, and `then` in the background on a snapshot of what it returns."""
+        attempt, name = self._attempt, name or name_of(job)
+        for function in (job,) if then is None else (job, then):
+            if not callable(function) or inspect.iscoroutinefunction(function):
+                raise TypeError(
+                    f"a job and its `then` must be plain functions of one argument; got {function!r}"
+                )
+        if steps is None and seconds is None and epochs is None:
+            raise ValueError(f"say how often {name!r} is due: pass steps=, seconds= or epochs=")
+        if rank is not None and whole_number(rank, "rank", 0) >= attempt.team.size:
+            raise ValueError(f"rank must be below the number of ranks, {attempt.team.size}; got {rank}")
+        name = self._free_name(name, is_chosen=name != name_of(job))
+        sequel = then and Sequel(name, then, ResultCopier(name, self._allocator), self._pace, self.coord)
+        work = job if rank in (None, attempt.team.rank) else None
+        added = UserJob(name, Period(steps, seconds, epochs), self._pace, self.coord, work, sequel)
+        attempt.boundary.add(added, rank)
+        if added.owed and attempt.resumed and not attempt.resumed["looped"]:
+            attempt.driver.catch_up()
+
+    def save(self) -> None:
+        """Save at a coming boundary. Safe from any thread."""
+        if self.directory is None:
+            raise RuntimeError("this Run has no directory to save in")
+        self._attempt.boundary.save_requested = True
+        self._pace.alert()
+
+    def request_stop(self) -> None:
+        """Save and end the loops at a coming boundary. The run goes on when it is restarted."""
+        self.coord.request_stop()
+
+    def finish(self) -> None:
+        """End the loops after this step, for good: a restart stays ended."""
+        self._attempt.boundary.finish()
+
+    def should_stop(self) -> bool:
+        """Whether the run is ending. With several ranks, all get the same answer at the same step."""
+        attempt = self._open
+        if attempt is None:
+            return self.coord.should_stop()
+        boundary = attempt.boundary
+        ending = boundary.reason is not None or boundary.finished or boundary.must_finish
+        ending |= boundary.is_alone and self.coord.should_stop()
+        attempt.told_to_stop |= ending
+        return ending
+
+    def log(self, **scalars: Any) -> None:
+        """Record numbers for the current step."""
+        keeper = self._attempt.keeper
+        if keeper and keeper.best_name in scalars:
+            keeper.note_metric(scalars[keeper.best_name])
+
+    @property
+    def _attempt(self) -> Attempt:
+        if self._open is None:
+            raise RuntimeError("this works only inside `with Run(...) as run:`")
+        return self._open
+
+    def _free_name(self, name: str, is_chosen: bool) -> str:
+        taken = {*self._attempt.boundary.jobs, *_OWN_RECORDS}
+        if name in taken and is_chosen:
+            raise ValueError(f"the name {name!r} is taken, by another job or by the run itself")
+        return next(
+            each for each in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if each not in taken
+        )
