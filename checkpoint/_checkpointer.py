@@ -7,6 +7,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from stepkeeper.checkpoint._arena import Arena
@@ -112,6 +113,8 @@ class Checkpointer:
             if self._written.is_set:
                 self._directory.release()
                 self._arena.release()
+                self._thread.shutdown()
+                self._forget_write()
 
     def __enter__(self) -> Self:
         return self
@@ -123,6 +126,8 @@ class Checkpointer:
         self._written = Latch()
         self._written.set()
         self._failure = None
+        # Kept between saves, since starting one stalls the caller. At exit it still finishes its write.
+        self._thread = ThreadPoolExecutor(1, "stepkeeper-checkpoint")
 
     def _use_team(self, team: Team) -> None:
         self._team = team
@@ -186,14 +191,12 @@ class Checkpointer:
                 written.set()
 
         _exit.arm()
-        # Not a daemon: a program that ends now still finishes its write.
-        thread = threading.Thread(target=write, name="stepkeeper-checkpoint", daemon=False)
         try:
             self._written = written
-            thread.start()
-        except RuntimeError:  # no thread is to be had, as in an atexit handler
+            self._thread.submit(write)
+        except RuntimeError:  # the interpreter is exiting, or has no thread to give
             write()
-        except BaseException:  # Ctrl-C, perhaps before there is a thread to set the latch
+        except BaseException:  # Ctrl-C, perhaps before the thread was told
             if unstarted.acquire(blocking=False):
                 written.set()
             raise

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
-from stepkeeper.checkpoint._adapter import LIBRARIES, Node, ShardedLike, adapter, stateful
+from stepkeeper.checkpoint._adapter import LIBRARIES, Node, ShardedLike, Stateful, adapter, stateful
 from stepkeeper.checkpoint._classes import (
     ClassFinder,
     blank_record,
@@ -18,7 +18,7 @@ from stepkeeper.checkpoint._classes import (
 )
 from stepkeeper.checkpoint._decode_arrays import ArrayDecoder, Mode
 from stepkeeper.checkpoint._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH
-from stepkeeper.checkpoint._errors import Path
+from stepkeeper.checkpoint._errors import CheckpointError, Path, spell
 from stepkeeper.checkpoint._plain import CODECS
 from stepkeeper.checkpoint._plan import Plan
 from stepkeeper.checkpoint._reader import Reader, StoredArray
@@ -94,7 +94,7 @@ class _Decoder:
         self._mode = outer
         if found.objection and (objection := found.objection(value)):
             self._plan.differ(path, objection)
-        self._plan.changes.append(functools.partial(found.set, value))
+        self._plan.changes.append(functools.partial(_load, found, value, path))
         return live
 
     def _mapping(self, node: Node, live: Any, path: Path) -> Any:
@@ -153,7 +153,10 @@ class _Decoder:
     def _parts(self, node: Node, live: Any, path: Path) -> Any:
         library = adapter(node["library"])
         split = library.split(live) if live is not None else None
+        # Not in place: `join` may copy the parts now, before the plan has filled them.
+        outer, self._mode = self._mode, self._mode._replace(in_place=False)
         parts = self._children(node["fields"], split[1] if split else {}, path)
+        self._mode = outer
         try:
             return None if self._plan.differences else library.join(node["kind"], parts, live)
         except LookupError as error:
@@ -219,6 +222,15 @@ def _guide(live: Mapping[Any, Any], key: Any, node: Any) -> Any:
         return live[key]
     factory = getattr(live, "default_factory", None)
     return factory() if factory and type(node) is dict and node.get("factory") == "other" else None
+
+
+def _load(target: Stateful, state: Any, path: Path) -> None:
+    try:
+        target.set(state)
+    except Exception as error:
+        raise CheckpointError(
+            f"{spell(path)} refused its saved state, so the state is only partly restored: {error!r:.1000}"
+        ) from error
 
 
 def _take_items(container: Any, source: Any) -> None:

@@ -109,9 +109,12 @@ class Directory:
         return self.path / f".partial-step-{step}"
 
     def stage(self, step: int) -> Path:
-        shutil.rmtree(self.staging(step), ignore_errors=True)
+        self.discard(step)
         self.staging(step).mkdir()
         return self.staging(step)
+
+    def discard(self, step: int) -> None:
+        shutil.rmtree(self.staging(step), ignore_errors=True)
 
     def commit(self, step: int, unsynced: Iterable[str]) -> None:
         """Make the staged folder durable, with its files `unsynced`, and then the checkpoint of `step`."""
@@ -153,7 +156,7 @@ class Directory:
         # Deletions first: disposing of a replaced folder uses their name.
         for prefix, step, folder in sorted(self._folders()):
             if prefix == ".partial-":
-                shutil.rmtree(folder, ignore_errors=True)
+                self.discard(step)
             elif prefix == ".replaced-" and not (self.path / f"step-{step}").exists():
                 folder.rename(self.path / f"step-{step}")
             elif prefix:

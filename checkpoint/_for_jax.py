@@ -1,5 +1,6 @@
 """JAX's arrays, random keys and pytrees."""
 
+import functools
 from typing import Any
 
 import jax
@@ -41,7 +42,10 @@ class JaxAdapter(Adapter):
         array = jax.device_put(host)
         if node.get("weak"):
             # A weak type yields to the other operand's, so losing it could change later results.
-            array = jax.lax.full_like(jax.numpy.asarray(host.dtype.type().item()), array, shape=array.shape)
+            # `full_like` passes the weakness on, but takes only one value at a time.
+            weaken = functools.partial(jax.lax.full_like, jax.numpy.asarray(host.dtype.type().item()))
+            weak = jax.vmap(weaken)(array.reshape(-1)).reshape(array.shape)
+            array = weak if weak.dtype == array.dtype else array
         if "prng" in node:
             array = jax.random.wrap_key_data(array, impl=node["prng"])
         return jax.device_put(array, like.sharding) if getattr(like, "committed", False) else array

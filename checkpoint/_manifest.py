@@ -22,8 +22,9 @@ VERSION = 1
 MAX_BYTES = 1 << 30
 _MAX_AXES = 64
 
-# Each file has one checksum per this many bytes, so that all cores can share the work.
-CHUNK_BYTES = 16 << 20
+# Each file has one checksum per this many bytes, so that all cores can share the work, and each
+# chunk is hashed while it is still in the cache.
+CHUNK_BYTES = 2 << 20
 
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}\.safetensors", re.ASCII)
 

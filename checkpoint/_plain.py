@@ -24,10 +24,10 @@ def _float(bits: str) -> float:
     return float(struct.unpack(">d", bytes.fromhex(bits))[0])
 
 
-def _datetime(value: datetime.datetime) -> str:
+def _datetime(value: datetime.datetime) -> list[Any]:
     if value.tzinfo is not None and not isinstance(value.tzinfo, datetime.timezone):
         raise TypeError("its time zone is not a fixed offset; convert it to UTC")
-    return value.isoformat()
+    return [value.isoformat(), value.fold]
 
 
 CODECS = {
@@ -54,6 +54,10 @@ CODECS = {
         lambda parts: datetime.timedelta(*parts),
     ),
     "date": Codec(datetime.date, datetime.date.isoformat, datetime.date.fromisoformat),
-    "datetime": Codec(datetime.datetime, _datetime, datetime.datetime.fromisoformat),
+    "datetime": Codec(
+        datetime.datetime,
+        _datetime,
+        lambda parts: datetime.datetime.fromisoformat(parts[0]).replace(fold=parts[1]),
+    ),
 }
 CODEC_NAMES = {codec.kind: name for name, codec in CODECS.items()}

@@ -4,6 +4,7 @@ The format is a length, a JSON header and the arrays' bytes. It is handled here,
 package, so that bytes go straight between the file and our memory and are hashed on the way.
 """
 
+import itertools
 import json
 import os
 import struct
@@ -28,8 +29,8 @@ _HEADER_START = json.dumps({"__metadata__": _METADATA}, separators=(",", ":"))[:
 # Writing leaves most cores to training.
 _WRITERS = min(max(CORES // 2, 2), 8)
 _MAX_VECTORS = 1024
-# Written at a time: little enough to be hashed while it is in the cache.
-_STRIDE = 2 << 20
+# Chunks written per opening of a file, since closing one flushes it on a network file system.
+_RUN = 32
 
 
 def header_for(arrays: Sequence[Any]) -> bytes:
@@ -53,8 +54,10 @@ def is_ours(path: Path) -> bool:
 def write_files(contents: dict[Path, list[bytes | Bytes]]) -> list[list[str]]:
     """Write each file from its pieces, and return its checksums. The files are not yet durable."""
     chunks = {path: _chunks(pieces) for path, pieces in contents.items()}
-    work = [(path, at, chunk) for path, each in chunks.items() for at, chunk in enumerate(each)]
-    checksums = iter(in_parallel(lambda item: _write_chunk(*item), work, _WRITERS))
+    runs = [
+        (path, at, each[at : at + _RUN]) for path, each in chunks.items() for at in range(0, len(each), _RUN)
+    ]
+    checksums = itertools.chain.from_iterable(in_parallel(lambda run: _write_run(*run), runs, _WRITERS))
     return [[next(checksums) for _ in each] for each in chunks.values()]
 
 
@@ -125,23 +128,24 @@ def _checksum(chunk: list[memoryview]) -> str:
     return digest.hexdigest()
 
 
-def _write_chunk(path: Path, at: int, chunk: list[memoryview]) -> str:
-    digest = xxhash.xxh3_128()
-    offset = flushed = at * CHUNK_BYTES
+def _write_run(path: Path, first: int, chunks: list[list[memoryview]]) -> list[str]:
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
     try:
-        for view in chunk:
-            while view:
-                written = os.pwrite(descriptor, view[: _STRIDE - offset % _STRIDE], offset)
-                digest.update(view[:written])
-                view, offset = view[written:], offset + written
-                if offset % _STRIDE == 0 and hasattr(os, "posix_fadvise"):
-                    # On Linux this starts the disk on these pages now, instead of at the sync.
-                    os.posix_fadvise(descriptor, flushed, offset - flushed, os.POSIX_FADV_DONTNEED)
-                    flushed = offset
+        return [_write_chunk(descriptor, at, chunk) for at, chunk in enumerate(chunks, first)]
     finally:
         os.close(descriptor)
-    return digest.hexdigest()
+
+
+def _write_chunk(descriptor: int, at: int, chunk: list[memoryview]) -> str:
+    offset = start = at * CHUNK_BYTES
+    for view in chunk:
+        while view:
+            written = os.pwrite(descriptor, view, offset)
+            view, offset = view[written:], offset + written
+    if offset - start == CHUNK_BYTES and hasattr(os, "posix_fadvise"):
+        # On Linux this starts the disk on these pages now, instead of at the sync.
+        os.posix_fadvise(descriptor, start, CHUNK_BYTES, os.POSIX_FADV_DONTNEED)
+    return _checksum(chunk)
 
 
 def _read_chunk(folder: Path, file: File, descriptor: int, at: int, chunk: list[memoryview]) -> None:
