@@ -43,8 +43,11 @@ class Team:
         decision = decide([propose()])
         return decision[0] if scatter else decision
 
-    def attach(self, pace: Pace, on_alarm: Callable[[], None]) -> None:
-        """Connect the training thread's counter, and what to do when any rank raises the alarm."""
+    def attach(self, pace: Pace, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]) -> None:
+        """Connect the training thread's counter, and what to do when any rank raises the alarm.
+
+        `on_abandon` is told why, if a rank has failed and this one's training thread does not come back.
+        """
         self._on_alarm = on_alarm
 
     def raise_alarm(self) -> None:

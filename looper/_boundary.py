@@ -58,7 +58,7 @@ class Boundary:
         self.stopped_at: int | None = None  # the boundary at which a stop was saved
         self._resumed: dict[str, Any] = {"owed": [], "timers": {}}
         self._saved: object = self._mark()
-        self._must_save = False
+        self._must_save = self._has_met = False
         self._job_list = ""
 
     def resume(self, memo: dict[str, Any]) -> None:
@@ -75,7 +75,8 @@ class Boundary:
         period = job.period
         self._job_list += f"{job.name}({period.steps}, {period.nanoseconds}, {period.epochs}, {rank}) "
         self._pace.alert()
-        if not self.is_alone:
+        # Before training starts, the first boundary compares the jobs. Later, no boundary is sure to.
+        if self._has_met and not self.is_alone:
             wish = self._wish(f"run.every({job.name})")
             self._team.agree("meet", lambda: wish, merge, prompt=True)
 
@@ -90,7 +91,7 @@ class Boundary:
         pace = self._pace
         pace.alarm_ns = NEVER  # before anything is read, so that an alert from now on is not lost
         meet |= self._team.meeting_due(pace.boundaries) or final or bool(self.hold and self.hold.is_open)
-        meet |= self.must_finish and not self.finished
+        meet |= not self._has_met or (self.must_finish and not self.finished)
         owed = [job.count(pace) for job in self._all_jobs()]
         if meet or any(owed) or (self._wants_meeting() and self._team.call_meeting()):
             self._settle(place, final, run_owed)
@@ -165,6 +166,7 @@ class Boundary:
         self.save_requested &= not wish.save
         self.finish_requested &= not wish.finish
         self._agreed = agreed = Wish(*self._team.agree("meet", lambda: wish, merge))
+        self._has_met = True
         if agreed.rescued and self._saver:
             self._saved = None
             if held is not None:

@@ -60,7 +60,8 @@ class Attempt:
         if self.resumed:
             self.boundary.resume(self.resumed["jobs"])
         self.driver = StepDriver(pace, self.boundary, position, coord)
-        self.team.attach(pace, self.boundary.hold.on_alarm if self.boundary.hold else lambda: None)
+        on_alarm = self.boundary.hold.on_alarm if self.boundary.hold else lambda: None
+        self.team.attach(pace, on_alarm, lambda why: self.abort(StopReason("error", why), 1))
         self._listen_for_stop()
         shield_workers()
 
@@ -87,6 +88,8 @@ class Attempt:
 
         def on_stall(reason: StopReason) -> None:
             _limits.print_all_stacks()
+            if self._checkpointer:
+                self._checkpointer._written.wait(_LAST_WRITE_SECS)
             self.team.leave(TimeoutError(reason.detail))
             self.abort(reason, _limits.STALLED_STATUS)
 
