@@ -89,7 +89,9 @@ class Case:
         return stall
 
     def whole(self, start):
-        return self.stall(lambda: start()() or (lambda: None))
+        seconds = timed(lambda: start()())
+        settle(self.folder)
+        return seconds
 
     def medians(self, measure, contenders, rounds=None):
         calls = {name: functools.partial(measure, start) for name, start in contenders.items()}
@@ -125,13 +127,17 @@ def stall_against_peers(case, first, slow_rounds):
     with contextlib.closing(DefaultStager(options)) as stager, ocp.StandardCheckpointer() as orbax:
         cached = functools.partial(case.dcp, stager)
         case.stall(cached)
-        found = case.medians(case.stall, {"ours": case.ours, "DCP async_save": case.dcp})
-        others = {"DCP's cached stager": cached, "torch.save": case.torch_save}
-        found |= case.medians(case.stall, others | {"Orbax": lambda: case.orbax(orbax)}, slow_rounds)
-    ours = found.pop("ours")
-    for peer, stall in found.items():
-        case.report("stall", ours, peer, stall, 0.5 if peer == "DCP async_save" else None)
-    case.report("stall of the first save", first, "DCP async_save", found["DCP async_save"], None)
+        found = case.medians(case.stall, {"ours": case.ours, "DCP": case.dcp})
+        case.report("stall", found["ours"], "DCP async_save", found["DCP"], 0.5)
+        case.report("stall of the first save", first, "DCP async_save", found["DCP"], None)
+        others = {
+            "DCP's cached stager": cached,
+            "torch.save": case.torch_save,
+            "Orbax": lambda: case.orbax(orbax),
+        }
+        found = case.medians(case.stall, {"ours": case.ours} | others, slow_rounds)
+    for peer in others:
+        case.report("stall", found["ours"], peer, found[peer], None)
 
 
 def stall_against_a_bare_copy(case):
@@ -169,6 +175,27 @@ def save_and_restore(case):
         restore()  # both then read from the page cache
     found = case.medians(timed, restores)
     case.report("verified restore", found["ours"], "torch.load + load_state_dict", found["torch"], 1)
+    settle(case.folder)
+
+
+def save_and_delete_the_last(case):
+    """The steady state of a run, where each save also removes an old checkpoint."""
+    folder = case.folder / "rolling"
+    with Checkpointer(folder, keep=1) as checkpointer:
+
+        def ours():
+            checkpointer.save(next(steps), {"model": case.model})
+            checkpointer.wait()
+
+        def theirs():
+            case.torch_save(durable=True)
+            (case.folder / "model.pt").replace(case.folder / "last.pt")
+
+        ours(), theirs()
+        found = case.medians(timed, {"ours": ours, "torch": theirs})
+    case.report(
+        "save and delete the last", found["ours"], "torch.save + fsync + rename", found["torch"], None
+    )
     settle(case.folder)
 
 
@@ -210,6 +237,7 @@ def main():
                 if layout == "large":
                     stall_against_a_bare_copy(case)
                 save_and_restore(case)
+                save_and_delete_the_last(case)
                 training_during_a_write(case)
                 stall_against_peers(case, first, 9 if quick else 1)
     finish()

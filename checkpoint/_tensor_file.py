@@ -6,6 +6,7 @@ package, so that bytes go straight between the file and our memory and are hashe
 
 import itertools
 import json
+import mmap
 import os
 import struct
 from collections.abc import Iterable, Sequence
@@ -31,6 +32,8 @@ _WRITERS = min(max(CORES // 2, 2), 8)
 _MAX_VECTORS = 1024
 # Chunks written per opening of a file, since closing one flushes it on a network file system.
 _RUN = 32
+# A file up to this size is read by one thread into one block, which any of its arrays keeps alive.
+_SMALL_FILE = 16 << 20
 
 
 def header_for(arrays: Sequence[Any]) -> bytes:
@@ -62,12 +65,15 @@ def write_files(contents: dict[Path, list[bytes | Bytes]]) -> list[list[str]]:
 
 
 def read_file(folder: Path, file: File) -> dict[str, NDArray[Any]]:
-    """The arrays of `file`, verified, each in memory of its own."""
+    """The arrays of `file`, verified."""
     descriptor = _open(folder, file)
     try:
-        memories = [aligned_bytes(nbytes_of(dtype, shape)) for _, dtype, shape, *_ in file.arrays]
+        memories = _allocate([nbytes_of(dtype, shape) for _, dtype, shape, *_ in file.arrays])
         chunks = _chunks([np.empty(file.size - data_bytes(file), np.uint8), *memories])
-        in_parallel(lambda at: _read_chunk(folder, file, descriptor, at, chunks[at]), range(len(chunks)))
+        readers = min(1 + file.size // _SMALL_FILE, CORES, 8)
+        in_parallel(
+            lambda at: _read_chunk(folder, file, descriptor, at, chunks[at]), range(len(chunks)), readers
+        )
     finally:
         os.close(descriptor)
     return {
@@ -95,6 +101,21 @@ def verify_file(folder: Path, file: File) -> None:
         raise damaged(folder, f"safetensors cannot open {file.file} ({error!s:.200})") from None
     if keys != {array[0] for array in file.arrays}:
         raise damaged(folder, f"{file.file} does not hold the arrays that the manifest lists")
+
+
+def _allocate(sizes: list[int]) -> list[Bytes]:
+    """Aligned memory of each size. Faulting it in is most of the cost of a read."""
+    *starts, total = itertools.accumulate((size + -size % 64 for size in sizes), initial=0)
+    if total <= _SMALL_FILE:
+        block = aligned_bytes(total)
+        return [block[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+    # For a large array numpy would ask for huge pages, and waiting for many can take longer than the read.
+    return [
+        aligned_bytes(size)
+        if size < CHUNK_BYTES
+        else np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        for size in sizes
+    ]
 
 
 def _open(folder: Path, file: File) -> int:

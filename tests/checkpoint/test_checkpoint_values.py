@@ -114,7 +114,7 @@ AWKWARD = {
     "namespace": argparse.Namespace(lr=0.1),
     "surrogates": {"\ud83d\ude00": "\ud83d\ude00", "😀": "\udc80"},
     "deep": nested(100),
-    "several chunks": np.arange(1_500_000).reshape(3, -1).T,
+    "a large file": [np.arange(2_400_000).reshape(3, -1).T, np.ones(3, np.int8), np.ones(0)],
     "more arrays than one read takes": [np.full(2, n) for n in range(2500)],
 }
 
