@@ -1,7 +1,9 @@
 """What can be learnt about a user's loader from the outside."""
 
+import functools
+import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stepkeeper.checkpoint._adapter import array_adapter, stateful
@@ -42,6 +44,22 @@ class Loader:
         if self.stateful:
             return self.loader is other.loader
         return all(each is other.generators.get(path) for path, each in self.generators.items())
+
+
+def resuming_draws_nothing(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap a DataLoader's `_get_iterator`.
+
+    torchdata's loader takes up a loaded state only at its next `iter`, and then draws the seed of that pass
+    a second time. Under a trainer that owns the loop, that is after the streams have been restored.
+    """
+
+    @functools.wraps(get_iterator)
+    def start(loader: Any) -> Any:
+        is_resuming = getattr(loader, "next_iter_state", None) is not None
+        with sys.modules["torch"].random.fork_rng(devices=[], enabled=is_resuming):
+            return get_iterator(loader)
+
+    return start
 
 
 def _parts_of(loader: Any) -> Iterator[tuple[str, Any]]:

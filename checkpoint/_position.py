@@ -34,6 +34,7 @@ class DataPosition:
         # What a checkpoint knows of the loader: see `_loader_state`.
         self._of_loader: dict[str, Any] = _unused_loader()
         self._resumed: dict[str, Any] | None = None  # until training is back where it was
+        shield_workers()  # torchdata's loader, if it is in the state, starts them as soon as that is read
 
     @property
     def is_mid_epoch(self) -> bool:

@@ -15,6 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from stepkeeper.checkpoint._loader import resuming_draws_nothing
 from stepkeeper.coordinator._signals import DEFAULT_SIGNALS
 
 _originals: dict[type, Callable[..., Any]] = {}
@@ -24,13 +25,13 @@ _started: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDict
 def shield_workers() -> None:
     """Wrap the loader classes that are loaded by now. Calling it again wraps only new ones."""
     data = sys.modules.get("torch.utils.data")
-    pending = [data.DataLoader] if data and hasattr(signal, "sigwaitinfo") else []
+    pending = [data.DataLoader] if data else []
     while pending:
         kind = pending.pop()
         pending += kind.__subclasses__()
         if "_get_iterator" in vars(kind) and kind not in _originals:
             _originals[kind] = kind._get_iterator
-            kind._get_iterator = _shielded(kind._get_iterator)
+            kind._get_iterator = _shielded(resuming_draws_nothing(kind._get_iterator))
 
 
 def unshield_workers(end_them: bool) -> None:
@@ -49,7 +50,7 @@ def _shielded(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(get_iterator)
     def start_workers(loader: Any) -> Any:
         own_init = loader.worker_init_fn
-        if not loader.num_workers or isinstance(own_init, _ObeyOwner):
+        if not loader.num_workers or isinstance(own_init, _ObeyOwner) or not hasattr(signal, "sigwaitinfo"):
             return get_iterator(loader)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
         try:
