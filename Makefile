@@ -13,6 +13,7 @@ run_each = failed=; for script in $(1); do echo "== $$script"; \
 
 demo: .venv/demo.stamp
 	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/resume.py
 
 test: .venv/test.stamp
 	$(BIN)/pytest -n 2
