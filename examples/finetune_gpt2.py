@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 
 from stepkeeper import Checkpointer, Run
 
+BEST = ("val_loss", "min")
+
 
 def load_passages(tokenizer: transformers.PreTrainedTokenizerBase, options: argparse.Namespace) -> tuple:
     """Passages of equal length to train on, and the end of the text held out."""
@@ -42,26 +44,25 @@ def mean_loss(model: torch.nn.Module, passages: torch.Tensor, batch_size: int) -
     return total / len(passages)
 
 
-def train(model: torch.nn.Module, trained: torch.nn.Module, data: tuple, options: argparse.Namespace) -> int:
-    """Return the step with the lowest validation loss."""
+def train(model: torch.nn.Module, trained: torch.nn.Module, data: tuple, options: argparse.Namespace) -> None:
     training_data, held_out = (passages.to(model.device) for passages in data)
     loader = DataLoader(training_data, batch_size=options.batch_size, shuffle=True)
     total_steps = options.epochs * math.ceil(len(loader) / options.accumulate)
     optimizer = torch.optim.AdamW(trained.parameters(), lr=options.learning_rate)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, total_steps // 10 + 1, total_steps)
-    best = {"loss": math.inf, "step": None}
+    patience = {"best_loss": math.inf, "misses": 0}
 
     def validate(step: int) -> None:
         loss = mean_loss(model, held_out, options.batch_size)
         run.log(val_loss=loss)
         print(f"step {step:>5}  validation loss {loss:.4f}")
-        if loss < best["loss"]:
-            best.update(loss=loss, step=step)
-        elif step - (best["step"] or 0) >= options.patience * options.validate_every:
+        patience["misses"] = 0 if loss < patience["best_loss"] else patience["misses"] + 1
+        patience["best_loss"] = min(patience["best_loss"], loss)
+        if patience["misses"] >= options.patience:
             run.finish()
 
-    state = {"model": trained, "optimizer": optimizer, "schedule": schedule, "best": best}
-    with Run(options.directory, state, save_every_secs=120, keep=1, keep_best=("val_loss", "min")) as run:
+    state = {"model": trained, "optimizer": optimizer, "schedule": schedule, "patience": patience}
+    with Run(options.directory, state, save_every_secs=120, keep=1, keep_best=BEST) as run:
         print(f"starting at step {run.step}")
         run.every(validate, steps=options.validate_every)
         for _ in run.epochs(options.epochs):
@@ -76,7 +77,6 @@ def train(model: torch.nn.Module, trained: torch.nn.Module, data: tuple, options
                 optimizer.zero_grad()
                 schedule.step()
                 run.log(loss=step_loss, learning_rate=schedule.get_last_lr()[0])
-    return best["step"] or run.step
 
 
 def main(options: argparse.Namespace) -> None:
@@ -84,10 +84,10 @@ def main(options: argparse.Namespace) -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model).to(options.device).train()
     trained = part_to_train(model, options.blocks)
-    best_step = train(model, trained, load_passages(tokenizer, options), options)
+    train(model, trained, load_passages(tokenizer, options), options)
 
-    with Checkpointer(options.directory / "checkpoints") as checkpoints:
-        checkpoints.restore({"model": trained}, best_step)
+    with Checkpointer(options.directory / "checkpoints", keep_best=BEST) as checkpoints:
+        best_step = checkpoints.restore({"model": trained}, checkpoints.best_step())
     print(f"the best checkpoint is that of step {best_step}")
     if options.export:
         model.save_pretrained(options.export)

@@ -1,6 +1,8 @@
 """Each example, run as a process, ends on the same bits whether or not it was preempted."""
 
+import hashlib
 import re
+import shutil
 import signal
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -55,7 +57,8 @@ def both_ways(run_program, tmp_path, monkeypatch):
 
 def last_saved(directory, name):
     step = Checkpointer(directory / "checkpoints").steps()[-1]
-    return step, hash((directory / f"checkpoints/step-{step}/{name}.safetensors").read_bytes())
+    stored = (directory / f"checkpoints/step-{step}/{name}.safetensors").read_bytes()
+    return step, hashlib.sha256(stored).hexdigest()
 
 
 def accuracy(output):
@@ -112,3 +115,4 @@ def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path):
     best = int(re.search(r"the best checkpoint is that of step (\d+)", output)[1])
     for folder in ("whole", "preempted"):
         assert Checkpointer(tmp_path / folder / "checkpoints").steps() == [best, best + 4]
+        shutil.rmtree(tmp_path / folder)  # 160 MB, which pytest would keep
