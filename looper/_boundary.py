@@ -160,6 +160,9 @@ class Boundary:
         )
 
     def _meet(self, place: str) -> None:
+        if self.hold and self.hold.is_open and not self.is_alone:
+            # Held until all are back: a rank that is still at work needs our part too.
+            self._team.agree("meet", lambda: self._wish(place), merge)
         held, rescued = self.hold.close() if self.hold else (None, False)
         wish = self._wish(place)._replace(rescued=rescued)
         # Only those that we carry: one made since must wait for the next meeting.

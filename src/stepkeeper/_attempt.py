@@ -167,6 +167,9 @@ class Attempt:
         try:
             if boundary and boundary.hold:
                 boundary.hold.close()
+            if boundary and not agreed:
+                with contextlib.suppress(Exception):
+                    self.team.raise_alarm()  # so that a write does not wait long for a rank that is dead
             if self.keeper:
                 self.keeper.wait(None if self.team.size == 1 or agreed else _LAST_WRITE_SECS)
             self.team.leave(None if agreed else outcome)

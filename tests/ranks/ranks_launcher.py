@@ -1,0 +1,124 @@
+"""Real torchrun on loopback.
+
+Importing torch takes most of a short launch, so by default the launcher is forked from a server that has
+imported it, and forks its workers in turn. `plain=True` runs the command as a user types it.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+TRAINER = Path(__file__).with_name("ranks_trainer.py")
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    [
+        "torch.distributed.run",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "stepkeeper",
+    ]
+)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _torchrun(arguments, log, environment, plain):
+    os.setsid()
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(descriptor, 1), os.dup2(descriptor, 2)
+    os.environ.update({"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment})
+    if plain:
+        os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
+    import torch
+    from torch.distributed.run import main
+
+    torch.set_num_threads(1)  # it was imported before the variable was set
+
+    main(["--start-method=fork", "--run-path", *arguments])
+
+
+class Launch:
+    """One launcher, or with `nodes=2` two that play two machines. Options go to ranks_trainer.py."""
+
+    def __init__(
+        self, folder, ranks=2, nodes=1, restarts=0, plain=False, environment=None, script=None, **options
+    ):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.ranks = ranks
+        self._log = self.folder / f"launch-{time.time_ns()}.log"
+        self._events = self._log.with_suffix(".events")
+        self._log.touch(), self._events.touch()
+        shared = [f"--nnodes={nodes}", f"--nproc-per-node={ranks // nodes}", f"--max-restarts={restarts}"]
+        shared += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
+        program = script or [
+            TRAINER,
+            json.dumps({"folder": str(folder), "events": str(self._events), **options}),
+        ]
+        self.launchers = []
+        for node in range(nodes):
+            arguments = [*shared, f"--node-rank={node}", *map(str, program)]
+            launcher = _context.Process(
+                target=_torchrun, args=(arguments, self._log, environment or {}, plain)
+            )
+            launcher.start()
+            self.launchers.append(launcher)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exc_info):
+        if any(launcher.is_alive() for launcher in self.launchers):
+            for pid in [
+                *(each["pid"] for each in self.events("started")),
+                *(each.pid for each in self.launchers),
+            ]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def events(self, kind):
+        """What the ranks have reported, in order of rank."""
+        lines = self._events.read_text().split("\n")[:-1]
+        return sorted(
+            (each for each in map(json.loads, lines) if each["kind"] == kind), key=lambda each: each["rank"]
+        )
+
+    def wait_for(self, kind, count=None, timeout=90):
+        deadline = time.monotonic() + timeout
+        while True:
+            alive = any(launcher.is_alive() for launcher in self.launchers)
+            if len(found := self.events(kind)) >= (count or self.ranks):
+                return found
+            assert alive and time.monotonic() < deadline, f"no {kind!r} from every rank:\n{self.output}"  # noqa: PT018
+            time.sleep(0.005)
+
+    def wait(self, timeout=90):
+        """Wait for the launchers, and return each rank's ending."""
+        for launcher in self.launchers:
+            launcher.join(timeout)
+            assert not launcher.is_alive(), f"hang:\n{self.output}"
+        return self.events("ended")
+
+
+def train(folder, **options):
+    """Run to the end, and return each rank's ending."""
+    with Launch(folder, **options) as launch:
+        endings = launch.wait()
+    assert [each["error"] for each in endings] == [None] * launch.ranks, launch.output
+    return endings

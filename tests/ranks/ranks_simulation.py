@@ -1,0 +1,130 @@
+"""The real protocol and step driver, one thread per rank, on a store in memory with random delays."""
+
+import contextlib
+import random
+import threading
+import time
+
+from stepkeeper import Coordinator, StopReason
+from stepkeeper.checkpoint._position import DataPosition
+from stepkeeper.coordinator._ranks import Ranks
+from stepkeeper.looper._boundary import Boundary
+from stepkeeper.looper._job import Period
+from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._steps import StepDriver
+
+
+class Server:
+    def __init__(self):
+        self.values, self.waiting = {}, {}
+        self.lock = threading.Lock()
+        self.operations = 0
+
+
+class Client:
+    def __init__(self, server, rng, delay_secs):
+        self.server, self.rng, self.delay_secs = server, rng, delay_secs
+
+    @contextlib.contextmanager
+    def operation(self):
+        if self.delay_secs and self.rng.random() < 0.3:
+            time.sleep(self.rng.random() * self.delay_secs)
+        with self.server.lock:
+            self.server.operations += 1
+            yield self.server.values
+
+    def set(self, key, value):
+        with self.operation() as values:
+            values[key] = value
+            if arrived := self.server.waiting.pop(key, None):
+                arrived.set()
+
+    def get(self, key):
+        with self.operation() as values:
+            if key in values:
+                return values[key]
+            arrived = self.server.waiting.setdefault(key, threading.Event())
+        arrived.wait()
+        return self.server.values[key]
+
+    def add(self, key, amount):
+        with self.operation() as values:
+            values[key] = values.get(key, 0) + amount
+            return values[key]
+
+    def check(self, keys):
+        with self.operation() as values:
+            return all(key in values for key in keys)
+
+    def delete_key(self, key):
+        with self.operation() as values:
+            return values.pop(key, None) is not None
+
+
+class NoStreams:
+    capture = generators = staticmethod(dict)
+
+
+class Rank:
+    def __init__(self, team):
+        self.team, self.pace, self.coord = team, Pace(), Coordinator()
+        self.boundary = Boundary(
+            self.pace, self.coord, team, None, Period(None, None, None), contextlib.nullcontext
+        )
+        position = DataPosition(NoStreams(), self.coord.stats)
+        self.driver = StepDriver(self.pace, self.boundary, position, self.coord)
+        team.attach(self.pace, lambda: None, lambda why: None)
+
+    def stop(self, reason=None):
+        self.coord._stop.request(reason or StopReason("requested"))
+        self.pace.alert()
+
+
+def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=100):
+    """Each rank's result or error from `program(rank, rng)`. Fails if any rank hangs."""
+    server, results = server or Server(), [None] * size
+
+    def main(number):
+        rng = random.Random(f"{seed}/{number}")
+        connect = lambda: Client(server, rng, delay_secs)  # noqa: E731
+        team = Ranks(connect, number, size, entry_secs=timeout_secs, silence_secs=float("inf"))
+        try:
+            results[number] = program(Rank(team), rng)
+            team.leave(None)
+        except BaseException as error:
+            results[number] = error
+            team.leave(error)
+
+    threads = [threading.Thread(target=main, args=(number,), daemon=True) for number in range(size)]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + timeout_secs
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    assert not any(thread.is_alive() for thread in threads), f"deadlock with seed {seed} on {size} ranks"
+    return results
+
+
+def operations_for(size, steps, stop):
+    """Store operations while training, counted from a moment when all are in their first step."""
+    server, counts = Server(), []
+
+    def settle():
+        counts.append(server.operations)
+
+    pause = threading.Barrier(size, settle)
+
+    def program(rank, rng):
+        for step in rank.driver.steps(None):
+            if stop:
+                time.sleep(size / 1000)  # spinning ranks would starve the listeners of the GIL
+            if step == 0 or step == steps:
+                pause.wait()
+                if step:
+                    return
+            if step == 0 and stop and rank.team.rank == 1:
+                rank.stop()
+        pause.wait()
+
+    assert simulate(size, program, server=server) == [None] * size
+    return counts[1] - counts[0]
