@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, overload
 
 from stepkeeper._attempt import Attempt
 from stepkeeper._keeper import OWN_NAME
+from stepkeeper._observe.observer import Observer
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._encode import check_names
 from stepkeeper.checkpoint._result_copy import ResultCopier
@@ -21,6 +22,7 @@ from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
 from stepkeeper.looper._job import Period, Sequel, UserJob, whole_number
 from stepkeeper.looper._looper import name_of
 from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._steps import StepDriver
 from stepkeeper.stats import ScopedAllocatorOptions
 
 T = TypeVar("T")
@@ -98,32 +100,32 @@ class Run:
             raise RuntimeError("a Run is entered once; make a new one to resume")
         self._used = True
         attempt = Attempt(self._pace, self.coord, current_team(), self.state, self._checkpointer)
+        self._observer = Observer(attempt, self.directory, self._progress)
         try:
             self.coord.stop_on_signals()
+            self._observer.before_restore()
             attempt.open(self._resume, self._save_every)
+            self._observer.after_restore()
             if self._limit_secs is not None:
                 attempt.keep_time_limit(self._created + self._limit_secs, self._limit_secs)
             if self._timeout_secs is not None:
                 attempt.keep_watch(self._timeout_secs)
         except BaseException as error:
-            attempt.close(error)
+            self._close(attempt, error)
             raise
         self._open = attempt
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        try:
-            self._attempt.close(error)
-        finally:
-            self._open = None
+        self._close(self._attempt, error)
 
     def steps(self, total: int | None = None) -> Iterator[int]:
         """Yield `run.step`, `run.step + 1`, ... below `total`, or for ever."""
-        return self._attempt.driver.steps(None if total is None else whole_number(total, "total", 0))
+        return self._looping().steps(None if total is None else whole_number(total, "total", 0))
 
     def epochs(self, total: int) -> Iterator[int]:
         """Yield `run.epoch`, `run.epoch + 1`, ... below `total`."""
-        return self._attempt.driver.epochs(whole_number(total, "total", 0))
+        return self._looping().epochs(whole_number(total, "total", 0))
 
     @overload
     def batches(self, loader: Iterable[T], group: None = None) -> Iterator[T]: ...
@@ -131,9 +133,7 @@ class Run:
     def batches(self, loader: Iterable[T], group: int) -> Iterator[list[T]]: ...
     def batches(self, loader: Iterable[T], group: int | None = None) -> Iterator[Any]:
         """Yield the batches of this epoch that are still to come, each a step; or lists of up to `group`."""
-        return self._attempt.driver.batches(
-            loader, None if group is None else whole_number(group, "group", 1)
-        )
+        return self._looping().batches(loader, None if group is None else whole_number(group, "group", 1))
 
     def end_step(self) -> None:
         """The boundary after a step, for a trainer that owns the loop."""
@@ -195,9 +195,10 @@ class Run:
         attempt.told_to_stop |= ending
         return ending
 
-    def log(self, **scalars: Any) -> None:
-        """Record numbers for the current step."""
+    def log(self, /, **scalars: Any) -> None:
+        """Record numbers, or arrays and tensors that hold one, for `run.step`. Never waits for a device."""
         keeper = self._attempt.keeper
+        self._observer.metrics.log(scalars)
         if keeper and keeper.best_name in scalars:
             keeper.note_metric(scalars[keeper.best_name])
 
@@ -206,6 +207,21 @@ class Run:
         if self._open is None:
             raise RuntimeError("this works only inside `with Run(...) as run:`")
         return self._open
+
+    def _looping(self) -> StepDriver:
+        driver = self._attempt.driver
+        self._observer.note_loop()
+        return driver
+
+    def _close(self, attempt: Attempt, error: BaseException | None) -> None:
+        try:
+            attempt.close(error)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            self._open = None
+            self._observer.close(error)
 
     def _free_name(self, name: str, is_chosen: bool) -> str:
         taken = {*self._attempt.boundary.jobs, *_OWN_RECORDS}

@@ -1,0 +1,1 @@
+"""The `stepkeeper` command. It only reads a run's folder, apart from leaving requests in it."""

@@ -1,0 +1,144 @@
+"""Arguments, output and exit statuses."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from stepkeeper import stats
+from stepkeeper._cli import inspection, status, trace
+from stepkeeper._cli.overview import Overview
+from stepkeeper._cli.slowest import slowest_rank
+from stepkeeper._observe import requests
+from stepkeeper.checkpoint import CheckpointError
+from stepkeeper.stats._atomic import write_atomically
+from stepkeeper.stats._text import printable
+
+_POLL_SECS = 0.2
+
+_PATH = click.Path(path_type=Path, readable=False)
+_run = click.argument("run", type=_PATH)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _output(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option("-o", "--output", type=_PATH, default=default, show_default=True, help="Write here.")
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly for this one
+        except (CheckpointError, OSError, ValueError) as error:
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="stepkeeper")
+def main() -> None:
+    """Look at a training run, live or ended, from any machine that sees its folder."""
+
+
+@main.command("status")
+@_run
+@_json
+def show_status(run: Path, as_json: bool) -> None:
+    """Whether RUN is alive, why it ended, and where its time went."""
+    overview = Overview(run)
+    click.echo(json.dumps(status.as_json(overview), indent=2) if as_json else status.as_text(overview))
+
+
+@main.command("report")
+@_run
+@_output("report.html")
+def write_report(run: Path, output: Path) -> None:
+    """Write one page with the plots of RUN, which works offline."""
+    from stepkeeper._cli.report import page  # loads the plotting library
+
+    write_atomically(output, page(Overview(run)).encode())
+    click.echo(printable(f"wrote {output}"))
+
+
+@main.command("trace")
+@click.argument("source", metavar="RUN|FILE", type=_PATH)
+@_output("trace.json")
+@click.option("--attempt", type=int, help="Which attempt of RUN. Default: the newest that took a step.")
+def write_trace(source: Path, output: Path, attempt: int | None) -> None:
+    """Write a trace for Perfetto. FILE holds a StepStats or TensorFlow's RunMetadata."""
+    overview = Overview(source) if source.is_dir() else None
+    step_stats = trace.gather(overview, attempt) if overview else stats.load(source)
+    stats.save(step_stats, output)
+    count = sum(len(device.node_stats) for device in step_stats.dev_stats)
+    click.echo(printable(f"wrote {count:,} records to {output}"))
+    if overview and attempt is None and (slowest := slowest_rank(overview)):
+        click.echo(printable(str(slowest)))
+
+
+@main.command("inspect")
+@click.argument("path", metavar="RUN|CHECKPOINT", type=_PATH)
+@click.option("--verify", is_flag=True, help="Check every checksum of every checkpoint there.")
+@_json
+def inspect_checkpoint(path: Path, verify: bool, as_json: bool) -> None:
+    """The name, dtype and shape of each array in the newest checkpoint."""
+    found = inspection.examine(path, verify)
+    click.echo(json.dumps(found, indent=2) if as_json else inspection.as_text(found))
+    if found["damaged"]:
+        raise CheckpointError("; ".join(found["damaged"]))
+
+
+@main.command("save")
+@_run
+@click.option("--wait", is_flag=True, help="Return once the checkpoint is durable.")
+def ask_to_save(run: Path, wait: bool) -> None:
+    """Ask RUN to save a checkpoint and go on."""
+    request, number = _ask(run, "save")
+    if wait:
+        overview = _wait(run, number, lambda: not request.exists())
+        if request.exists() or overview.last.number != number:
+            raise click.ClickException("the run ended before it saved")
+        click.echo(f"step {overview.checkpoints[-1]:,} is saved")
+
+
+@main.command("stop")
+@_run
+@click.option("--wait", is_flag=True, help="Return once the run has ended.")
+def ask_to_stop(run: Path, wait: bool) -> None:
+    """Ask RUN to save and exit with status 75."""
+    _, number = _ask(run, "stop")
+    if wait:
+        attempts = _wait(run, number, lambda: False).history.attempts
+        for attempt in (each for each in attempts if each.number == number):
+            click.echo(printable(f"at step {attempt.now.step:,}, {attempt.ending}"))
+
+
+def _ask(run: Path, what: Literal["save", "stop"]) -> tuple[Path, int]:
+    overview = Overview(run)
+    last = overview.last
+    if last.ending:
+        raise click.ClickException(printable(f"{str(run)!r} is not running ({last.ending})"))
+    request = requests.ask(overview.folder, what, last.token)
+    click.echo(printable(f"asked attempt {last.number}, pid {last.pid} on {last.host}, to {what}"))
+    _require_a_sign_of_life(overview)
+    return request, last.number
+
+
+def _wait(run: Path, number: int, is_done: Callable[[], bool]) -> Overview:
+    """Until `is_done`, or until attempt `number` is over."""
+    while True:
+        done, overview = is_done(), Overview(run)
+        if done or overview.last.number != number or overview.last.ending:
+            return overview
+        _require_a_sign_of_life(overview)
+        time.sleep(_POLL_SECS)
+
+
+def _require_a_sign_of_life(overview: Overview) -> None:
+    if overview.state == "silent":
+        raise click.ClickException(
+            f"the run has been silent for {overview.silent_secs:,.0f} s; the request stands all the same"
+        )

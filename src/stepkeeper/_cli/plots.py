@@ -1,0 +1,71 @@
+"""The report's figures. No text of the user's goes into one: plotly would read it as markup."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import plotly.io
+
+from stepkeeper._observe.envelope import Envelope
+
+_LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"
+
+
+def curve(envelope: Envelope, resumed_at: Sequence[int], height: int, in_secs: bool = False) -> str:
+    """The mean as a line over the band from least to greatest, and a dotted line at each resume."""
+    points = envelope.points()
+    mean, low, high = ([float(f"{each:.7g}") for each in row] for row in points[1:].tolist())
+    steps = points[0].round().tolist()
+    edge = {"x": steps, "mode": "lines", "line": {"width": 1, "color": _BAND}}
+    band = [
+        edge | {"y": low, "name": "least"},
+        edge | {"y": high, "name": "greatest", "fill": "tonexty", "fillcolor": _BAND},
+    ]
+    is_reduced = low != high
+    line = {
+        "x": steps,
+        "y": mean,
+        "name": "mean" if is_reduced else "",
+        "mode": "lines" if len(steps) > 60 else "lines+markers",
+        "line": {"width": 1.5, "color": _LINE},
+        "marker": {"size": 5},
+    }
+    axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
+    seconds = {
+        "type": "log",
+        "ticksuffix": "s",
+        "exponentformat": "SI",
+        "minexponent": 0,
+        "tickformat": ".3~s",
+    }
+    layout = {
+        "xaxis": axis | {"title": {"text": "step", "standoff": 4}, "hoverformat": ",d"},
+        "yaxis": axis | (seconds if in_secs else {"exponentformat": "e"}),
+        "hovermode": "x unified",
+        "shapes": [
+            *(_upright(step, "#7b8494", "dot") for step in resumed_at),
+            *(_upright(step, _BAD, "solid") for step in envelope.not_finite_at()[:20]),
+        ],
+    }
+    return _figure([*band * is_reduced, line], layout, height)
+
+
+def _upright(step: int, color: str, dash: str) -> dict[str, Any]:
+    place = {"x0": step, "x1": step, "y0": 0, "y1": 1, "yref": "paper"}
+    return {"type": "line", **place, "line": {"width": 1, "color": color, "dash": dash}}
+
+
+def _figure(data: list[dict[str, Any]], layout: dict[str, Any], height: int) -> str:
+    common = {
+        "margin": {"l": 48, "r": 12, "t": 6, "b": 36},
+        "showlegend": False,
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#4a5261"},
+    }
+    html: str = plotly.io.to_html(
+        {"data": data, "layout": common | layout},
+        config={"displayModeBar": False, "responsive": True},
+        include_plotlyjs=False,
+        full_html=False,
+        default_height=f"{height}px",
+        validate=False,
+    )
+    return html

@@ -1,0 +1,122 @@
+"""`stepkeeper report`: one page that needs nothing else."""
+
+import html
+import itertools
+import string
+from collections.abc import Sequence
+from importlib import resources
+
+from plotly.offline import get_plotlyjs
+
+from stepkeeper._cli import plots, status
+from stepkeeper._cli.curves import read_curves
+from stepkeeper._cli.overview import Overview
+from stepkeeper._observe import records
+from stepkeeper._observe.envelope import Envelope
+from stepkeeper.stats._summary import format_secs
+from stepkeeper.stats._text import printable
+
+_PARTS = {
+    records.TRAINING: ("#2563c9", "steps that count"),
+    records.DATA: ("#e9a23b", "the loop waited for its next batch"),
+    records.EPOCH_END_PART: ("#5bb6c9", "the code below the batch loop"),
+    records.STALLS: ("#8a5cc7", "copying the state, and waiting for the write before"),
+    records.START_UP: ("#6b7686", "imports, set-up, restoring, and finding the place in the data"),
+    records.LOST: ("#d1382f", "work past the checkpoint that the run went on from"),
+    records.OTHER: ("#c9cfd9", "outside steps and jobs, such as the wait for the last write"),
+}
+_JOB_COLORS = ("#3a9e6e", "#d777b0", "#8db944", "#a9744f")
+_MAX_ROWS = 200
+
+
+def page(overview: Overview) -> str:
+    template = string.Template((resources.files(__package__) / "report.html").read_text(encoding="utf-8"))
+    facts = "".join(f"<dt>{name}<dd>{_text(text)}" for name, text in status.facts(overview).items())
+    resumed_at = sorted({each.first_step for each in overview.history.attempts if each.first_step})
+    sections = [
+        _wall_time(overview),
+        _curves(overview, resumed_at),
+        _attempts(overview),
+        _ranks(overview),
+        _records(overview),
+        *(f"<p class=note>{_text(fault)}</p>" for fault in overview.history.faults),
+    ]
+    title = _text(overview.folder.path.resolve().name)
+    return template.substitute(title=title, facts=facts, sections="\n".join(sections), plotly=get_plotlyjs())
+
+
+def _wall_time(overview: Overview) -> str:
+    account, job_colors = overview.account, itertools.cycle(_JOB_COLORS)
+    bar, rows = [], []
+    for name, secs, share in overview.parts():
+        color, meaning = _PARTS.get(name) or (next(job_colors), "on the training thread, between steps")
+        meaning += f": {account.lost_steps:,} steps" * (name == records.LOST)
+        bar.append(f'<i style="flex:{share:.6f};background:{color}" title="{_text(name)}"></i>')
+        rows.append(
+            f'<tr data-secs="{secs!r}"><td><i style="background:{color}"></i>{_text(name)}'
+            f"<td class=n>{format_secs(secs)}<td class=n>{share:.1%}<td class=note>{meaning}"
+        )
+    idle = f"and {format_secs(account.idle_secs)} between attempts" if account.idle_secs else ""
+    return (
+        f"<section id=wall-time><h2>Where the time went</h2><div class=bar>{''.join(bar)}</div>"
+        f'<table><tbody>{"".join(rows)}<tfoot><tr data-secs="{account.secs!r}"><td>all attempts'
+        f"<td class=n>{format_secs(account.secs)}<td class=n>100%<td class=note>{idle}</table></section>"
+    )
+
+
+def _curves(overview: Overview, resumed_at: Sequence[int]) -> str:
+    def figure(name: str, envelope: Envelope, in_secs: bool = False) -> str:
+        bad = envelope.not_finite_at()
+        note = f" <span class=bad>NaN or infinite, first at about step {bad[0]:,}</span>" if bad else ""
+        plot = plots.curve(envelope, resumed_at, 220, in_secs)
+        return f"<figure><figcaption>{_text(name)}{note}</figcaption>{plot}</figure>"
+
+    curves, left_out = read_curves(overview.folder.metrics)
+    figures = [figure("time per step", overview.lead.step_times, in_secs=True)]
+    figures += [figure(name, envelope) for name, envelope in curves.items()]
+    more = f" Another {left_out:,} metrics are in metrics.jsonl." if left_out else ""
+    return (
+        f"<section id=curves><h2>Step time and metrics</h2><div class=plots>{''.join(figures)}</div>"
+        "<p class=note>A line is the mean over a range of steps, and its band runs from the least value to "
+        f"the greatest. A dotted line marks a resume. Drag to zoom.{more}</p></section>"
+    )
+
+
+def _attempts(overview: Overview) -> str:
+    rows = [["attempt", "started", "host", "ending", "from step", "to step", "lost steps", "wall time"]]
+    for each, account in zip(overview.history.attempts, overview.accounts, strict=True):
+        steps = ("-", "-") if each.first_step is None else (f"{each.first_step:,}", f"{each.now.step:,}")
+        about = (
+            str(each.number),
+            status.format_time(each.started),
+            each.host,
+            str(each.ending or overview.state),
+        )
+        rows.append([*about, *steps, f"{account.lost_steps:,}", format_secs(account.secs)])
+    return _table("Attempts", rows, text_columns=4)
+
+
+def _ranks(overview: Overview) -> str:
+    if overview.detailed.ranks == 1:
+        return ""
+    return _table("Time per step, by rank", status.rank_table(overview), text_columns=3)
+
+
+def _records(overview: Overview) -> str:
+    largest = sorted(overview.lead.rows, key=lambda row: -row.total_secs)[:_MAX_ROWS]
+    rows = [["name", "device", "count", "total", "mean", "p50", "p99", "max"]]
+    rows += [[row.name, row.device, f"{row.count:,}", *map(format_secs, row[5:])] for row in largest]
+    return _table(status.records_title(overview), rows, text_columns=2)
+
+
+def _table(title: str, rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        starts = [f"<{tag}>"] * text_columns + [f"<{tag} class=n>"] * (len(cells) - text_columns)
+        return "<tr>" + "".join(start + _text(cell) for start, cell in zip(starts, cells, strict=True))
+
+    body = "".join(line("td", cells) for cells in rows[1:])
+    return f"<section><h2>{title}</h2><table><thead>{line('th', rows[0])}<tbody>{body}</table></section>"
+
+
+def _text(text: str) -> str:
+    return html.escape(printable(text))

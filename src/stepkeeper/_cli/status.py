@@ -1,0 +1,136 @@
+"""`stepkeeper status`, for people and for programs."""
+
+import time
+from typing import Any
+
+from stepkeeper._cli.overview import Overview
+from stepkeeper._cli.slowest import costs_per_step, slowest_rank
+from stepkeeper._observe.folder import VERSION
+from stepkeeper._observe.progress import Standing, format_rate, format_value
+from stepkeeper._observe.records import LOST, AttemptRecord
+from stepkeeper.stats import Summary
+from stepkeeper.stats._summary import format_secs, format_table
+from stepkeeper.stats._text import printable
+
+_SHOWN = 8  # checkpoints, and columns by rank
+_SHOWN_ROWS = 20
+
+
+def as_json(overview: Overview) -> dict[str, Any]:
+    lead, loss, slowest = overview.lead, overview.largest_loss(), slowest_rank(overview)
+    attempts = zip(overview.history.attempts, overview.accounts, strict=True)
+    return {
+        "version": VERSION,
+        "state": overview.state,
+        "ending": overview.last.ending and overview.last.ending._asdict(),
+        "updated": overview.last.updated,
+        "step": overview.step,
+        "epoch": lead.epoch,
+        "total_steps": lead.total_steps,
+        "steps_per_sec": overview.steps_per_sec,
+        "metrics": lead.latest,
+        "checkpoints": overview.checkpoints,
+        "wall_secs": overview.account.secs,
+        "parts": {name: secs for name, secs, _ in overview.parts()},
+        "largest_loss": loss and loss[0],
+        "lost_steps": overview.account.lost_steps,
+        "idle_secs": overview.account.idle_secs,
+        "attempts": [_attempt(each) | {"lost_steps": account.lost_steps} for each, account in attempts],
+        "ranks": [
+            {"rank": rank, **_attempt(record.attempt), "stats": [row._asdict() for row in record.rows]}
+            for rank, record in overview.ranks.items()
+        ],
+        "slowest": slowest and slowest._asdict(),
+        "damaged": overview.history.faults,
+    }
+
+
+def as_text(overview: Overview) -> str:
+    time_rows = [[name, format_secs(secs), f"{share:.1%}"] for name, secs, share in overview.parts()]
+    sections = [
+        "\n".join(f"{name:<14}{printable(text)}" for name, text in facts(overview).items()),
+        format_table([["wall time", format_secs(overview.account.secs), ""], *time_rows], text_columns=1),
+    ]
+    if rows := overview.lead.rows:
+        largest = set(sorted(rows, key=lambda row: -row.total_secs)[:_SHOWN_ROWS])
+        more = f"\nand {len(rows) - len(largest):,} more: see --json" if len(rows) > len(largest) else ""
+        sections.append(f"{records_title(overview)}\n{Summary(row for row in rows if row in largest)}{more}")
+    if overview.detailed.ranks > 1:
+        sections.append("Time per step, by rank\n" + format_table(rank_table(overview), text_columns=3))
+    return "\n\n".join([*sections, *map(printable, overview.history.faults)])
+
+
+def facts(overview: Overview) -> dict[str, str]:
+    """The head of both the status and the report."""
+    lead, rate, steps = overview.lead, overview.steps_per_sec, overview.checkpoints
+    standing = Standing(overview.step, lead.total_steps, rate)
+    progress = [standing.position(), *([f"epoch {lead.epoch:,}"] if lead.epoch else [])]
+    progress += [format_rate(rate)] if rate else []
+    if overview.state == "running" and standing.secs_left:
+        progress.append(f"{format_secs(standing.secs_left)} left")
+    shown = [*(["..."] if len(steps) > _SHOWN else []), *map(str, steps[-_SHOWN:])]
+    found = {
+        "state": _state(overview),
+        "progress": ", ".join(progress),
+        "metrics": "  ".join(f"{name}={format_value(value)}" for name, value in lead.latest.items()),
+        "checkpoints": ", ".join(shown) or "none",
+        "attempts": _attempts(overview),
+        "largest loss": _largest_loss(overview),
+        "ranks": str(slowest_rank(overview) or ""),
+    }
+    return {name: text for name, text in found.items() if text}
+
+
+def records_title(overview: Overview) -> str:
+    return f"Records of attempt {overview.detailed.number}" + (", rank 0" * (overview.detailed.ranks > 1))
+
+
+def rank_table(overview: Overview) -> list[list[str]]:
+    costs = {rank: costs_per_step(record) for rank, record in overview.ranks.items()}
+    largest = {
+        name: max(each.get(name, 0) for each in costs.values()) for own in costs.values() for name in own
+    }
+    names = sorted(largest, key=lambda name: -largest[name])[:_SHOWN]
+    table = [["rank", "host", "ending", "steps", *names]]
+    for rank in range(overview.detailed.ranks):
+        if record := overview.ranks.get(rank):
+            attempt = record.attempt
+            times = [format_secs(costs[rank].get(name, 0)) for name in names]
+            ending = attempt.ending.kind if attempt.ending else "-"
+            table.append([str(rank), attempt.host, ending, f"{attempt.steps_taken:,}", *times])
+        else:
+            table.append([str(rank), "no record", "-", "-", *("-" for _ in names)])
+    return table
+
+
+def format_time(unix_time: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
+
+
+def _state(overview: Overview) -> str:
+    last, ago = overview.last, format_secs(max(round(overview.silent_secs), 1))
+    if overview.state == "running":
+        doing = "starting" if last.first_step is None else "running"
+        return f"{doing} on {last.host}, pid {last.pid}; heard from {ago} ago"
+    if overview.state == "silent":
+        return f"silent for {ago} on {last.host}, pid {last.pid}: frozen, or killed on another machine"
+    return f"{last.ending}; {'last heard from ' * (overview.state == 'killed')}{format_time(last.updated)}"
+
+
+def _attempts(overview: Overview) -> str:
+    *earlier, last = overview.history.attempts
+    return f"{last.number:,}" + (f"; the one before this: {earlier[-1].ending}" if earlier else "")
+
+
+def _largest_loss(overview: Overview) -> str:
+    if not (loss := overview.largest_loss()):
+        return ""
+    name, secs, share = loss
+    count = f" ({overview.account.lost_steps:,} of them)" if name == LOST else ""
+    return f"{name}{count}: {format_secs(secs)}, {share:.0%} of the wall time"
+
+
+def _attempt(attempt: AttemptRecord) -> dict[str, Any]:
+    plain = {name: getattr(attempt, name) for name in ("number", "host", "pid", "started", "first_step")}
+    ending = attempt.ending and attempt.ending._asdict()
+    return plain | {"last_step": attempt.now.step, "wall_secs": attempt.now.secs, "ending": ending}

@@ -1,0 +1,158 @@
+"""One rank's record of one attempt, kept current on disk so that SIGKILL loses only the last seconds."""
+
+import contextlib
+import os
+import shutil
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from stepkeeper._observe.envelope import Envelope
+from stepkeeper._observe.folder import RunFolder, RunFolderError, write_json
+from stepkeeper._observe.history import KILLED, History
+from stepkeeper._observe.ledger import Ledger
+from stepkeeper._observe.records import STEP_TIME_RANGES, AttemptRecord, Ending, Mark, RankRecord
+from stepkeeper.checkpoint import CheckpointError
+from stepkeeper.checkpoint._directory import sync
+from stepkeeper.coordinator._team import Team
+from stepkeeper.stats import StepStatsCollector, save
+from stepkeeper.stats._collector import CPU
+from stepkeeper.stats._series import lock
+
+HEARTBEAT_SECS = 2.0
+_OTHER_RANKS_SECS = 30.0
+_RECORDS_SECS = 60.0
+# Besides the present one, this many attempts that took a step keep their details.
+_DETAILED_ATTEMPTS = 2
+_MAX_SAVES = 8
+# A reader holds the lock for an instant, to see whether anyone else does.
+_LOCK_WAIT_SECS = 0.5
+
+
+class _Cadence:
+    """Due often while the attempt is young, then every `secs`, and never for over 2% of the time."""
+
+    def __init__(self, secs: float) -> None:
+        self._secs = secs
+        self._start = self._due = time.monotonic()
+
+    def run_if_due(self, work: Callable[[], None]) -> None:
+        if (now := time.monotonic()) >= self._due:
+            cpu_secs = time.thread_time()
+            self._due = now + min((now - self._start) / 2, self._secs)
+            work()
+            self._due = max(self._due, now + min(50 * (time.thread_time() - cpu_secs), 10 * self._secs))
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, team: Team, stats: StepStatsCollector, ledger: Ledger) -> None:
+        self._folder, self._team, self._stats, self._ledger = folder, team, stats, ledger
+        self._lock: Any = None
+        self._writing = threading.RLock()
+        self._training_thread = threading.get_native_id()
+        self._totals_cadence = _Cadence(HEARTBEAT_SECS if team.rank == 0 else _OTHER_RANKS_SECS)
+        self._records_cadence = _Cadence(_RECORDS_SECS)
+        self.record: RankRecord | None = None  # None unless the folder is ours
+        self.refresh: Callable[[RankRecord], None] = lambda record: None
+
+    def open(self) -> None:
+        """Take the folder, on all ranks together. A refusal leaves it untouched."""
+        number, token, earliest = self._team.agree("open", lambda: None, lambda _: self._claim())
+        # A launcher may start the process while the attempt before it still runs.
+        wall_offset = time.time() - time.monotonic()
+        self._ledger.started = min(max(self._ledger.started, earliest - wall_offset), time.monotonic())
+        started, host = self._ledger.started + wall_offset, socket.gethostname()
+        attempt = AttemptRecord(
+            number, token, host, os.getpid(), self._team.size, started, self._ledger.mark()
+        )
+        self.record = RankRecord(attempt)
+
+    def note_save(self, mark: Mark) -> None:
+        """Written before the checkpoint counts, so that what a crash loses is known from that very step."""
+        with self._writing:
+            if self.record and self._team.rank == 0:
+                self.record.attempt.saves = [*self.record.attempt.saves, mark][-_MAX_SAVES:]
+                self.write_totals()
+
+    def tick(self) -> None:
+        self._totals_cadence.run_if_due(self.write_totals)
+        self._records_cadence.run_if_due(self._write_records)
+
+    def end(self, ending: Ending) -> None:
+        with self._writing:
+            if self.record:
+                try:
+                    self._write_records()
+                finally:
+                    self.record.attempt.ending = ending
+                    self.write_totals()
+
+    def release(self) -> None:
+        with self._writing:
+            self.record = None
+            if self._lock:
+                self._lock.release()
+
+    def write_totals(self) -> None:
+        with self._writing:
+            if not (record := self.record):
+                return
+            self.refresh(record)
+            with lock:
+                record.attempt.now, record.rows = self._ledger.mark(), self._stats.summary()
+                record.step_times = Envelope(STEP_TIME_RANGES).load(self._ledger.step_times.to_json())
+            record.on_training_thread = [
+                row.name
+                for row in record.rows
+                if row.device == CPU and self._stats.series(row.name).last_end_ns(self._training_thread)
+            ]
+            write_json(self._folder.totals(record.attempt.number, self._team.rank), record.to_json())
+
+    def _write_records(self) -> None:
+        with self._writing:
+            if self.record:
+                save(
+                    self._stats.step_stats(),
+                    self._folder.records(self.record.attempt.number, self._team.rank),
+                )
+
+    def _claim(self) -> tuple[int, str, float]:
+        folder = self._folder
+        self._take_lock()
+        history = History.read(folder)
+        attempts = history.attempts
+        if attempts:
+            attempts[-1].ending = attempts[-1].ending or KILLED
+            history.write(folder)
+        number = max([0, *folder.attempt_numbers(), *(attempt.number for attempt in attempts)]) + 1
+        detailed = [attempt.number for attempt in attempts if attempt.steps_taken][-_DETAILED_ATTEMPTS:]
+        for old in set(folder.attempt_numbers()) - set(detailed):
+            shutil.rmtree(folder.attempt(old), ignore_errors=True)
+        for partial in folder.stats.rglob(".stepkeeper-*.partial"):
+            partial.unlink(missing_ok=True)
+        for old in detailed[-1:]:
+            with contextlib.suppress(RunFolderError, OSError):
+                self._ledger.step_times = RankRecord.read(folder.totals(old, 0)).step_times
+        folder.attempt(number).mkdir()
+        return number, uuid.uuid4().hex, attempts[-1].updated if attempts else 0
+
+    def _take_lock(self) -> None:
+        import filelock  # slow to import
+
+        try:
+            # The checkpoints will rest on these folders, so they have to survive a power cut too.
+            missing = [folder for folder in self._folder.stats.parents if not folder.exists()]
+            self._folder.stats.mkdir(parents=True, exist_ok=True)
+            sync(*(folder.parent for folder in missing))
+            self._lock = filelock.FileLock(self._folder.lock, timeout=_LOCK_WAIT_SECS, thread_local=False)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise CheckpointError(
+                f"another run is writing to {str(self._folder.path)!r}: stop it, or use another directory"
+            ) from None
+        except OSError as error:
+            error.add_note(f"The run's files cannot be written to {str(self._folder.path)!r}.")
+            raise

@@ -1,0 +1,179 @@
+"""`run.log`: rows gathered on the training thread, and written behind it in step with the checkpoints."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from time import time
+from typing import Any, Protocol
+
+from stepkeeper._observe.events import EventFile
+from stepkeeper._observe.folder import VERSION, RunFolder
+from stepkeeper._observe.metrics_file import RESERVED, MetricsFile, Row
+from stepkeeper._scalars import Number, Pending, capture
+from stepkeeper.coordinator._latch import Latch
+from stepkeeper.looper._pace import Pace
+
+# With this many values waiting, `log` waits for the writer.
+MAX_WAITING = 50_000
+# While the disk refuses them, this many values are kept to try again.
+MAX_UNWRITTEN = 500_000
+MAX_LATEST = 200
+
+# Reentrant, because a signal handler may log. Held across a fork, so that the child can take it.
+_lock = threading.RLock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+_Gathered = tuple[int, float, dict[str, Any]]  # step, wall time, captured values
+
+
+class Sink(Protocol):
+    def cut(self, step: int) -> None: ...
+
+    def append(self, rows: list[Row]) -> None: ...
+
+    def sync(self) -> None: ...
+
+
+class _Outlet:
+    """A sink, and what it has yet to take."""
+
+    def __init__(self, sink: Sink, first_step: int) -> None:
+        self.sink = sink
+        self._cut_at: int | None = first_step
+        self._rows: list[Row] = []
+
+    def write(self, rows: list[Row]) -> None:
+        self._rows += rows
+        try:
+            if self._cut_at is not None:
+                self.sink.cut(self._cut_at)
+                self._cut_at = None
+            if self._rows:
+                self.sink.append(self._rows)
+                self._rows = []
+        except OSError:
+            if sum(map(len, self._rows)) > MAX_UNWRITTEN:
+                del self._rows[: len(self._rows) // 2]
+            raise
+
+
+class Metrics:
+    """A step's row stays open until `run.step` moves on, so a checkpoint carries the open row with it.
+
+    The files are left alone until the run gets past the step that it resumed from: a finished run that is
+    started again keeps what it logged after its loop.
+    """
+
+    def __init__(
+        self,
+        pace: Pace,
+        folder: RunFolder | None,
+        guard: Callable[[str], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._pace, self._guard = pace, guard
+        self._first_step = self._least_step = pace.step
+        self._file = folder and MetricsFile(folder.metrics)
+        sinks: list[Sink] = [self._file, EventFile(folder.tensorboard)] if folder and self._file else []
+        self._outlets = [_Outlet(sink, pace.step) for sink in sinks]
+        self._rows: list[_Gathered] = []
+        self._waiting = 0
+        self._writing = threading.Lock()
+        self._drained = Latch()
+        self._pid = os.getpid()
+        self.wake_writer: Callable[[], object] = self.flush
+        self.latest: dict[str, Number] = {}
+
+    def resume(self, state: dict[str, Any] | None) -> None:
+        if state and state["open"]:
+            self._rows.append(tuple(state["open"]))
+        self.latest = dict(state["latest"]) if state else {}
+
+    def log(self, values: dict[str, Any]) -> None:
+        """Take over `values`, whose items are replaced by copies."""
+        for name, value in values.items():
+            if type(value) is not float:
+                values[name] = capture(name, value)
+        if "step" in values or "wall_time" in values:
+            raise ValueError(f"{min(RESERVED & values.keys())!r} is set by the run; choose another name")
+        with _lock:
+            # A step that fails is taken back, perhaps after its row was written.
+            rows, step = self._rows, max(self._pace.step, self._least_step)
+            if rows and rows[-1][0] >= step:
+                rows[-1][2].update(values)
+                return
+            rows.append((step, time(), values.copy()))
+            self._waiting += len(values) + 2
+        if self._waiting > MAX_WAITING:
+            self._wait_for_writer()
+
+    def state(self) -> dict[str, Any]:
+        with _lock:
+            rows = [(step, when, values.copy()) for step, when, values in self._rows[-1:]]
+        is_open = rows and rows[0][0] >= self._pace.step
+        return {
+            "version": VERSION,
+            "open": [*rows[0][:2], _read(rows[0][2])] if is_open else None,
+            "latest": self.latest,
+        }
+
+    def before_commit(self) -> None:
+        self.flush(durably=True)
+
+    def flush(self, durably: bool = False, last: bool = False) -> None:
+        """Write the rows of the finished steps and, if this is the `last` time, the open one."""
+        with self._writing:
+            drained, self._drained = self._drained, Latch()
+            try:
+                rows, still_open = self._take(last)
+            finally:
+                drained.set()
+            with self._guard("read the metrics"):
+                self._write([_as_row(*row) for row in rows], _read(still_open), durably, last)
+
+    def _take(self, last: bool) -> tuple[list[_Gathered], dict[str, Any]]:
+        with _lock:
+            self._least_step = max(self._least_step, self._pace.step)
+            rows, self._rows, self._waiting = self._rows, [], 0
+            if rows and not last and rows[-1][0] >= self._least_step:
+                self._rows.append(rows.pop())
+            return rows, self._rows[0][2].copy() if self._rows else {}
+
+    def _write(self, rows: list[Row], still_open: dict[str, Number], durably: bool, last: bool) -> None:
+        latest = self.latest.copy()
+        for row in [*rows, still_open]:
+            latest.update(row)
+        self.latest = dict([item for item in latest.items() if item[0] not in RESERVED][:MAX_LATEST])
+        if self._least_step == self._first_step and not (last and self._complete_only_row(rows)):
+            return
+        for outlet in self._outlets:
+            with self._guard("write the metrics"):
+                outlet.write(rows)
+                if durably:
+                    outlet.sink.sync()
+
+    def _complete_only_row(self, rows: list[Row]) -> bool:
+        """No step was taken: add to `rows` what was logged when the run last ended here. Is any new?"""
+        stored = self._file.first_rows_from(self._first_step, 2) if self._file else []
+        if [row["step"] for row in stored] != [self._first_step]:
+            return bool(rows or stored)
+        earlier = {name: float(value) if type(value) is str else value for name, value in stored[0].items()}
+        rows[:] = [earlier | (rows[0] if rows else {}) | {"wall_time": earlier.get("wall_time", time())}]
+        return repr(rows[0]) != repr(earlier)  # NaN equals nothing
+
+    def _wait_for_writer(self) -> None:
+        if os.getpid() != self._pid:  # a forked child has no writer
+            self._take(last=True)
+            return
+        drained = self._drained
+        if self._waiting > MAX_WAITING:
+            self.wake_writer()
+            drained.wait()
+
+
+def _read(values: dict[str, Any]) -> dict[str, Number]:
+    return {name: value.read() if isinstance(value, Pending) else value for name, value in values.items()}
+
+
+def _as_row(step: int, when: float, values: dict[str, Any]) -> Row:
+    return {"step": step, "wall_time": round(when, 3), **_read(values)}

@@ -1,0 +1,220 @@
+"""Wires metrics, progress, the journal and requests to one attempt."""
+
+import contextlib
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from stepkeeper._attempt import Attempt
+from stepkeeper._observe.folder import RunFolder
+from stepkeeper._observe.journal import Journal
+from stepkeeper._observe.ledger import Ledger, start_of_attempt
+from stepkeeper._observe.metrics import Metrics
+from stepkeeper._observe.metrics_file import spelled
+from stepkeeper._observe.progress import Bar, Lines, Rate, Standing
+from stepkeeper._observe.records import Ending, Mark, RankRecord
+from stepkeeper._observe.requests import Inbox
+from stepkeeper._observe.screen import Screen, is_terminal
+from stepkeeper._observe.ticker import Ticker
+from stepkeeper.coordinator import Preempted, StopReason, _errors
+from stepkeeper.coordinator._log import log
+from stepkeeper.looper._boundary import TIME_LIMIT_STATUS
+
+_FILES_SECS = 0.5
+_DISPLAY_SECS = 0.2
+_LAST_WORDS_SECS = 20
+_MAX_DETAIL = 500
+
+STOP_COMMAND = StopReason("time_limit", "asked by `stepkeeper stop`")
+
+
+class Observer:
+    """Nothing that goes wrong here, once the run is entered, may end it or cost it a checkpoint."""
+
+    metrics: Metrics
+
+    def __init__(self, attempt: Attempt, directory: Path | None, progress: bool | None) -> None:
+        self._attempt, self._pace, self._progress = attempt, attempt.pace, progress
+        self._leads = attempt.team.rank == 0
+        self._folder = RunFolder(directory) if directory else None
+        self._ledger = Ledger(attempt.coord.stats, attempt.pace, start_of_attempt())
+        self._journal = self._folder and Journal(
+            self._folder, attempt.team, attempt.coord.stats, self._ledger
+        )
+        self._inbox: Inbox | None = None
+        self._display: Bar | Lines | None = None
+        self._screen: Screen | None = None
+        self._rate = Rate()
+        self._steps_per_sec: float | None = None
+        self._first_step: int | None = None  # None until the run is entered
+        self._has_looped = False
+        self._snapshot_mark: Mark | None = None
+        self._warned: set[str] = set()
+        # Two threads, so that a slow disk does not freeze the bar, nor a stuck terminal the files.
+        self._files = Ticker("stepkeeper-files", _FILES_SECS, self._keep_files)
+        self._watch = Ticker("stepkeeper-progress", _DISPLAY_SECS, self._show_progress)
+
+    def before_restore(self) -> None:
+        if self._folder and (journal := self._journal):
+            journal.open()
+            if self._leads and journal.record:
+                self._inbox = Inbox(self._folder, journal.record.attempt.token, self._stop)
+            with self._guard("write the run's stats"):
+                journal.write_totals()
+        self._files.start()
+
+    def after_restore(self) -> None:
+        attempt, step = self._attempt, self._pace.step
+        self.metrics = Metrics(self._pace, self._folder if self._leads else None, self._guard)
+        self.metrics.wake_writer = self._files.wake
+        self._ledger.go_on_from(step)
+        self._ledger.jobs = lambda: list(attempt.boundary.jobs)
+        if attempt.keeper and self._leads:
+            attempt.keeper.companions["metrics"] = self
+        if attempt.resumed and self._leads:
+            self.metrics.resume(attempt.resumed["companions"].get("metrics"))
+            ended = "; it has finished already" if attempt.boundary.finished else ""
+            log(logging.WARNING, f"resumed {self._folder and self._folder.path} at step {step:,}{ended}")
+        self._first_step = step
+        if self._journal:
+            self._journal.refresh = self._refresh
+            with self._guard("write the run's stats"):
+                self._journal.write_totals()
+        if self._inbox:
+            self._inbox.save = self._save
+        attempt.before_abort.append(self._before_abort)
+        self._open_display()
+        self._ledger.ready = time.monotonic()
+
+    def note_loop(self) -> None:
+        """Start-up lasts until the first loop."""
+        if not self._has_looped and self._pace.step == self._first_step:
+            self._ledger.ready = time.monotonic()
+            self._rate = Rate()
+            self._rate.note(time.monotonic(), self._pace.step)
+        self._has_looped = True
+
+    def state(self) -> dict[str, Any]:
+        self._snapshot_mark = self._ledger.mark()
+        return self.metrics.state()
+
+    def before_commit(self) -> None:
+        self.metrics.before_commit()
+        if self._journal and self._snapshot_mark:
+            with self._guard("write the run's stats"):
+                self._journal.note_save(self._snapshot_mark)
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what leaves the `with` block."""
+        agreed = self._attempt.boundary.reason if self._first_step is not None else None
+        self._end(_ending(error, agreed))
+
+    def _before_abort(self, reason: StopReason) -> None:
+        # What stalled the run, a device or a disk, may stall this too, and the process has to end.
+        ending = Ending(reason.kind, reason.detail[:_MAX_DETAIL])
+        thread = threading.Thread(target=self._end, args=[ending, False], daemon=True)
+        thread.start()
+        thread.join(_LAST_WORDS_SECS)
+
+    def _end(self, ending: Ending, in_order: bool = True) -> None:
+        try:
+            if not in_order:
+                self._record(ending)
+            self._watch.stop()
+            self._files.stop()
+            if self._first_step is not None:
+                self.metrics.flush(durably=True, last=True)
+                self._show_progress()
+            if in_order:
+                self._record(ending)
+        finally:
+            if self._journal:
+                self._journal.release()
+            for display in filter(None, (self._display, self._screen)):
+                display.close()
+        if self._first_step is not None and self._leads and in_order:
+            self._announce(ending)
+
+    def _record(self, ending: Ending) -> None:
+        with self._guard("write the run's stats"):
+            if self._journal:
+                self._journal.end(ending)
+        self._answer_requests()
+
+    def _announce(self, ending: Ending) -> None:
+        saved = self._saved_step()
+        line = f"at step {self._pace.step:,}, {ending}"
+        if self._folder:
+            line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
+        log(logging.INFO if ending.kind == "finished" else logging.WARNING, line)
+
+    def _open_display(self) -> None:
+        if self._progress or (self._progress is None and is_terminal(sys.stderr)):
+            self._display, self._screen = (Bar(), None) if self._leads else (None, Screen())
+        elif self._progress is None and self._leads:
+            self._display = Lines(time.monotonic())
+        self._show_progress()
+        self._watch.start()
+
+    def _show_progress(self) -> None:
+        now, step = time.monotonic(), self._pace.step
+        with self._guard("show progress"):
+            self._steps_per_sec = rate = self._rate.note(now, step)
+            if self._display:
+                total = self._attempt.driver.total_steps
+                self._display.show(Standing(step, total, rate, self._saved_step(), self.metrics.latest), now)
+
+    def _keep_files(self) -> None:
+        self._answer_requests()
+        if self._first_step is not None:
+            self.metrics.flush()
+        if self._journal:
+            with self._guard("write the run's stats"):
+                self._ledger.mark()  # before quick steps leave the collector
+                self._journal.tick()
+
+    def _answer_requests(self) -> None:
+        if self._inbox:
+            with self._guard("read requests"):
+                self._inbox.poll(self._pace, self._saved_step())
+
+    def _refresh(self, record: RankRecord) -> None:
+        record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
+        record.total_steps, record.steps_per_sec = self._attempt.driver.total_steps, self._steps_per_sec
+        record.latest = spelled(self.metrics.latest)
+
+    def _saved_step(self) -> int | None:
+        return self._attempt.keeper.saved_step if self._attempt.keeper else None
+
+    def _save(self) -> None:
+        self._attempt.boundary.save_requested = True
+        self._pace.alert()
+
+    def _stop(self) -> None:
+        self._attempt.coord._stop.request(STOP_COMMAND)
+
+    @contextlib.contextmanager
+    def _guard(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if what not in self._warned:
+                self._warned.add(what)
+                log(logging.WARNING, f"could not {what}; the run goes on", error=_errors.describe(error))
+
+
+def _ending(error: BaseException | None, agreed: StopReason | None) -> Ending:
+    match error:
+        case None:
+            return Ending("requested" if agreed and agreed.kind == "requested" else "finished")
+        case Preempted():
+            return Ending("time_limit" if error.code == TIME_LIMIT_STATUS else "signal", error.detail)
+        case KeyboardInterrupt():
+            return Ending("signal", "SIGINT")
+        case SystemExit():
+            return Ending("exit", f"sys.exit({error.code!r:.{_MAX_DETAIL}})")
+    return Ending("error", _errors.describe(error)[:_MAX_DETAIL])

@@ -1,0 +1,126 @@
+"""What is stored about an attempt."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from stepkeeper._observe.envelope import Envelope
+from stepkeeper._observe.folder import RunFolderError, read_json
+from stepkeeper.stats import SummaryRow
+
+# The parts of the wall time.
+TRAINING = "training"
+DATA = "waiting for data"
+JOB = "job "  # and its name
+EPOCH_END_PART = "end of epoch"
+STALLS = "checkpoint stalls"
+START_UP = "start-up"
+LOST = "lost steps"
+OTHER = "other"
+
+Parts = dict[str, float]
+
+STEP_TIME_RANGES = 512
+
+# What reading a file of the wrong shape raises.
+MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
+
+
+class Mark(NamedTuple):
+    """The totals of an attempt at one instant."""
+
+    step: int
+    secs: float
+    parts: Parts
+
+    @staticmethod
+    def parse(step: Any, secs: Any, parts: Any) -> "Mark":
+        return Mark(int(step), float(secs), parse_parts(parts))
+
+
+class Ending(NamedTuple):
+    """`kind` is a `StopReason`'s, or "finished", "exit" or "killed"."""
+
+    kind: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        texts = {
+            "finished": "finished",
+            "requested": "stopped on request",
+            "time_limit": f"stopped: {self.detail}",
+            "killed": "killed, with no ending recorded",
+            "stalled": f"stalled: {self.detail}",
+            "error": f"failed with {self.detail}",
+        }
+        return texts.get(self.kind, f"stopped by {self.detail}")
+
+
+@dataclass
+class AttemptRecord:
+    number: int
+    token: str  # names this attempt in a request
+    host: str
+    pid: int
+    ranks: int
+    started: float  # Unix time
+    now: Mark
+    first_step: int | None = None  # None until the run is entered
+    saves: list[Mark] = field(default_factory=list)  # at its newest snapshots
+    ending: Ending | None = None
+
+    @property
+    def updated(self) -> float:
+        return self.started + self.now.secs
+
+    @property
+    def steps_taken(self) -> int:
+        return 0 if self.first_step is None else self.now.step - self.first_step
+
+    @classmethod
+    def parse(cls, content: Any) -> Self:
+        first_step, ending = content["first_step"], content["ending"]
+        return cls(
+            *(kind(content[name]) for name, kind in _PLAIN_FIELDS.items()),
+            now=Mark.parse(*content["now"]),  # type: ignore[misc]
+            first_step=None if first_step is None else int(first_step),
+            saves=[Mark.parse(*mark) for mark in content["saves"]],
+            ending=None if ending is None else Ending(*map(str, ending)),
+        )
+
+
+_PLAIN_FIELDS = {"number": int, "token": str, "host": str, "pid": int, "ranks": int, "started": float}
+
+
+@dataclass
+class RankRecord:
+    """A rank's file: the attempt as that rank saw it, and the details that only recent attempts keep."""
+
+    attempt: AttemptRecord
+    epoch: int = 0
+    total_steps: int | None = None
+    steps_per_sec: float | None = None
+    latest: dict[str, Any] = field(default_factory=dict)
+    rows: list[SummaryRow] = field(default_factory=list)
+    on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
+    step_times: Envelope = field(default_factory=lambda: Envelope(STEP_TIME_RANGES))  # of the whole run
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"attempt": vars(self.attempt), "step_times": self.step_times.to_json()}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        content = read_json(path)
+        try:
+            record = cls(**{each.name: content[each.name] for each in dataclasses.fields(cls)})
+            record.attempt = AttemptRecord.parse(content["attempt"])
+            record.rows = [SummaryRow(*row) for row in content["rows"]]
+            record.step_times = Envelope(STEP_TIME_RANGES).load(content["step_times"])
+        except MALFORMED as error:
+            raise RunFolderError(f"{str(path)!r} is damaged ({error!r:.200})") from None
+        return record
+
+
+def parse_parts(parts: Any) -> Parts:
+    return {str(name): float(secs) for name, secs in parts.items()}
