@@ -22,6 +22,7 @@ class Stop:
         self.callbacks: list[Member] = []
         self.interrupt: KeyboardInterrupt | None = None  # the first that was seen
         self.interrupted_twice = False
+        self._reported: dict[int, object] = {}  # by id, which `errors` keeps from being reused
         self._reasons: dict[int, StopReason] = {}
 
     @property
@@ -42,7 +43,8 @@ class Stop:
         self.requested.set()
 
     def fail(self, error: BaseException) -> None:
-        if not any(error is known for known in self.errors):
+        first_report = object()
+        if self._reported.setdefault(id(error), first_report) is first_report:
             _errors.unclaimed[id(error)] = error
             self.errors.append(error)
         self.requested.set()
