@@ -6,6 +6,7 @@ from typing import Any
 import plotly.io
 
 from stepkeeper._observe.envelope import Envelope
+from stepkeeper.stats._summary import format_secs
 
 _LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"
 
@@ -30,16 +31,9 @@ def curve(envelope: Envelope, resumed_at: Sequence[int], height: int, in_secs: b
         "marker": {"size": 5},
     }
     axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True}
-    seconds = {
-        "type": "log",
-        "ticksuffix": "s",
-        "exponentformat": "SI",
-        "minexponent": 0,
-        "tickformat": ".3~s",
-    }
     layout = {
         "xaxis": axis | {"title": {"text": "step", "standoff": 4}, "hoverformat": ",d"},
-        "yaxis": axis | (seconds if in_secs else {"exponentformat": "e"}),
+        "yaxis": axis | (_seconds_axis(low, high) if in_secs else {"exponentformat": "e"}),
         "hovermode": "x unified",
         "shapes": [
             *(_upright(step, "#7b8494", "dot") for step in resumed_at),
@@ -47,6 +41,21 @@ def curve(envelope: Envelope, resumed_at: Sequence[int], height: int, in_secs: b
         ],
     }
     return _figure([*band * is_reduced, line], layout, height)
+
+
+def _seconds_axis(low: list[float], high: list[float]) -> dict[str, Any]:
+    """Logarithmic, or one slow first step would flatten all the others."""
+    least, greatest = max(min(low, default=1), 1e-9), max(high, default=1)
+    if greatest < 8 * least:
+        return {"rangemode": "tozero", "tickformat": ".3~s", "ticksuffix": "s"}
+    factors = (1, 2, 5) if greatest < 300 * least else (1,)
+    ticks = [factor * 10.0**power for power in range(-9, 6) for factor in factors]
+    return {
+        "type": "log",
+        "tickvals": ticks,
+        "ticktext": list(map(format_secs, ticks)),
+        "hoverformat": ".3~s",
+    }
 
 
 def _upright(step: int, color: str, dash: str) -> dict[str, Any]:

@@ -20,9 +20,9 @@ MAX_WAITING = 50_000
 MAX_UNWRITTEN = 500_000
 MAX_LATEST = 200
 
-# Reentrant, because a signal handler may log. Held across a fork, so that the child can take it.
+# Reentrant, because a signal handler may log.
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _Gathered = tuple[int, float, dict[str, Any]]  # step, wall time, captured values
 

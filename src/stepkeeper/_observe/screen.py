@@ -11,7 +11,7 @@ from typing import Any, TextIO
 _ERASE = "\r\x1b[K"
 
 _lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def is_terminal(stream: TextIO | None) -> bool:

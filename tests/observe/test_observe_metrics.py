@@ -1,0 +1,220 @@
+import errno
+import gc
+import json
+import math
+import threading
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from observe_support import rows_of, until
+
+from stepkeeper import Checkpointer, Run
+from stepkeeper._observe import metrics
+from stepkeeper._observe.metrics_file import MetricsFile
+
+
+def test_values_logged_at_one_step_share_one_line_of_strict_json(tmp_path):
+    with Run(tmp_path) as run:
+        run.every(lambda step: run.log(val=step * 10), steps=2)
+        for step in run.steps(3):
+            run.log(loss=-1)
+            run.log(loss=[0.5, math.nan, -math.inf][step], **{'a "b"\n\udc80': True, "self": np.int8(3)})
+    odd = {'a "b"\n\udc80': 1, "self": 3}
+    assert rows_of(tmp_path) == [
+        {"step": 0, "loss": 0.5, **odd},
+        {"step": 1, "loss": "NaN", **odd},
+        {"step": 2, "val": 20, "loss": "-Infinity", **odd},
+    ]
+
+
+@pytest.mark.parametrize("value", ["0.5", None, 1j, np.ones(2), [1.0]], ids=repr)
+def test_what_is_no_number_is_refused_at_the_call(tmp_path, value):
+    with Run(tmp_path) as run:
+        with pytest.raises(TypeError, match="'loss' must be a real number"):
+            run.log(fine=1, loss=value)
+        with pytest.raises(ValueError, match="'step' is set by the run"):
+            run.log(step=3)
+        run.log(loss=2)
+    assert rows_of(tmp_path) == [{"step": 0, "loss": 2}]
+
+
+def test_a_tensor_is_copied_and_its_graph_is_let_go(tmp_path):
+    torch = pytest.importorskip("torch")
+    with Run(tmp_path) as run:
+        hidden = torch.ones(3, requires_grad=True) * 2
+        loss, total, alive = (hidden * hidden).sum(), np.array(1.5), weakref.ref(hidden)
+        run.log(loss=loss, total=total)
+        loss.detach().zero_()
+        total += 1
+        del loss, hidden
+        gc.collect()
+        assert alive() is None
+    assert rows_of(tmp_path) == [{"step": 0, "loss": 12, "total": 1.5}]
+
+
+def test_a_jax_array_feeds_keep_best_and_outlives_its_buffer(tmp_path):
+    jnp = pytest.importorskip("jax.numpy")
+    with Run(tmp_path, keep=1, keep_best=("loss", "min")) as run:
+        for step in run.steps(3):
+            run.log(loss=(loss := jnp.float32([3, 1, 2][step])))
+            loss.delete()
+    assert [row["loss"] for row in rows_of(tmp_path)] == [3, 1, 2]
+    assert Checkpointer(tmp_path / "checkpoints").steps() == [2, 3]
+
+
+KILLED = """
+    import os, sys
+    from stepkeeper import Run
+
+    attempt, kill_at = map(int, sys.argv[1:])
+    with Run("run", save_every_steps=10) as run:
+        run.every(lambda step: run.log(val=step), steps=10)
+        for step in run.steps(40):
+            run.log(loss=step, attempt=attempt)
+            if step == kill_at:
+                run._attempt.keeper.wait()
+                run._observer.metrics.flush()
+                os.kill(os.getpid(), 9)
+"""
+
+
+def test_after_kills_each_step_appears_once_in_the_file_and_in_tensorboard(tmp_path, run_program):
+    for attempt, kill_at in enumerate([5, 17, 15, 30, -1]):
+        result = run_program(KILLED, attempt, kill_at)
+        assert result.returncode == (-9 if kill_at > 0 else 0), result.stderr
+        if kill_at == 17:
+            assert rows_of(tmp_path / "run")[-1]["step"] == 16
+            with (tmp_path / "run/metrics.jsonl").open("a") as file:
+                file.write('{"step": 17, "wall_t')
+    attempts = [1] * 10 + [3] * 20 + [4] * 10
+    expected = [{"step": step, "loss": step, "attempt": attempts[step]} for step in range(40)] + [
+        {"step": 40}
+    ]
+    for step in range(10, 41, 10):
+        expected[step]["val"] = step
+    assert rows_of(tmp_path / "run") == expected
+
+    pytest.importorskip("tensorboard")
+    reader = """
+        import sys
+        sys.modules["tensorflow"] = None  # slow to import, and not needed
+        from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+        events = EventAccumulator("run/tensorboard", size_guidance={"tensors": 0}).Reload()
+        for tag in ("attempt", "val"):
+            print([[event.step, event.tensor_proto.float_val[0]] for event in events.Tensors(tag)])
+    """
+    result = run_program(reader)
+    assert result.returncode == 0, result.stderr
+    for tag, line in zip(("attempt", "val"), result.stdout.splitlines(), strict=True):
+        assert json.loads(line) == [[row["step"], row[tag]] for row in expected if tag in row]
+
+
+def test_logging_loads_no_tensorflow_and_needs_no_tensorboard(tmp_path, run_program):
+    program = """
+        import sys
+        from stepkeeper import Run
+        if sys.argv[1] == "without":
+            sys.modules["tensorboard"] = None
+        with Run(sys.argv[1]) as run:
+            run.log(loss=1e300)
+        print("tensorflow" in sys.modules)
+    """
+    for folder in ("with", "without"):
+        result = run_program(program, folder)
+        assert (result.stdout, result.stderr) == ("False\n", "")
+        assert rows_of(tmp_path / folder) == [{"step": 0, "loss": 1e300}]
+    assert not (tmp_path / "without/tensorboard").exists()
+
+
+def train(folder, total, after=None, **options):
+    with Run(folder, **options) as run:
+        run.every(lambda step: run.log(val=step), steps=2)
+        for step in run.steps(total):
+            run.log(loss=step)
+        if after:
+            run.log(**after)
+    return rows_of(folder)
+
+
+def test_restarting_a_finished_run_keeps_what_was_logged_after_its_loop(tmp_path):
+    rows = train(tmp_path, 2, {"test": math.nan})
+    assert rows[-1] == {"step": 2, "val": 2, "test": "NaN"}
+    before = (tmp_path / "metrics.jsonl").stat().st_mtime_ns
+    assert train(tmp_path, 2) == rows
+    assert (tmp_path / "metrics.jsonl").stat().st_mtime_ns == before
+    assert train(tmp_path, 2, {"more": 1}) == [*rows[:2], rows[2] | {"more": 1}]
+    assert train(tmp_path, 5) == train(tmp_path / "uninterrupted", 5)
+
+
+@pytest.mark.parametrize("total", [2, 3])
+def test_a_rewind_drops_the_later_rows(tmp_path, total):
+    train(tmp_path, 6, save_every_steps=2)
+    assert train(tmp_path, total, resume=2) == train(tmp_path / "uninterrupted", total)
+
+
+@given(
+    st.sets(st.integers(0, 30)), st.integers(0, 31), st.sampled_from([b"", b'{"step": 0, "x', b"\0\0\n\0"])
+)
+def test_a_cut_keeps_exactly_the_whole_rows_before_it(tmp_path_factory, steps, cut, tail):
+    path = tmp_path_factory.mktemp("cut") / "metrics.jsonl"
+    lines = {step: b'{"step": %d, "x": %d}\n' % (step, 10**step) for step in sorted(steps)}
+    path.write_bytes(b"".join(lines.values()) + tail)
+    MetricsFile(path).cut(cut)
+    assert path.read_bytes() == b"".join(line for step, line in lines.items() if step < cut)
+
+
+def test_a_slow_writer_holds_logging_back_and_loses_nothing(tmp_path, monkeypatch):
+    batches, writers, append = [], set(), MetricsFile.append
+
+    def note(self, rows):
+        batches.append(len(rows))
+        writers.update([threading.current_thread()] if rows[-1]["step"] < 1900 else [])
+        append(self, rows)
+
+    monkeypatch.setattr(metrics, "MAX_WAITING", 150)
+    monkeypatch.setattr(MetricsFile, "append", note)
+    with Run(tmp_path) as run:
+        for step in run.steps(2000):
+            run.log(loss=step)
+    assert max(batches) <= 52
+    assert threading.current_thread() not in writers
+    assert rows_of(tmp_path) == [{"step": step, "loss": step} for step in range(2000)]
+
+
+def test_a_disk_that_refuses_metrics_for_a_while_costs_no_row_and_no_checkpoint(
+    tmp_path, monkeypatch, caplog
+):
+    def refuse(self, rows):
+        with (tmp_path / "metrics.jsonl").open("a") as file:
+            file.write('{"step": ')
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Run(tmp_path, save_every_steps=2) as run:
+        monkeypatch.setattr(MetricsFile, "append", refuse)
+        for step in run.steps(6):
+            run.log(loss=step)
+            if step == 5:
+                until((tmp_path / "checkpoints/step-4").exists)
+                monkeypatch.undo()
+    assert [row["step"] for row in rows_of(tmp_path)] == list(range(6))
+    assert caplog.text.count("No space left") == 1
+
+
+def test_logging_from_other_threads_keeps_the_steps_in_order(tmp_path):
+    def chatter():
+        while not done.is_set():
+            run.log(other=1)
+
+    done = threading.Event()
+    with Run(tmp_path, save_every_steps=1000) as run:
+        (thread := threading.Thread(target=chatter)).start()
+        for step in run.steps(5000):
+            run.log(loss=step)
+        done.set()
+        thread.join()
+    rows = rows_of(tmp_path)
+    assert [row["step"] for row in rows] == list(range(len(rows)))
+    assert [row["loss"] for row in rows[:5000]] == list(range(5000))
