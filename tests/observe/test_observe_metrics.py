@@ -1,9 +1,11 @@
 import errno
 import gc
+import io
 import json
 import math
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from observe_support import rows_of, until
 from stepkeeper import Checkpointer, Run
 from stepkeeper._observe import metrics
 from stepkeeper._observe.metrics_file import MetricsFile
+from stepkeeper._scalars import Pending
 
 
 def test_values_logged_at_one_step_share_one_line_of_strict_json(tmp_path):
@@ -156,11 +159,11 @@ def test_a_rewind_drops_the_later_rows(tmp_path, total):
 
 
 @given(
-    st.sets(st.integers(0, 30)), st.integers(0, 31), st.sampled_from([b"", b'{"step": 0, "x', b"\0\0\n\0"])
+    st.sets(st.integers(0, 30)), st.integers(0, 31), st.sampled_from([b"", b'{"step": 0, "wal', b"\0\0\n\0"])
 )
 def test_a_cut_keeps_exactly_the_whole_rows_before_it(tmp_path_factory, steps, cut, tail):
     path = tmp_path_factory.mktemp("cut") / "metrics.jsonl"
-    lines = {step: b'{"step": %d, "x": %d}\n' % (step, 10**step) for step in sorted(steps)}
+    lines = {step: b'{"step": %d, "wall_time": %d}\n' % (step, 10**step) for step in sorted(steps)}
     path.write_bytes(b"".join(lines.values()) + tail)
     MetricsFile(path).cut(cut)
     assert path.read_bytes() == b"".join(line for step, line in lines.items() if step < cut)
@@ -187,13 +190,20 @@ def test_a_slow_writer_holds_logging_back_and_loses_nothing(tmp_path, monkeypatc
 def test_a_disk_that_refuses_metrics_for_a_while_costs_no_row_and_no_checkpoint(
     tmp_path, monkeypatch, caplog
 ):
-    def refuse(self, rows):
-        with (tmp_path / "metrics.jsonl").open("a") as file:
-            file.write('{"step": ')
-        raise OSError(errno.ENOSPC, "No space left on device")
+    class Full(io.FileIO):
+        def write(self, data):
+            super().write(data[:20])
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def refuse(path, mode="r", *args, open=Path.open, **options):
+        return (
+            Full(path, mode)
+            if path.suffix == ".jsonl" and mode == "ab"
+            else open(path, mode, *args, **options)
+        )
 
     with Run(tmp_path, save_every_steps=2) as run:
-        monkeypatch.setattr(MetricsFile, "append", refuse)
+        monkeypatch.setattr(Path, "open", refuse)
         for step in run.steps(6):
             run.log(loss=step)
             if step == 5:
@@ -218,3 +228,38 @@ def test_logging_from_other_threads_keeps_the_steps_in_order(tmp_path):
     rows = rows_of(tmp_path)
     assert [row["step"] for row in rows] == list(range(len(rows)))
     assert [row["loss"] for row in rows[:5000]] == list(range(5000))
+
+
+def test_another_programs_file_of_the_same_name_is_never_lost(tmp_path):
+    theirs = '{"step": 0, "loss": 1.5}\n'
+    (tmp_path / "metrics.jsonl").write_text(theirs)
+    with Run(tmp_path) as run:
+        list(run.steps(2))
+    assert (tmp_path / "metrics.jsonl").read_text() == theirs
+    assert train(tmp_path, 3) == [{"step": 2, "loss": 2}]
+    assert [path.read_text() for path in tmp_path.glob("other-metrics-*.jsonl")] == [theirs]
+
+
+def test_a_device_that_hangs_or_fails_later_costs_no_checkpoint_and_no_other_value(tmp_path, monkeypatch):
+    asked, delivered = threading.Event(), threading.Event()
+
+    class Hung:
+        def item(self):
+            asked.set()
+            delivered.wait()
+            raise RuntimeError("the device is lost")
+
+    def commit_late(self, commit=metrics.Metrics.before_commit):
+        asked.wait()
+        commit(self)
+
+    monkeypatch.setattr(metrics.Metrics, "before_commit", commit_late)
+    monkeypatch.setattr(metrics, "capture", lambda name, value: Pending(value))
+    with Run(tmp_path, save_every_steps=2) as run:
+        for step in run.steps(3):
+            run.log(fine=1.0, loss=Hung() if step == 2 else 0.5)
+            if step == 2:
+                until((tmp_path / "checkpoints/step-2").exists)
+                assert len(rows_of(tmp_path)) == 2
+                delivered.set()
+    assert rows_of(tmp_path)[2] == {"step": 2, "fine": 1, "loss": "NaN"}

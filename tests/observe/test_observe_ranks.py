@@ -11,9 +11,9 @@ pytest.importorskip("torch")
 
 # Rank 1 is slow, each time in another place. Rank 0 waits for it in a collective, inside its own step.
 PROGRAM = """
-import time
+import contextlib, time
 import torch.distributed as dist
-from stepkeeper import Run
+from stepkeeper import RankError, Run
 
 dist.init_process_group("gloo")
 rank = dist.get_rank()
@@ -33,6 +33,12 @@ for slow_in in ("data", "forward", "optimizer", "job", "no span"):
             with run.span("optimizer"):
                 work("optimizer")
             run.log(rank=rank)
+
+with contextlib.suppress(ValueError, RankError), Run("failed") as run:
+    for step in run.steps():
+        time.sleep(0.01)
+        if step == 3 and rank == 1:
+            raise ValueError("bad batch")
 dist.destroy_process_group()
 """
 
@@ -84,3 +90,7 @@ def test_status_report_and_trace_cover_every_rank(runs, tmp_path):
     processes = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert processes == ["rank 0 /device:CPU:0", "rank 1 (slowest) /device:CPU:0"]
     assert sum(event["name"] == "step" for event in events) == 24
+
+
+def test_status_gives_the_error_of_the_rank_that_failed(runs):
+    assert "rank 1 failed with ValueError: bad batch" in command("status", runs / "failed").stdout

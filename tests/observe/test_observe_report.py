@@ -90,7 +90,9 @@ def test_a_run_that_never_took_a_step_has_a_report(tmp_path):
 
 def test_torn_lines_are_skipped_and_the_number_of_plots_is_bounded(tmp_path):
     many = json.dumps({"step": 2} | {f"m{index}": index for index in range(100)})
-    (tmp_path / "m.jsonl").write_text(f'{{"step": 0, "m0": 5}}\n\0\0\n{many}\n{{"step": 3, "m0": 9')
+    (tmp_path / "m.jsonl").write_text(
+        f'{{"step": 0, "wall_time": 1, "m0": 5}}\n\0\0\n{many}\n{{"step": 3, "m0": 9'
+    )
     found, left_out = curves.read_curves(tmp_path / "m.jsonl")
     assert (len(found), left_out) == (curves.MAX_CURVES, 100 - curves.MAX_CURVES)
     assert found["m0"].points()[:2].tolist() == [[0, 2], [5, 0]]

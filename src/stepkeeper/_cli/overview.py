@@ -70,7 +70,11 @@ class Overview:
 
     @property
     def steps_per_sec(self) -> float | None:
-        return self.lead.steps_per_sec
+        """Lately while it runs, and over its last attempt once it has ended."""
+        if self.last.ending is None:
+            return self.lead.steps_per_sec if self.detailed is self.last else None
+        secs = self.detailed.secs_per_step
+        return 1 / secs if secs else None
 
     def parts(self) -> list[tuple[str, float, float]]:
         """Each part of the wall time with its seconds and its share: training, then the largest first."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from stepkeeper import stats
 from stepkeeper._cli.overview import Overview
-from stepkeeper._observe.records import START_UP, RankRecord
+from stepkeeper._observe.records import RankRecord
 from stepkeeper.stats._collector import CPU
 from stepkeeper.stats._labels import notes
 from stepkeeper.stats._summary import format_secs
@@ -48,7 +48,7 @@ def slowest_rank(overview: Overview) -> Verdict | None:
     costs = {rank: found for rank, record in overview.ranks.items() if (found := costs_per_step(record))}
     if len(costs) < 2:
         return Verdict(None, "too few ranks have recorded a step to compare them")
-    period = statistics.median(_period(overview.ranks[rank]) for rank in costs)
+    period = statistics.median(overview.ranks[rank].attempt.secs_per_step for rank in costs)
     undecided = None
     for name, least, most, gap in _differences(costs, _LEAST_SHARE * period):
         more = f"{format_secs(gap)} more per step in {name!r} than rank {least}"
@@ -64,11 +64,6 @@ def slowest_rank(overview: Overview) -> Verdict | None:
         "no rank stands out. One that only computes more slowly is hidden by the others' wait for it: "
         "put a span around the forward pass to see it",
     )
-
-
-def _period(record: RankRecord) -> float:
-    parts = record.attempt.now.parts
-    return sum(secs for name, secs in parts.items() if name != START_UP) / record.attempt.steps_taken
 
 
 def _differences(costs: dict[int, Costs], least_gap: float) -> list[tuple[str, int, int, float]]:

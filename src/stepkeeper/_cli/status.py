@@ -6,6 +6,7 @@ from typing import Any
 from stepkeeper._cli.overview import Overview
 from stepkeeper._cli.slowest import costs_per_step, slowest_rank
 from stepkeeper._observe.folder import VERSION
+from stepkeeper._observe.history import KILLED
 from stepkeeper._observe.progress import Standing, format_rate, format_value
 from stepkeeper._observe.records import LOST, AttemptRecord
 from stepkeeper.stats import Summary
@@ -71,6 +72,7 @@ def facts(overview: Overview) -> dict[str, str]:
     shown = [*(["..."] if len(steps) > _SHOWN else []), *map(str, steps[-_SHOWN:])]
     found = {
         "state": _state(overview),
+        "other ranks": _other_endings(overview),
         "progress": ", ".join(progress),
         "metrics": "  ".join(f"{name}={format_value(value)}" for name, value in lead.latest.items()),
         "checkpoints": ", ".join(shown) or "none",
@@ -115,6 +117,20 @@ def _state(overview: Overview) -> str:
     if overview.state == "silent":
         return f"silent for {ago} on {last.host}, pid {last.pid}: frozen, or killed on another machine"
     return f"{last.ending}; {'last heard from ' * (overview.state == 'killed')}{format_time(last.updated)}"
+
+
+def _other_endings(overview: Overview) -> str:
+    """Rank 0 may know only that a peer has gone; that peer knows why."""
+    if overview.detailed is not overview.last or overview.last.ending is None:
+        return ""
+    ranks: dict[str, list[int]] = {}
+    for rank, record in overview.ranks.items():
+        if (ending := record.attempt.ending or KILLED) != overview.last.ending:
+            ranks.setdefault(str(ending), []).append(rank)
+    rarest = sorted(ranks.items(), key=lambda item: len(item[1]))[:3]
+    return "; ".join(
+        f"rank {each[0]}{f' and {len(each) - 1} more' * (len(each) > 1)} {why}" for why, each in rarest
+    )
 
 
 def _attempts(overview: Overview) -> str:

@@ -28,7 +28,7 @@ class EventFile:
     def cut(self, step: int) -> None:
         """Have TensorBoard forget the steps from `step` on."""
         self._first_step = step
-        if self._folder.is_dir():
+        if any(self._folder.glob("*.stepkeeper")):
             self.append([])
 
     def append(self, rows: list[Row]) -> None:

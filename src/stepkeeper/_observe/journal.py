@@ -101,8 +101,9 @@ class Journal:
             if not (record := self.record):
                 return
             self.refresh(record)
+            record.rows = self._stats.summary()
             with lock:
-                record.attempt.now, record.rows = self._ledger.mark(), self._stats.summary()
+                record.attempt.now = self._ledger.mark()
                 record.step_times = Envelope(STEP_TIME_RANGES).load(self._ledger.step_times.to_json())
             record.on_training_thread = [
                 row.name

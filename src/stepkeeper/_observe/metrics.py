@@ -1,6 +1,9 @@
 """`run.log`: rows gathered on the training thread, and written behind it in step with the checkpoints."""
 
+import bisect
 import contextlib
+import math
+import operator
 import os
 import threading
 from collections.abc import Callable
@@ -12,7 +15,7 @@ from stepkeeper._observe.folder import VERSION, RunFolder
 from stepkeeper._observe.metrics_file import RESERVED, MetricsFile, Row
 from stepkeeper._scalars import Number, Pending, capture
 from stepkeeper.coordinator._latch import Latch
-from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._pace import NEVER, Pace
 
 # With this many values waiting, `log` waits for the writer.
 MAX_WAITING = 50_000
@@ -25,6 +28,7 @@ _lock = threading.RLock()
 os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 _Gathered = tuple[int, float, dict[str, Any]]  # step, wall time, captured values
+_step_of = operator.itemgetter(0)
 
 
 class Sink(Protocol):
@@ -72,7 +76,7 @@ class Metrics:
         guard: Callable[[str], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._pace, self._guard = pace, guard
-        self._first_step = self._least_step = pace.step
+        self._first_step = self._least_step = self._snapshot_step = pace.step
         self._file = folder and MetricsFile(folder.metrics)
         sinks: list[Sink] = [self._file, EventFile(folder.tensorboard)] if folder and self._file else []
         self._outlets = [_Outlet(sink, pace.step) for sink in sinks]
@@ -108,53 +112,82 @@ class Metrics:
             self._wait_for_writer()
 
     def state(self) -> dict[str, Any]:
-        with _lock:
-            rows = [(step, when, values.copy()) for step, when, values in self._rows[-1:]]
-        is_open = rows and rows[0][0] >= self._pace.step
-        return {
-            "version": VERSION,
-            "open": [*rows[0][:2], _read(rows[0][2])] if is_open else None,
-            "latest": self.latest,
-        }
+        self._snapshot_step = self._pace.step
+        return {"version": VERSION, "open": self._open_row(), "latest": self.latest}
 
     def before_commit(self) -> None:
-        self.flush(durably=True)
+        # No later row: the device may never deliver its values.
+        self._write_rows_below(self._snapshot_step, durably=True)
 
-    def flush(self, durably: bool = False, last: bool = False) -> None:
-        """Write the rows of the finished steps and, if this is the `last` time, the open one."""
-        with self._writing:
-            drained, self._drained = self._drained, Latch()
-            try:
-                rows, still_open = self._take(last)
-            finally:
-                drained.set()
-            with self._guard("read the metrics"):
-                self._write([_as_row(*row) for row in rows], _read(still_open), durably, last)
+    def flush(self) -> None:
+        """Write the rows of the finished steps."""
+        drained, self._drained = self._drained, Latch()
+        try:
+            self._write_rows_below(self._pace.step)
+        finally:
+            drained.set()
+        if row := self._open_row():
+            self._note_latest([row[2]])
 
-    def _take(self, last: bool) -> tuple[list[_Gathered], dict[str, Any]]:
+    def close(self) -> None:
+        self._write_rows_below(NEVER, durably=True)
+
+    def _open_row(self) -> _Gathered | None:
         with _lock:
-            self._least_step = max(self._least_step, self._pace.step)
-            rows, self._rows, self._waiting = self._rows, [], 0
-            if rows and not last and rows[-1][0] >= self._least_step:
-                self._rows.append(rows.pop())
-            return rows, self._rows[0][2].copy() if self._rows else {}
+            if not self._rows or self._rows[-1][0] < self._pace.step:
+                return None
+            step, when, values = self._rows[-1]
+            values = values.copy()
+        return step, when, self._settle(values)
 
-    def _write(self, rows: list[Row], still_open: dict[str, Number], durably: bool, last: bool) -> None:
+    def _settle(self, values: dict[str, Any]) -> dict[str, Number]:
+        """Wait for the values that a device is computing, and put them in place."""
+        for name, value in values.items():
+            if isinstance(value, Pending):
+                number: Number = math.nan
+                with self._guard("read a metric from its device"):
+                    number = value.read()
+                values[name] = number
+        return values
+
+    def _write_rows_below(self, step: int, durably: bool = False) -> None:
+        with _lock:
+            self._least_step = max(self._least_step, min(step, self._pace.step))
+            closed = self._rows[: bisect.bisect_left(self._rows, step, key=_step_of)]
+        for _, _, values in closed:
+            self._settle(values)  # with no lock held, so that a hung device holds up no checkpoint
+        with self._writing:
+            rows = [
+                {"step": at, "wall_time": round(when, 3), **values} for at, when, values in self._take(step)
+            ]
+            self._note_latest(rows)
+            if self._least_step == self._first_step and not (step == NEVER and self._complete_only_row(rows)):
+                return
+            for outlet in self._outlets:
+                with self._guard("write the metrics"):
+                    outlet.write(rows)
+                    if durably:
+                        outlet.sink.sync()
+
+    def _take(self, below: int) -> list[_Gathered]:
+        with _lock:
+            count = bisect.bisect_left(self._rows, below, key=_step_of)
+            rows = self._rows[:count]
+            del self._rows[:count]
+            self._waiting = self._waiting * len(self._rows) // (len(self._rows) + count or 1)
+        return rows
+
+    def _note_latest(self, rows: list[Row]) -> None:
         latest = self.latest.copy()
-        for row in [*rows, still_open]:
+        for row in rows:
             latest.update(row)
         self.latest = dict([item for item in latest.items() if item[0] not in RESERVED][:MAX_LATEST])
-        if self._least_step == self._first_step and not (last and self._complete_only_row(rows)):
-            return
-        for outlet in self._outlets:
-            with self._guard("write the metrics"):
-                outlet.write(rows)
-                if durably:
-                    outlet.sink.sync()
 
     def _complete_only_row(self, rows: list[Row]) -> bool:
         """No step was taken: add to `rows` what was logged when the run last ended here. Is any new?"""
-        stored = self._file.first_rows_from(self._first_step, 2) if self._file else []
+        stored: list[Row] = []
+        with self._guard("read the metrics"):
+            stored = self._file.first_rows_from(self._first_step, 2) if self._file else []
         if [row["step"] for row in stored] != [self._first_step]:
             return bool(rows or stored)
         earlier = {name: float(value) if type(value) is str else value for name, value in stored[0].items()}
@@ -163,17 +196,9 @@ class Metrics:
 
     def _wait_for_writer(self) -> None:
         if os.getpid() != self._pid:  # a forked child has no writer
-            self._take(last=True)
+            self._take(NEVER)
             return
         drained = self._drained
         if self._waiting > MAX_WAITING:
             self.wake_writer()
             drained.wait()
-
-
-def _read(values: dict[str, Any]) -> dict[str, Number]:
-    return {name: value.read() if isinstance(value, Pending) else value for name, value in values.items()}
-
-
-def _as_row(step: int, when: float, values: dict[str, Any]) -> Row:
-    return {"step": step, "wall_time": round(when, 3), **_read(values)}

@@ -2,21 +2,25 @@
 
 import bisect
 import json
+import logging
 import math
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from stepkeeper._scalars import Number
 from stepkeeper.checkpoint._directory import sync
+from stepkeeper.coordinator._log import log
 
 Row = dict[str, Any]  # "step", "wall_time", then the metrics
 
 RESERVED = frozenset({"step", "wall_time"})
 
 _WHOLE_LINE = re.compile(rb'\{"step": ([0-9]+), [^\0]*\}\r?\n')
+_START = b'{"step": 0, "wall_time": '
 _CHUNK_BYTES = 4 << 20
 
 _strict = json.JSONEncoder(allow_nan=False, check_circular=False).encode
@@ -28,42 +32,60 @@ def spelled(values: dict[str, Number]) -> dict[str, Number | str]:
 
 
 class MetricsFile:
+    """A file of this name that another program began is left alone, or set aside once there is a row."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._size = 0  # of the lines that are known to be whole
-        self._synced_size = 0
+        self._is_ours = False
+        self._torn_at: int | None = None  # where a write that failed began
+        self._is_synced = True
 
     def cut(self, step: int) -> None:
         """Drop the rows from `step` on, and a torn last line."""
-        if self._path.exists():
+        self._is_ours = _is_ours(self._path)
+        if self._is_ours:
             with self._path.open("r+b") as file:
-                self._size = file.truncate(_end_of_rows_before(file, step))
+                file.truncate(_end_of_rows_before(file, step))
+            self._is_synced = False
 
     def append(self, rows: list[Row]) -> None:
         data = "".join([_line(row) for row in rows]).encode()
+        if not self._is_ours and self._path.exists():
+            aside = self._path.rename(self._path.with_stem(f"other-{self._path.stem}-{time.time_ns():x}"))
+            log(logging.WARNING, f"another program wrote {self._path}; it is now {aside.name}")
+        self._is_ours, self._is_synced = True, False
         with self._path.open("ab") as file:
-            if file.tell() > self._size:
-                file.truncate(self._size)  # what a failed write left
-            self._size = min(self._size, file.tell())
+            if self._torn_at is None or self._torn_at >= file.tell():
+                self._torn_at = file.tell()
+            else:
+                file.truncate(self._torn_at)
             file.write(data)
-        self._size += len(data)
+        self._torn_at = None
 
     def sync(self) -> None:
-        if self._size != self._synced_size and self._path.exists():
+        if not self._is_synced:
             sync(self._path, self._path.parent)
-            self._synced_size = self._size
+            self._is_synced = True
 
     def first_rows_from(self, step: int, count: int) -> list[Row]:
-        if not self._path.exists():
+        if not _is_ours(self._path):
             return []
         with self._path.open("rb") as file:
             file.seek(_end_of_rows_before(file, step))
             return _parse([file.readline() for _ in range(count)])
 
 
+def _is_ours(path: Path) -> bool:
+    if not path.exists():
+        return False
+    with path.open("rb") as file:
+        start = re.sub(rb"[0-9]+", b"0", file.read(64).partition(b"\0")[0])
+    return start.startswith(_START) or _START.startswith(start)  # the first line may be torn too
+
+
 def read_rows(path: Path) -> Iterator[list[Row]]:
     """The whole rows of a file of any size, some thousands at a time."""
-    if path.exists():
+    if _is_ours(path):
         with path.open("rb") as file:
             while lines := file.readlines(_CHUNK_BYTES):
                 yield _parse(lines)

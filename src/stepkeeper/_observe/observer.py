@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 import threading
 import time
@@ -52,6 +53,7 @@ class Observer:
         self._steps_per_sec: float | None = None
         self._first_step: int | None = None  # None until the run is entered
         self._has_looped = False
+        self._pid = os.getpid()
         self._snapshot_mark: Mark | None = None
         self._warned: set[str] = set()
         # Two threads, so that a slow disk does not freeze the bar, nor a stuck terminal the files.
@@ -111,7 +113,8 @@ class Observer:
     def close(self, error: BaseException | None) -> None:
         """`error` is what leaves the `with` block."""
         agreed = self._attempt.boundary.reason if self._first_step is not None else None
-        self._end(_ending(error, agreed))
+        if os.getpid() == self._pid:  # a forked child may leave the block too
+            self._end(_ending(error, agreed))
 
     def _before_abort(self, reason: StopReason) -> None:
         # What stalled the run, a device or a disk, may stall this too, and the process has to end.
@@ -127,7 +130,7 @@ class Observer:
             self._watch.stop()
             self._files.stop()
             if self._first_step is not None:
-                self.metrics.flush(durably=True, last=True)
+                self.metrics.close()
                 self._show_progress()
             if in_order:
                 self._record(ending)

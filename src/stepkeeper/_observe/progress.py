@@ -76,10 +76,16 @@ class Bar:
 
         self._tqdm = tqdm
         self._screen = Screen()
+        self._shown: object = None
         self._is_ascii = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
 
     def show(self, standing: Standing, now: float) -> None:
         width = self._screen.width - 1  # a full line would wrap
+        # While nothing happens nothing is drawn, or a debugger's prompt would be painted over.
+        news = width, standing._replace(steps_per_sec=None)
+        if news == self._shown:
+            return
+        self._shown = news
         line = standing.position()
         if standing.total_steps:
             done, columns = min(standing.step, standing.total_steps), min(width // 8, _BAR_COLUMNS)

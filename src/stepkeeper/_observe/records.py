@@ -78,6 +78,12 @@ class AttemptRecord:
     def steps_taken(self) -> int:
         return 0 if self.first_step is None else self.now.step - self.first_step
 
+    @property
+    def secs_per_step(self) -> float:
+        """With its share of the waits for data, the jobs and the checkpoints."""
+        busy_secs = sum(secs for name, secs in self.now.parts.items() if name != START_UP)
+        return busy_secs / self.steps_taken if self.steps_taken > 0 else 0
+
     @classmethod
     def parse(cls, content: Any) -> Self:
         first_step, ending = content["first_step"], content["ending"]

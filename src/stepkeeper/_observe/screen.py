@@ -69,7 +69,7 @@ class Screen:
                 self._put(_ERASE)
             count = stream.write(text)
             stream.flush()
-            self._is_mid_line = not text.endswith("\n")
+            self._is_mid_line = not (text.endswith("\n") or text == "\r")  # how a passing tqdm bar leaves
             self._draw()
         return count
 
