@@ -14,7 +14,7 @@ PROGRAM = """
 import sys
 
 import stepkeeper
-from stepkeeper import Coordinator, LooperThread, stats
+from stepkeeper import Coordinator, LooperThread, Run, stats
 
 assert stepkeeper.__file__.startswith(sys.prefix), stepkeeper.__file__
 with Coordinator() as coord:
@@ -23,6 +23,9 @@ with Coordinator() as coord:
 stats.save(coord.stats.step_stats(), "stats.binpb")
 [device] = stats.load("stats.binpb").dev_stats
 assert [node.node_name for node in device.node_stats] == ["tick"], device
+with Run("run") as run:
+    for step in run.steps(3):
+        run.log(loss=step)
 """
 
 
@@ -50,6 +53,7 @@ def main(scratch: Path) -> None:
     python = scratch / "venv/bin/python"
     subprocess.run([python, "-m", "pip", "install", "-q", "--disable-pip-version-check", wheel], check=True)
     subprocess.run([python, "-I", "-c", PROGRAM], cwd=scratch, check=True, timeout=120)
+    subprocess.run([scratch / "venv/bin/stepkeeper", "report", "run"], cwd=scratch, check=True, timeout=120)
     print(f"{wheel.name} holds all {len(sources)} source files, and runs")
 
 
