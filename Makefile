@@ -14,6 +14,7 @@ run_each = failed=; for script in $(1); do echo "== $$script"; \
 demo: .venv/demo.stamp
 	$(BIN)/python examples/digits.py
 	$(BIN)/python examples/resume.py
+	$(BIN)/stepkeeper report runs/digits-resume/preempted -o runs/digits-resume/report.html
 
 test: .venv/test.stamp
 	$(BIN)/pytest -n 2

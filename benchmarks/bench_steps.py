@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import sys
 import tempfile
 import time
@@ -73,6 +74,8 @@ def empty_step() -> None:
 
 
 class CountedExamples(Dataset):
+    """They cost nothing to load, so a replay of real data takes far longer."""
+
     loaded = 0
 
     def __len__(self) -> int:
@@ -117,6 +120,7 @@ def late_resume() -> None:
 
 
 if __name__ == "__main__":
+    logging.getLogger("stepkeeper").setLevel(logging.ERROR)  # each stop and resume is announced
     empty_step()
     late_resume()
     finish()

@@ -47,13 +47,13 @@ def train(directory: Path, epochs: int) -> None:
 
 
 def launch(directory: Path, epochs: int, interrupt: signal.Signals | None = None) -> str:
-    """Run `train` as a process, signal it after its third report, and return its last line."""
+    """Run `train` as a process, signal it after its second report, and return its last line."""
     command = [sys.executable, "-u", __file__, "--train", f"--directory={directory}", f"--epochs={epochs}"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         line = ""
         for number, line in enumerate(process.stdout):
             print(f"    {line}", end="", flush=True)
-            if interrupt and number == 3:
+            if interrupt and number == 2:
                 process.send_signal(interrupt)
                 print(f"  sent {interrupt.name}", flush=True)
     expected = {None: 0, signal.SIGTERM: 128 + signal.SIGTERM, signal.SIGKILL: -signal.SIGKILL}[interrupt]

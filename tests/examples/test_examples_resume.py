@@ -73,7 +73,7 @@ def needs(*modules):
 def test_the_demo_is_stopped_and_killed_and_ends_on_the_same_bits(run_program, tmp_path):
     needs("sklearn")
     (tmp_path / "demo/preempted/checkpoints/step-9").mkdir(parents=True)  # as if from an earlier demo
-    result = run_program(LAUNCHER, -1, EXAMPLES / "resume.py", "--directory", "demo", "--epochs", 500)
+    result = run_program(LAUNCHER, -1, EXAMPLES / "resume.py", "--directory", "demo")
     assert result.returncode == 0, result.stderr
     whole, first, after_sigterm, after_sigkill = map(
         int, re.findall(r"starting at step (\d+)", result.stdout)
