@@ -112,10 +112,8 @@ def extra_memory(case):
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     first, *_ = [case.stall(case.ours) for _ in range(case.rounds)]
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    # Beside 10 MB, the bookkeeping for 10,000 tensors is no longer small.
-    target = 1.1 if case.nbytes > 1e9 else None
     case.report(
-        f"extra memory in {case.rounds} saves", peak - before, "the state", case.nbytes, target, unit="B"
+        f"extra memory in {case.rounds} saves", peak - before, "the state", case.nbytes, 1.1, unit="B"
     )
     return first
 
@@ -193,9 +191,7 @@ def save_and_delete_the_last(case):
 
         ours(), theirs()
         found = case.medians(timed, {"ours": ours, "torch": theirs})
-    case.report(
-        "save and delete the last", found["ours"], "torch.save + fsync + rename", found["torch"], None
-    )
+    case.report("save and delete the last", found["ours"], "torch.save + fsync + rename", found["torch"], 1)
     settle(case.folder)
 
 

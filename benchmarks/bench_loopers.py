@@ -1,5 +1,6 @@
 """LooperThread and join against TensorFlow's, APScheduler and bare threads."""
 
+import itertools
 import os
 import statistics
 import threading
@@ -106,12 +107,18 @@ def run_apscheduler(tick: Callable[[], None]) -> float:
 
 
 def timer_cpu(run: Callable[..., float], lateness: list[float]) -> float:
-    """CPU time per tick. Adds to `lateness` how long after the latest due time each tick began."""
+    """CPU time per tick. Adds to `lateness` how long after its due time each tick began.
+
+    A tick counts as due at the first point of the grid after the tick before it, so one that was skipped
+    shows as a whole interval of lateness in the next.
+    """
     starts: list[float] = []
     cpu = time.process_time()
     first = run(lambda: starts.append(time.time()))
     cpu = time.process_time() - cpu
-    lateness += [(start - first) % INTERVAL_SECS for start in starts[1:]]
+    for before, start in itertools.pairwise(starts):
+        due = first + ((before - first) // INTERVAL_SECS + 1) * INTERVAL_SECS
+        lateness.append(start - due if start >= due else (start - first) % INTERVAL_SECS)
     return cpu / len(starts)
 
 

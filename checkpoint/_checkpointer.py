@@ -6,7 +6,7 @@ import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -35,6 +35,7 @@ class Checkpointer:
 
     _written: Latch  # set when the last write has ended
     _failure: BaseException | None
+    _in_call: bool
 
     def __init__(
         self,
@@ -47,13 +48,14 @@ class Checkpointer:
         self._directory = Directory(directory)
         self._retention = Retention(keep, keep_best)
         self._arena = Arena("checkpoint", allocator)
-        self._forget_write()
+        self._forget_calls()
         self._use_team(Team())
         _instances.add(self)
 
     def save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, float] | None = None) -> None:
         """Wait for the last write, copy `state`, and write the copy in the background."""
-        self._start_write(self._snapshot(step, state, metrics))
+        with self._one_call_at_a_time():
+            self._start_write(self._snapshot(step, state, metrics))
 
     def restore(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
         """Restore, in place, the names in `state` from the newest whole checkpoint, or from `step`.
@@ -61,10 +63,11 @@ class Checkpointer:
         Returns the step, or None if nothing was ever saved here.
         """
         check_names(state)
-        self._written.wait()
-        restored = self._restorer.restore(state, None if step is None else _checked(step))
-        if self._directory.is_claimed:
-            self._claim()
+        with self._one_call_at_a_time():
+            self._written.wait()
+            restored = self._restorer.restore(state, None if step is None else _checked(step))
+            if self._directory.is_claimed:
+                self._claim()
         return restored
 
     def steps(self) -> list[int]:
@@ -92,10 +95,11 @@ class Checkpointer:
     def rewind(self, step: int) -> None:
         """Set the checkpoints after `step` aside, so that saving can go on from there."""
         step = _checked(step)
-        self.wait()
-        self._claim()
-        for later in reversed([each for each in self._directory.committed() if each > step]):
-            self._directory.set_aside(later, "rewound")
+        with self._one_call_at_a_time():
+            self.wait()
+            self._claim()
+            for later in reversed(self._directory.committed(above=step)):
+                self._directory.set_aside(later, "rewound")
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its error if it failed."""
@@ -107,20 +111,37 @@ class Checkpointer:
 
     def close(self) -> None:
         """`wait`, then give up the lock and the buffer."""
-        try:
-            self.wait()
-        finally:
-            if self._written.is_set:
-                self._directory.release()
-                self._arena.release()
-                self._thread.shutdown()
-                self._forget_write()
+        with self._one_call_at_a_time():
+            try:
+                self.wait()
+            finally:
+                if self._written.is_set:
+                    self._directory.release()
+                    self._arena.release()
+                    self._thread.shutdown()
+                    self._forget_write()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    @contextlib.contextmanager
+    def _one_call_at_a_time(self) -> Iterator[None]:
+        """Two saves would copy into one buffer. The lock is reentrant so that we can refuse, not hang."""
+        with self._lock:
+            if self._in_call:
+                raise CheckpointError("a signal handler or a state_dict called the Checkpointer in mid-call")
+            try:
+                self._in_call = True
+                yield
+            finally:
+                self._in_call = False
+
+    def _forget_calls(self) -> None:
+        self._lock, self._in_call = threading.RLock(), False
+        self._forget_write()
 
     def _forget_write(self) -> None:
         self._written = Latch()
@@ -162,6 +183,14 @@ class Checkpointer:
                 f"cannot save step {step}: {str(self._directory.path)!r} has step {max(later)} already. "
                 f"Call rewind({step}) to set the later checkpoints aside"
             )
+        # Or saving the best step again would forget its score, and retention would delete it.
+        if (
+            metrics is None
+            and self._retention.best
+            and (folder := self._directory.committed(step - 1).get(step))
+        ):
+            with contextlib.suppress(CheckpointError):
+                numbers = read_manifest(folder).metrics
         trees = {name: entries[name].tree for name in state}
         return Snapshot(step, numbers, trees, self._arena.copy(entries))
 
@@ -208,7 +237,7 @@ _instances: weakref.WeakSet[Checkpointer] = weakref.WeakSet()
 def _forget_writes() -> None:
     """A forked child has no writer thread, and must not wait for its parent's."""
     for checkpointer in _instances:
-        checkpointer._forget_write()
+        checkpointer._forget_calls()
 
 
 os.register_at_fork(after_in_child=_forget_writes)

@@ -4,7 +4,7 @@ import collections
 import copy
 import enum
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 from stepkeeper.checkpoint._adapter import LIBRARIES, Node, ShardedLike, Stateful, adapter, stateful
@@ -26,10 +26,15 @@ from stepkeeper.checkpoint._reader import Reader, StoredArray
 
 def plan_restore(reader: Reader, state: MutableMapping[str, Any]) -> Callable[[], None]:
     """Read and check all that `state` names, and return the function that puts it in place."""
-    plan = Plan()
-    decoder = _Decoder(reader, plan)
-    values = {name: decoder.entry(name, live) for name, live in state.items()}
-    plan.check(str(reader.folder))
+    homes: dict[Hashable, Any] = {}
+    for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
+        plan = Plan()
+        arrays = ArrayDecoder(plan, homes)
+        decoder = _Decoder(reader, plan, arrays)
+        values = {name: decoder.entry(name, live) for name, live in state.items()}
+        plan.check(str(reader.folder))
+        if not arrays.missed_a_home:
+            break
     if replaced := {name: value for name, value in values.items() if value is not state[name]}:
         if not isinstance(state, MutableMapping):
             raise TypeError(f"state must be a dict, so that {next(iter(replaced))!r} can be replaced in it")
@@ -44,11 +49,11 @@ class _Decoder:
     in the plan.
     """
 
-    def __init__(self, reader: Reader, plan: Plan) -> None:
+    def __init__(self, reader: Reader, plan: Plan, arrays: ArrayDecoder) -> None:
         self._reader = reader
         self._plan = plan
         self._mode = Mode(in_place=True, places_arrays=True)
-        self._arrays = ArrayDecoder(plan)
+        self._arrays = arrays
         self._classes = ClassFinder()
         self._refilled: dict[int, tuple[Any, Any]] = {}
 

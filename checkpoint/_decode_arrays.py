@@ -18,9 +18,12 @@ class Mode(NamedTuple):
 
 
 class ArrayDecoder:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, homes: dict[Hashable, Any]) -> None:
+        """`homes` gathers the live arrays that are written in place, for all that is tied to them."""
         self._plan = plan
-        self._built: dict[Hashable, Any] = {}
+        self._homes = homes
+        self.missed_a_home = False  # a tied array was built anew before its live one was met
+        self._built: dict[Hashable, Any] = dict(homes)
         self._ties: dict[Hashable, tuple[StoredArray, Path, Any]] = {}
 
     def decode(self, stored: StoredArray, node: Node, live: Any, path: Path, mode: Mode) -> Any:
@@ -48,7 +51,9 @@ class ArrayDecoder:
         if not in_place:
             return self._built[key]
         self._plan.changes.append(functools.partial(library.write, live, self._built[key]))
-        self._built.setdefault((stored, node.get("parameter"), True), live)
+        home = stored, node.get("parameter"), True
+        self.missed_a_home |= home in self._built and home not in self._homes
+        self._built[home] = self._homes.setdefault(home, live)
         return live
 
     def _difference(
@@ -62,6 +67,8 @@ class ArrayDecoder:
         want = node.get("dtype", stored.dtype), stored.shape
         # A numpy scalar is a number like any other, and a string's length is part of its dtype.
         if have != want and not (node.get("scalar") and (details or {}).get("scalar")):
+            if not mode.in_place and 0 in have[1]:
+                return None  # an object's empty array, which its `load_state_dict` will replace
             return f"{want[0]}{list(want[1])} in the checkpoint, {have[0]}{list(have[1])} in the state"
         if not owner.is_writable(live):
             return None

@@ -8,6 +8,7 @@ damaged-step-N, rewound-step-N   set aside, and never deleted
 """
 
 import itertools
+import json
 import os
 import re
 import shutil
@@ -68,8 +69,8 @@ class Directory:
             else:
                 return dict(sorted(found.items()))
 
-    def set_aside_as_damaged(self) -> list[Path]:
-        return sorted(self.path.glob("damaged-step-*"))
+    def set_aside_as(self, why: str) -> list[Path]:
+        return sorted(self.path.glob(f"{why}-step-*"))
 
     @property
     def is_claimed(self) -> bool:
@@ -121,6 +122,8 @@ class Directory:
         staging = self.staging(step)
         final, replaced = self.path / f"step-{step}", self.path / f".replaced-step-{step}"
         sync(*(staging / name for name in unsynced), staging)
+        if _has_foreign_manifest(final) and not _holds_a_checkpoint(final):
+            raise CheckpointError(f"{str(final)!r} belongs to another program: move it away")
         # Asked first, since a checkpoint of a later format is refused, not replaced.
         old_files = _our_files(final) if final.is_dir() else None
         if old_files is not None:
@@ -189,9 +192,23 @@ def _our_files(folder: Path) -> list[str]:
         return [path.name for path in folder.iterdir() if is_ours(path)]
 
 
+def _has_foreign_manifest(folder: Path) -> bool:
+    """Whole JSON that is nothing like ours. Damage cuts a manifest short, or changes a little of it."""
+    try:
+        descriptor, size = _manifest.open_inside(folder, _manifest.NAME)
+        with open(descriptor, "rb") as file:
+            start = file.read(100)
+            if _manifest.FORMAT.encode() in start or size > _manifest.MAX_BYTES:
+                return False
+            content = json.loads(start + file.read())
+    except (DamagedCheckpointError, ValueError, RecursionError):
+        return False
+    return isinstance(content, dict) and bool(content) and not {"checksum", "state"} <= content.keys()
+
+
 def _holds_a_checkpoint(folder: Path) -> bool:
     """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
-    if os.path.lexists(folder / _manifest.NAME):
+    if os.path.lexists(folder / _manifest.NAME) and not _has_foreign_manifest(folder):
         return True
     try:
         paths = list(folder.iterdir())

@@ -99,12 +99,27 @@ class NumpyAdapter(Adapter):
             return Stateful("numpy.RandomState", lambda: value.get_state(legacy=False), value.set_state)
         bits = value.bit_generator if isinstance(value, np.random.Generator) else value
         if isinstance(bits, np.random.BitGenerator):
-            set_state = functools.partial(setattr, bits, "state")
-            return Stateful(f"numpy.{type(bits).__name__}", lambda: bits.state, set_state)
+            return _bit_generator_state(bits)
         return None
 
     def global_generators(self) -> dict[str, Any]:
         return {"numpy": np.random.mtrand._rand}
+
+
+def _bit_generator_state(bits: Any) -> Stateful:
+    def get() -> dict[str, Any]:
+        # Without the seed sequence, `spawn` would hand out the same children again after a resume.
+        state: dict[str, Any] = bits.state
+        return (
+            state | {"seeds": bits.seed_seq.state} if type(bits.seed_seq) is np.random.SeedSequence else state
+        )
+
+    def set_(state: dict[str, Any]) -> None:
+        bits.state = {name: value for name, value in state.items() if name != "seeds"}
+        if "seeds" in state and type(bits.seed_seq) is np.random.SeedSequence:
+            np.random.SeedSequence.__init__(bits.seed_seq, **state["seeds"])  # its fields cannot be assigned
+
+    return Stateful(f"numpy.{type(bits).__name__}", get, set_)
 
 
 ADAPTER = NumpyAdapter()

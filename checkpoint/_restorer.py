@@ -86,10 +86,15 @@ class Restorer:
         if step is not None:
             raise DamagedCheckpointError(faults[step][1])
         causes = [fault for _, fault in faults.values()]
-        causes += [f"{folder.name} was set aside" for folder in self._directory.set_aside_as_damaged()]
+        causes += [f"{folder.name} was set aside" for folder in self._directory.set_aside_as("damaged")]
         if causes:
             heading = f"every checkpoint in {where} is damaged. To start from zero, move that folder away."
             raise DamagedCheckpointError("\n  ".join([heading, *causes]))
+        if rewound := self._directory.set_aside_as("rewound"):
+            raise CheckpointError(
+                f"`rewind` has set every checkpoint in {where} aside. Rename one such as {rewound[0].name} "
+                "back to step-N or, to start from zero, move that folder away"
+            )
         return None
 
     def _skip(self, faults: dict[int, tuple[Identity | None, str]]) -> None:

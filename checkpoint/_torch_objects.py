@@ -1,6 +1,7 @@
 """Modules and optimizers: refusing a state before it is half loaded, and loading it exactly."""
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ def module_state(module: Any) -> Stateful:
     def template() -> Any:
         state = module.state_dict()
         keys.update(state)
-        return state
+        return state | dict.fromkeys(keys.intersection(_self_sizing_buffers(module)))
 
     def objection(state: Any) -> str | None:
         if not isinstance(state, dict):
@@ -25,6 +26,14 @@ def module_state(module: Any) -> Stateful:
         return f"only the checkpoint has {', '.join(map(repr, extra))}" if extra else None
 
     return Stateful("state_dict", module.state_dict, module.load_state_dict, template, objection, True)
+
+
+def _self_sizing_buffers(module: Any) -> Iterator[str]:
+    """Buffers that their module may resize as it loads them, as quantization's observers do."""
+    ordinary = (torch.nn.Module._load_from_state_dict, torch.nn.BatchNorm1d._load_from_state_dict)
+    for prefix, part in module.named_modules(remove_duplicate=False):
+        if type(part)._load_from_state_dict not in ordinary:
+            yield from (name for name, _ in part.named_buffers(prefix, recurse=False))
 
 
 def _unwrapped(module: Any) -> Any:
@@ -59,6 +68,10 @@ def optimizer_state(optimizer: Any) -> Stateful:
         )
         if saved != live:
             return f"its groups hold {saved} parameters in the checkpoint and {live} in the state"
+        # A newer torch only adds settings. Another optimizer has some more and some fewer.
+        then, now = set(state["param_groups"][0]), set(optimizer.param_groups[0])
+        if _is_builtin(optimizer) and set(optimizer.defaults) - then and then - now - _SCHEDULED:
+            return f"the checkpoint has another kind of optimizer, with {sorted(then - now)}"
         for index, moments in state.get("state", {}).items():
             for name in _PER_ELEMENT.intersection(moments) if isinstance(index, int) else ():
                 moment, shape = moments[name], parameters[index].shape
@@ -78,6 +91,8 @@ def optimizer_state(optimizer: Any) -> Stateful:
 
     return Stateful("state_dict", optimizer.state_dict, load, template, objection, True)
 
+
+_SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
 
 # In torch's own optimizers, these have one element per element of the parameter.
 _PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"})

@@ -48,6 +48,7 @@ class Coordinator:
         self.stats = StepStatsCollector() if stats is None else stats
         self._stop = Stop()
         self._members = Members()
+        self._in_block = False
         self._listener: _signals.Listener | None = None
 
     @property
@@ -96,8 +97,13 @@ class Coordinator:
         return await _wait_async(self._stop.requested, _timeout_secs(timeout))
 
     def clear_stop(self) -> None:
-        """Make the coordinator usable again. An error that nobody joined for is logged."""
+        """Make the coordinator usable again. An error that nobody joined for is logged.
+
+        Inside `with coord:` a signal cannot be cleared: this raises what it calls for.
+        """
         stop = self._stop
+        if self._in_block and (signalled := stop.interruption()):
+            raise signalled
         if not stop.requested.is_set:
             stop.joined = False
             return
@@ -186,20 +192,10 @@ class Coordinator:
     ) -> None:
         """`join` for asyncio and trio."""
         join = Join(self._stop, self._members, threads, stop_grace_period_secs)
-        while True:
-            try:
-                # Tasks that were just spawned get to start. Twice, as trio runs each batch in any order.
-                await _wait_async(Latch(), 0)
-                await _wait_async(Latch(), 0)
-                for wait in join.waits():
-                    await _wait_async(*wait)
-                break
-            except KeyboardInterrupt as interrupt:
-                self._interrupt_join(join, interrupt)
-        self._release_signals()
-        join.conclude(ignore_live_threads)
+        await self._join_async(join, ignore_live_threads, shield=False)
 
     def __enter__(self) -> Self:
+        self._in_block = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
@@ -211,18 +207,44 @@ class Coordinator:
         return self._raise_for_signal(error)
 
     async def __aenter__(self) -> Self:
-        return self
+        return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         try:
             if self._leave(error):
-                import anyio
-
-                with anyio.CancelScope(shield=True):
-                    await self.join_async()
+                join = Join(self._stop, self._members, None, GRACE_SECS)
+                await self._join_async(join, ignore_live=False, shield=True)
         finally:
             self._release_signals()
         return self._raise_for_signal(error)
+
+    async def _join_async(self, join: Join, ignore_live: bool, shield: bool) -> None:
+        import asyncio
+
+        import anyio
+
+        cancelled = None
+        while True:
+            try:
+                with anyio.CancelScope(shield=shield or cancelled is not None):
+                    # Tasks that were just spawned get to start. Twice, as trio runs a batch in any order.
+                    await _wait_async(Latch(), 0)
+                    await _wait_async(Latch(), 0)
+                    for wait in join.waits():
+                        await _wait_async(*wait)
+                break
+            except KeyboardInterrupt as interrupt:
+                self._interrupt_join(join, interrupt)
+            except asyncio.CancelledError as error:  # `Task.cancel` goes through anyio's shield
+                if _signals.asyncio_was_interrupted():
+                    self._on_signal(signal.SIGINT)
+                elif not shield:
+                    raise
+                cancelled = error
+        self._release_signals()
+        join.conclude(ignore_live)
+        if cancelled is not None:
+            raise cancelled
 
     def _is_clean(self, error: BaseException) -> bool:
         kinds = _errors.default_clean_types() if self._clean_types is None else self._clean_types
@@ -274,6 +296,7 @@ class Coordinator:
 
     def _leave(self, error: BaseException | None) -> bool:
         """Request the stop that leaving a `with` block calls for, and return whether to join."""
+        self._in_block = False
         if isinstance(error, KeyboardInterrupt):
             return not self._note_interrupt(error)
         if error is None or isinstance(error, SystemExit) or _errors.is_cancellation(error):

@@ -1,8 +1,10 @@
 """Interpreter exit: loopers get a bounded time to end their tick, and no error goes unseen."""
 
 import atexit
+import contextlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -49,4 +51,8 @@ def _forget_parent() -> None:
 
 
 atexit.register(finish)
+# Exit handlers run newest first, and ours must precede those that close what a tick uses. This hook, which
+# concurrent.futures uses too, is called just before they begin.
+with contextlib.suppress(RuntimeError):  # imported during the exit itself
+    threading._register_atexit(atexit.register, finish)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_forget_parent)

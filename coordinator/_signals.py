@@ -77,6 +77,12 @@ _ever_handled: set[int] = set()
 _fork_masks: dict[int, set[int]] = {}
 
 
+def asyncio_was_interrupted() -> bool:
+    """Whether `asyncio.run` has turned a Ctrl-C into the cancellation of its main task."""
+    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
+    return bool(getattr(runner, "_interrupt_count", 0))
+
+
 def _catchable(signum: int) -> int:
     if not isinstance(signum, int) or isinstance(signum, bool):
         raise TypeError(f"a signal must be a number, such as signal.SIGTERM; got {signum!r}")

@@ -55,8 +55,9 @@ def set_target(
         raise ValueError("'args' and 'kwargs' need a 'target' to be passed to")
     if target is not None and not callable(target):
         raise TypeError(f"target must be a function, not the result of calling one; got {target!r}")
-    if isgeneratorfunction(target) or isasyncgenfunction(target):
-        raise TypeError(f"target {name_of(target)!r} is a generator function: calling it runs none of it")
+    for function in (target, hooks.start_loop, hooks.run_loop, hooks.stop_loop):
+        if isgeneratorfunction(function) or isasyncgenfunction(function):
+            raise TypeError(f"{name_of(function)!r} is a generator function: calling it runs none of it")
     hooks._target, hooks._args, hooks._kwargs = target, args, kwargs or {}
 
 
