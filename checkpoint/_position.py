@@ -5,16 +5,23 @@ are noted at the start of each stretch that is repeated, set back for it, and th
 """
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stepkeeper.checkpoint._encode import encode
-from stepkeeper.checkpoint._loader import Loader
+from stepkeeper.checkpoint._loader import Loader, fingerprint
 from stepkeeper.checkpoint._streams import States, Streams, same, set_states, states_of
 from stepkeeper.checkpoint._workers import shield_workers
+from stepkeeper.coordinator._log import log
 from stepkeeper.stats import StepStatsCollector
 
 FRESH, OPEN, DONE = "fresh", "open", "done"  # an epoch before, during and after its pass over the data
+
+_OTHER_BATCHES = (
+    "this epoch's first batch is not what it was before the restart, so the resume is not bit for bit. "
+    "Shuffle a copy of the data, not the data itself, and put any generator of your own in the state"
+)
 
 
 def _unused_loader() -> dict[str, Any]:
@@ -45,6 +52,7 @@ class DataPosition:
             return self._resumed
         mid_epoch = self._phase != FRESH
         return {
+            "looped": self._has_begun,
             "phase": self._phase,
             "taken": self.taken,
             "now": self._streams.capture(),
@@ -58,8 +66,8 @@ class DataPosition:
         self._resumed, self._of_loader = state, state["loader"]
         self._at_entry = state["at_entry"]
         self._streams.restore(self._at_entry or state["now"])
-        if self._at_entry is None and state["phase"] == FRESH:
-            self._resumed = None
+        if not state["looped"]:
+            self._resumed = None  # a trainer that owns the loop goes on from here
 
     def resume_elsewhere(self, state: dict[str, Any], own_streams: bool) -> None:
         """Resume with the data split another way: only the random streams can go on, if they were ours."""
@@ -118,7 +126,7 @@ class DataPosition:
         if self._loader is None:
             return self._of_loader
         own = self._loader.stateful
-        return self._of_loader | {"now": states_of(self._loader.generators), "state": own and own.get()}
+        return self._of_loader | {"now": states_of(self._loader.all_generators), "state": own and own.get()}
 
     def _start(self, loader: Loader) -> Iterator[Any]:
         known = self._of_loader
@@ -134,15 +142,14 @@ class DataPosition:
             set_states(loader.generators, known["now"])
             carried = known["state"]
         known["passes"] += 1
-        self._start_workers(loader)
-        self._at_pass, known["at_pass"] = self._streams.capture(), states_of(loader.generators)
+        self._at_pass, known["at_pass"] = self._streams.capture(), states_of(loader.all_generators)
         is_first, self._loader = self._loader is None, loader
         if loader.stateful and carried is not None:
             return self._after_finished_pass(loader, carried)
         batches = iter(loader.loader)
         if is_first and loader.stateful:
             encode({"the loader": loader.loader})  # refuse now what no checkpoint could hold
-        return batches
+        return batches if loader.stateful else self._noting_first(batches)
 
     def _after_finished_pass(self, loader: Loader, state: Any) -> Iterator[Any]:
         """Bring the loader to the end of its last pass, drawing nothing, and start the next."""
@@ -161,14 +168,17 @@ class DataPosition:
             return itertools.chain([first], batches)
         return iter(loader.loader)
 
-    def _start_workers(self, loader: Loader) -> None:
-        """Past the first pass persistent workers are running already, so starting them must draw nothing."""
-        if self._of_loader["passes"] > 1 and not loader.stateful:
-            for part in loader.unstarted_persistent_loaders():
-                before = states_of(loader.generators)
-                with self._streams.rewound():
-                    iter(part)
-                set_states(loader.generators, before)
+    def _noting_first(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Note the first batch of a pass. On a replay, say so if it is not the one that was noted."""
+
+        def first() -> Iterator[Any]:
+            for batch in itertools.islice(batches, 1):
+                before, self._of_loader["first"] = self._of_loader.get("first"), fingerprint(batch)
+                if self.is_mid_epoch and before != self._of_loader["first"]:
+                    log(logging.WARNING, _OTHER_BATCHES)
+                yield batch
+
+        return itertools.chain(first(), batches)
 
     def _replay(
         self, loader: Loader, resumed: dict[str, Any], interrupted: Callable[[], bool]
@@ -177,12 +187,11 @@ class DataPosition:
         self._at_pass = resumed["at_pass"]
         self._streams.restore(resumed["at_pass"])
         set_states(loader.generators, known["at_pass"])
-        self._start_workers(loader)
         skip = resumed["taken"]
         if loader.stateful and known["state"] is not None:
             loader.stateful.set(known["state"])
             skip = 0
-        batches = iter(loader.loader)
+        batches = self._noting_first(iter(loader.loader)) if skip else iter(loader.loader)
         for count in range(skip):
             if interrupted():
                 return None

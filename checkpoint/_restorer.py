@@ -20,11 +20,18 @@ class Restorer:
         self._directory = directory
         self._team = team
         self.skipped: dict[int, Identity | None] = {}  # damaged ones, for the writer to set aside
+        self.adds_missing_names = False
         self.saved_ranks = team.size
         self.names_that_differed: list[str] = []
 
     def restore(self, state: MutableMapping[str, Any], step: int | None) -> int | None:
+        asked = set(state)
+
         def plan(reader: Reader) -> tuple[Reader, Callable[[], None]]:
+            if self.adds_missing_names:
+                for name in set(state) - asked:
+                    del state[name]  # added for a later checkpoint, which turned out damaged
+                state.update(dict.fromkeys(name for name in reader.trees if name not in asked))
             return reader, plan_restore(reader, state)
 
         found = self.read(step, plan)

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from stepkeeper.checkpoint._loader import resuming_draws_nothing
+from stepkeeper.checkpoint._loader import starting_draws_nothing
 from stepkeeper.coordinator._signals import DEFAULT_SIGNALS
 
 _originals: dict[type, Callable[..., Any]] = {}
@@ -31,7 +31,7 @@ def shield_workers() -> None:
         pending += kind.__subclasses__()
         if "_get_iterator" in vars(kind) and kind not in _originals:
             _originals[kind] = kind._get_iterator
-            kind._get_iterator = _shielded(resuming_draws_nothing(kind._get_iterator))
+            kind._get_iterator = _shielded(starting_draws_nothing(kind._get_iterator))
 
 
 def unshield_workers(end_them: bool) -> None:

@@ -153,7 +153,8 @@ class Ranks(Team):
         if not slot.wait(timeout, self._failed):
             raise RankError(
                 self._failure
-                or f"waited {timeout:g} s for the other ranks: all must call run.every at the same step"
+                or f"waited {timeout:g} s for the other ranks. During training, all must call run.every "
+                "at the same step, and all must log the keep_best metric if it is logged inside a step"
             )
         return self._slots.pop((kind, name)).value
 

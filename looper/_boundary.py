@@ -77,8 +77,7 @@ class Boundary:
         self._pace.alert()
         # Before training starts, the first boundary compares the jobs. Later, no boundary is sure to.
         if self._has_met and not self.is_alone:
-            wish = self._wish(f"run.every({job.name})")
-            self._team.agree("meet", lambda: wish, merge, prompt=True)
+            self._agree(self._wish(f"run.every({job.name})"), prompt=True)
 
     def finish(self) -> None:
         # From the training thread it is immediate, so every rank must call it. From another it is a request.
@@ -92,6 +91,7 @@ class Boundary:
         pace.alarm_ns = NEVER  # before anything is read, so that an alert from now on is not lost
         meet |= self._team.meeting_due(pace.boundaries) or final or bool(self.hold and self.hold.is_open)
         meet |= not self._has_met or (self.must_finish and not self.finished)
+        meet |= self._follows_best_in_step(place) or (place == EPOCH_BOUNDARY and not self.is_alone)
         owed = [job.count(pace) for job in self._all_jobs()]
         if meet or any(owed) or (self._wants_meeting() and self._team.call_meeting()):
             self._settle(place, final, run_owed)
@@ -128,7 +128,7 @@ class Boundary:
             pace.alert()
 
     def _settle(self, place: str, final: bool, run_owed: bool) -> None:
-        self._meet(place)
+        self._meet(place, prompt=self._follows_best_in_step(place))
         # After a stop in mid-epoch the code below the batch loop runs, and will again: save none of it.
         if self.stopped_at != self._pace.boundaries:
             if run_owed:
@@ -152,6 +152,7 @@ class Boundary:
             save=self.save_requested,
             finish=self.finish_requested,
             rescued=False,
+            unsaved=bool(self._saver and self._saver.last_write_failed),
             best=self._saver.best_candidate() if self._saver else None,
             late=[job.name for job in jobs if job.is_due_by_time(now)],
             busy=[job.name for job in jobs if job.is_busy()],
@@ -159,16 +160,29 @@ class Boundary:
             untimed=[name for name, last in times.items() if last is None],
         )
 
-    def _meet(self, place: str) -> None:
+    def _follows_best_in_step(self, place: str) -> bool:
+        """The value is of these very weights, so it cannot wait for a meeting that is called."""
+        logged = self._saver is not None and self._saver.best_was_logged
+        return logged and place == STEP_END and not self.is_alone
+
+    def _agree(self, wish: Wish, prompt: bool = False) -> Wish:
+        if self.is_alone:
+            return wish
+        with self._pace.waiting():
+            return Wish(*self._team.agree("meet", lambda: wish, merge, prompt=prompt))
+
+    def _meet(self, place: str, prompt: bool = False) -> None:
         if self.hold and self.hold.is_open and not self.is_alone:
             # Held until all are back: a rank that is still at work needs our part too.
-            self._team.agree("meet", lambda: self._wish(place), merge)
+            self._agree(self._wish(place))
         held, rescued = self.hold.close() if self.hold else (None, False)
         wish = self._wish(place)._replace(rescued=rescued)
         # Only those that we carry: one made since must wait for the next meeting.
         self.save_requested &= not wish.save
         self.finish_requested &= not wish.finish
-        self._agreed = agreed = Wish(*self._team.agree("meet", lambda: wish, merge))
+        self._agreed = agreed = self._agree(wish, prompt)
+        if self._saver:
+            self._saver.best_was_logged = False
         self._has_met = True
         if agreed.rescued and self._saver:
             self._saved = None
@@ -200,9 +214,10 @@ class Boundary:
         for job in list(self.jobs.values()):
             slow = job.name in self._agreed.slow
             hurried = self.reason is not None and self.reason.kind != "requested"
-            # A slow job stays owed in the checkpoint, and runs when training resumes.
-            if not self._is_ready(job, place) or (slow and hurried and self._saver):
+            if not self._is_ready(job, place):
                 continue
+            if slow and hurried and self._saver:
+                break  # it stays owed in the checkpoint, with those after it, and they run on the resume
             held = (slow or job.name in self._agreed.untimed) and self._open_hold()
             with self._own_randomness() if job.timer else contextlib.nullcontext():
                 job.run(self._pace.step)
@@ -238,8 +253,7 @@ class Boundary:
         if not (job and self._saver and (must or ending or self._is_ready(job, place))):
             return
         job.begin()
-        failed = self.reason is not None and self.reason.kind == "error"  # perhaps in the last write
-        if must or failed or self._saved != self._mark():
+        if must or self._agreed.unsaved or self._saved != self._mark():
             with job.tick:
                 snapshot = self._saver.snapshot(self._memo())
                 job.tick.nbytes = snapshot.nbytes

@@ -15,6 +15,7 @@ class Wish(NamedTuple):
     save: bool
     finish: bool
     rescued: bool  # the held snapshot is being written
+    unsaved: bool  # the last write failed
     best: float | None
     late: list[str]
     busy: list[str]
@@ -43,7 +44,7 @@ def merge(proposals: list[Any]) -> Wish:
         "reason": _gravest(wishes),
         "best": next((wish.best for wish in wishes if wish.best is not None), None),
     }
-    for flag in ("save", "finish", "rescued"):
+    for flag in ("save", "finish", "rescued", "unsaved"):
         merged[flag] = any(getattr(wish, flag) for wish in wishes)
     for names in ("late", "busy", "slow", "untimed"):
         merged[names] = sorted({name for wish in wishes for name in getattr(wish, names)})

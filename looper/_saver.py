@@ -7,6 +7,9 @@ from typing import Any, Protocol
 class Saver(Protocol):
     """What `Run` hands the driver."""
 
+    last_write_failed: bool
+    best_was_logged: bool  # on the training thread, since the last meeting
+
     def snapshot(self, memo: dict[str, Any]) -> Any:
         """Wait for the last write, then copy the state and `memo`. The result has `nbytes`."""
 

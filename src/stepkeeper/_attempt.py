@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, MutableMapping
 from typing import Any, NoReturn
 
-from stepkeeper._keeper import Keeper
+from stepkeeper._keeper import OWN_NAME, Keeper
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._position import DataPosition
 from stepkeeper.checkpoint._streams import Streams
+from stepkeeper.checkpoint._torch_training import loader_generators, settle_buckets
 from stepkeeper.checkpoint._workers import shield_workers, unshield_workers
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
 from stepkeeper.coordinator._latch import Latch
@@ -50,9 +51,11 @@ class Attempt:
 
     def open(self, resume: bool | int, save_every: Period) -> None:
         pace, coord = self.pace, self.coord
-        streams = Streams(self._state)
+        streams = Streams({**self._state, OWN_NAME: loader_generators() if self._checkpointer else None})
         self._position = position = DataPosition(streams, coord.stats)
         if self._checkpointer:
+            if self.team.size > 1:
+                settle_buckets(self._state)
             self.keeper = Keeper(self._checkpointer, self._state, pace, position, coord, self.team)
             with coord.stats.span("restore"):
                 self.resumed = self.keeper.open(resume)
@@ -71,20 +74,18 @@ class Attempt:
             step = longest.get("step", 0) + longest.get("data", 0)
             # The step under way, those that agreeing takes, a write under way, the last one, and the exit.
             steps = 1.5 if self.team.size == 1 else 3.5
-            return (
-                steps * step
-                + 2.5 * (self.keeper.save_secs() if self.keeper else 0)
-                + min(limit_secs / 20, 10)
-            )
+            needed = steps * step + 2.5 * (self.keeper.save_secs() if self.keeper else 0)
+            # A guess, or one slow save long ago, must not keep every attempt from training at all.
+            if "checkpoint/write" not in longest:
+                needed = min(needed, max(limit_secs / 2, steps * step))
+            return needed + min(limit_secs / 20, 10)
 
         _limits.keep_time_limit(deadline, needed_secs, self.coord._stop.request, self._over)
 
     def keep_watch(self, timeout_secs: float) -> None:
         def last_progress_ns() -> int:
-            # Waiting for our own write is not the step's fault, and ending there would lose that write.
-            if self.keeper and self.keeper.is_waiting:
-                return time.monotonic_ns()
-            return self.coord.stats.last_end_ns(self._training_thread)
+            waited = min(self.pace.waited_until_ns, time.monotonic_ns())
+            return max(waited, self.coord.stats.last_end_ns(self._training_thread))
 
         def on_stall(reason: StopReason) -> None:
             _limits.print_all_stacks()

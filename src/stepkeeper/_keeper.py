@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import threading
 import time
 from collections.abc import MutableMapping
 from typing import Any, Protocol
@@ -48,6 +49,7 @@ class Keeper:
         self._checkpointer, self._state, self._pace = checkpointer, state, pace
         self._position, self._coord, self._team = position, coord, team
         checkpointer._use_team(team)
+        checkpointer._restorer.adds_missing_names = True  # such as a name that the program adds as it trains
         self._writes = coord.stats.series("checkpoint/write")
         for name in ("checkpoint", "checkpoint/hold"):
             coord.stats.series(name).allocator = checkpointer._arena.allocator_name
@@ -55,9 +57,11 @@ class Keeper:
         self._logged: Any = None
         self._stall_secs = 0.0
         self._measured_secs: float | None = None
+        self._earlier_secs: float | None = None  # as the attempt before measured it
         self._nbytes = 0
         self.companions: dict[str, Companion] = {}
-        self.is_waiting = False
+        self.last_write_failed = self.best_was_logged = False
+        self._thread = threading.current_thread()
         self.saved_step: int | None = None  # of the newest durable checkpoint
         best = checkpointer._retention.best
         self.best_name = best[0] if best else None
@@ -78,7 +82,7 @@ class Keeper:
         step = self.saved_step
         best = agree("open", lambda: None, lambda _: self._go_on_from(step))
         self._best = best and tuple(best)
-        self._pace.step, self._pace.epoch, self._measured_secs = step, own["epoch"], own["save_secs"]
+        self._pace.step, self._pace.epoch, self._earlier_secs = step, own["epoch"], own["save_secs"]
         self._resume_position(own["position"])
         return own
 
@@ -87,11 +91,12 @@ class Keeper:
 
     def save_secs(self) -> float:
         """How long a save takes from snapshot to commit: the longest so far, or a cautious guess."""
-        return self._nbytes / _SLOW_DISK_BYTES_PER_SEC if self._measured_secs is None else self._measured_secs
+        return self._measured_secs or self._earlier_secs or self._nbytes / _SLOW_DISK_BYTES_PER_SEC
 
     def note_metric(self, value: Any) -> None:
         """A value of the `keep_best` metric was logged. It may still be on a device: it is read later."""
         self._logged = value
+        self.best_was_logged |= threading.current_thread() is self._thread
         self._pace.alert()
 
     def best_candidate(self) -> float | None:
@@ -131,6 +136,7 @@ class Keeper:
         def on_end(failure: BaseException | None) -> None:
             end = time.monotonic_ns()
             self._writes.record(start, end, failed=failure is not None)
+            self.last_write_failed = failure is not None
             if failure is None:
                 self.saved_step = step
                 self._measured_secs = max(self._measured_secs or 0, stall_secs + (end - start) / 1e9)
@@ -143,11 +149,8 @@ class Keeper:
             self._pace.alert()
 
     def wait(self, timeout: float | None = None) -> None:
-        self.is_waiting = True
-        try:
+        with self._pace.waiting():
             self._checkpointer._written.wait(timeout)
-        finally:
-            self.is_waiting = False
 
     def is_busy(self) -> bool:
         return not self._checkpointer._written.is_set

@@ -13,6 +13,8 @@ from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._steps import StepDriver
 
+joined = threading.local()
+
 
 class Server:
     def __init__(self):
@@ -80,14 +82,23 @@ class Rank:
         self.pace.alert()
 
 
-def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=100):
-    """Each rank's result or error from `program(rank, rng)`. Fails if any rank hangs."""
+def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=100, whole_runs=False):
+    """Each rank's result or error from `program(rank, rng)`. Fails if any rank hangs.
+
+    With `whole_runs`, the program gets the rank's number and opens a `Run`, whose team is `joined.team`.
+    """
     server, results = server or Server(), [None] * size
 
     def main(number):
         rng = random.Random(f"{seed}/{number}")
         connect = lambda: Client(server, rng, delay_secs)  # noqa: E731
-        team = Ranks(connect, number, size, entry_secs=timeout_secs, silence_secs=float("inf"))
+        team = joined.team = Ranks(connect, number, size, entry_secs=timeout_secs, silence_secs=float("inf"))
+        if whole_runs:
+            try:
+                results[number] = program(number, rng)
+            except BaseException as error:
+                results[number] = error
+            return
         try:
             results[number] = program(Rank(team), rng)
             team.leave(None)

@@ -88,6 +88,7 @@ def train(run, model, optimizer, loader):
             optimizer.step()
             run.state["own"] += loss.detach()
             time.sleep(OPTIONS.get("pause", 0))
+    report("trained")
 
 
 def main():

@@ -181,3 +181,10 @@ def test_the_ddp_example_is_preempted_and_resumes_to_the_same_bits(tmp_path):
     assert checkpoints(tmp_path).steps()
     with Launch(tmp_path, script=script) as launch:
         assert last_words(launch) == [whole]
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_three_ranks_whose_sums_depend_on_order_resume_on_the_same_bits(tmp_path, parallel):
+    options = {"parallel": parallel, "ranks": 3, "width": 64}
+    assert train(tmp_path / "cut", fault=[2, "step", 4, "request_stop"], **options)[0]["step"] < 12
+    assert bits(train(tmp_path / "cut", **options)) == bits(train(tmp_path / "whole", **options))

@@ -30,7 +30,7 @@ def signal_once(folder, parallel, rng):
         endings = launch.wait()
     # A signal after the run has been left meets the default handler, and that rank reports nothing.
     errors = {each["error"] for each in endings}
-    if {each["step"] for each in endings} <= {8 * 6} and (len(endings) < 2 or len(errors) > 1):
+    if len(launch.events("trained")) == 2 and (len(endings) < 2 or len(errors) > 1):
         return None
     assert len(endings) == 2, launch.output
     assert len({each["step"] for each in endings}) == len(errors) == 1, (endings, launch.output)
