@@ -3,12 +3,15 @@ import os
 import pty
 import re
 import struct
+import sys
 import termios
+import types
 
 import pytest
 
 from stepkeeper import Run
 from stepkeeper._observe.progress import Lines, Rate, Standing
+from stepkeeper._observe.screen import Screen
 
 
 def screen_of(output):
@@ -50,7 +53,7 @@ TALKATIVE = """
         for step in run.steps(10):
             run.log(**{"loss": step / 4, "\\x1b[2J": 1})
             if step in (2, 7):
-                print("two", end=" ")
+                print("two", end=" ", flush=True)
                 run._observer._show_progress()
                 print("parts")
                 logging.warning("a log line")
@@ -116,3 +119,14 @@ def test_a_run_without_a_directory_has_progress_and_keeps_no_files(tmp_path, mon
     assert re.search(r"step 3/3 .* loss=0.5", err) if progress else err == ""
     assert out == ""
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_line_is_written_in_one_piece_so_that_no_other_rank_erases_half_of_it(monkeypatch):
+    writes = []
+    terminal = types.SimpleNamespace(write=writes.append, flush=lambda: None, isatty=lambda: True)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    screen = Screen()
+    print("from", "rank", 1, file=sys.stderr)
+    print("unfinished", end="", file=sys.stderr)
+    screen.close()
+    assert writes == ["\r\x1b[Kfrom rank 1\n", "unfinished"]

@@ -25,6 +25,7 @@ from stepkeeper.stats._series import lock
 HEARTBEAT_SECS = 2.0
 _OTHER_RANKS_SECS = 30.0
 _RECORDS_SECS = 60.0
+_YOUNG_SECS = 120.0
 # Besides the present one, this many attempts that took a step keep their details.
 _DETAILED_ATTEMPTS = 2
 _MAX_SAVES = 8
@@ -42,7 +43,7 @@ class _Cadence:
     def run_if_due(self, work: Callable[[], None]) -> None:
         if (now := time.monotonic()) >= self._due:
             cpu_secs = time.thread_time()
-            self._due = now + min((now - self._start) / 2, self._secs)
+            self._due = now + min((now - self._start) * self._secs / _YOUNG_SECS, self._secs)
             work()
             self._due = max(self._due, now + min(50 * (time.thread_time() - cpu_secs), 10 * self._secs))
 

@@ -60,18 +60,16 @@ class Screen:
             self._is_open = False
         for name, detour in self._detours.items():
             _reroute(name, detour, detour.stream)
+            with contextlib.suppress(OSError, ValueError):
+                detour.flush()
 
-    def write_above(self, stream: TextIO, text: str) -> int:
-        if not (self._is_open and text and isinstance(text, str)):
-            return stream.write(text)
+    def write_above(self, stream: TextIO, text: str) -> None:
         with _lock:
-            if not self._is_mid_line:
-                self._put(_ERASE)
-            count = stream.write(text)
+            # In one write, or another process could draw in between.
+            stream.write(_ERASE + text if self._is_open and not self._is_mid_line else text)
             stream.flush()
             self._is_mid_line = not (text.endswith("\n") or text == "\r")  # how a passing tqdm bar leaves
             self._draw()
-        return count
 
     def _draw(self) -> None:
         if self._is_open and self._line and not self._is_mid_line and os.getpid() == self._pid:
@@ -87,9 +85,22 @@ class Screen:
 class _Detour:
     def __init__(self, stream: TextIO, screen: Screen) -> None:
         self.stream, self._screen = stream, screen
+        self._held = ""
 
     def write(self, text: str) -> int:
-        return self._screen.write_above(self.stream, text)
+        with _lock:
+            self._held += text
+            # Another process would erase half a line, and `print` writes its newline separately.
+            if "\n" in text or "\r" in text:
+                self.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        with _lock:
+            text, self._held = self._held, ""
+            if text:
+                self._screen.write_above(self.stream, text)
+            self.stream.flush()
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))

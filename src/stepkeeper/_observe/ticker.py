@@ -1,6 +1,7 @@
 """A thread that no stop request ends: it has to see the run through its last checkpoint."""
 
 import threading
+import time
 from collections.abc import Callable
 
 from stepkeeper.coordinator._latch import Latch
@@ -24,8 +25,11 @@ class Ticker:
             self._thread.join()
 
     def _run(self) -> None:
+        start = time.monotonic()
         while True:
-            if self._woken.wait(self._interval_secs, self._over):
+            # More often at first, so that a short run is seen as well as a long one.
+            secs = min(0.1 + (time.monotonic() - start) / 50, self._interval_secs)
+            if self._woken.wait(secs, self._over):
                 self._woken = Latch()
             if self._over.is_set:
                 return
