@@ -8,7 +8,7 @@ run_each = failed=; for script in $(1); do echo "== $$script"; \
 	$(BIN)/python $$script || failed="$$failed $$script"; done; \
 	[ -z "$$failed" ] || { echo "failed:$$failed"; exit 1; }
 
-.PHONY: demo test lint bench stress proto
+.PHONY: demo test test-oldest lint bench stress proto
 .NOTPARALLEL:
 
 demo: .venv/demo.stamp
@@ -18,6 +18,10 @@ demo: .venv/demo.stamp
 
 test: .venv/test.stamp
 	$(BIN)/pytest -n 2
+
+# The frameworks that need newer versions are left out, and their tests skip.
+test-oldest: .venv-oldest/stamp
+	.venv-oldest/bin/pytest -n 2
 
 lint: .venv/test.stamp
 	$(BIN)/ruff check .
@@ -46,6 +50,14 @@ $(BIN)/python:
 .venv/test.stamp .venv/bench.stamp: .venv/torch.stamp
 .venv/torch.stamp: | $(BIN)/python
 	$(INSTALL) torch==2.13.0
+	@touch $@
+
+.venv-oldest/stamp: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet torch==2.13.0
+	.venv-oldest/bin/python -m pip install --quiet --editable . \
+		$$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml) \
+		hypothesis pytest pytest-timeout pytest-xdist scikit-learn torchdata trio
 	@touch $@
 
 # Code from this old generator loads on protobuf 4.25 and later. It needs an old protobuf itself.

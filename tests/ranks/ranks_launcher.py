@@ -6,13 +6,14 @@ imported it, and forks its workers in turn. `plain=True` runs the command as a u
 
 import contextlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import signal
 import socket
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 TRAINER = Path(__file__).with_name("ranks_trainer.py")
 
@@ -38,13 +39,10 @@ def _torchrun(arguments, log, environment, plain):
     os.setsid()
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1), os.dup2(descriptor, 2)
-    os.environ.update({"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **environment})
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
     if plain:
         os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
-    import torch
     from torch.distributed.run import main
-
-    torch.set_num_threads(1)  # it was imported before the variable was set
 
     main(["--start-method=fork", "--run-path", *arguments])
 
@@ -67,6 +65,9 @@ class Launch:
             TRAINER,
             json.dumps({"folder": str(folder), "events": str(self._events), **options}),
         ]
+        # As torchrun sets it, but before the server imports torch.
+        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
+            multiprocessing.forkserver.ensure_running()
         self.launchers = []
         for node in range(nodes):
             arguments = [*shared, f"--node-rank={node}", *map(str, program)]
