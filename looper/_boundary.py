@@ -79,6 +79,11 @@ class Boundary:
         if self._has_met and not self.is_alone:
             self._agree(self._wish(f"run.every({job.name})"), prompt=True)
 
+    def close(self) -> None:
+        self.raised = None  # its traceback holds the user's frames
+        for job in self.jobs.values():
+            job.close()
+
     def finish(self) -> None:
         # From the training thread it is immediate, so every rank must call it. From another it is a request.
         self.must_finish |= threading.current_thread() is self._thread

@@ -138,6 +138,9 @@ class UserJob(Job):
         if self._sequel:
             self._sequel.done.wait()
 
+    def close(self) -> None:
+        self._work = self._sequel = None
+
     def run(self, step: int) -> None:
         self.begin()
         if self._work is None:

@@ -14,7 +14,7 @@ from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._position import DataPosition
 from stepkeeper.checkpoint._streams import Streams
 from stepkeeper.checkpoint._torch_training import loader_generators, settle_buckets
-from stepkeeper.checkpoint._workers import shield_workers, unshield_workers
+from stepkeeper.checkpoint._workers import unshield_workers
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
@@ -40,7 +40,7 @@ class Attempt:
         self.pace, self.coord, self.team = pace, coord, team
         self._state = state
         self._checkpointer = checkpointer
-        self._position: DataPosition | None = None
+        self._is_open = False
         self._over = Latch()
         self._training_thread = threading.get_native_id()
         self.keeper: Keeper | None = None
@@ -66,7 +66,7 @@ class Attempt:
         on_alarm = self.boundary.hold.on_alarm if self.boundary.hold else lambda: None
         self.team.attach(pace, on_alarm, lambda why: self.abort(StopReason("error", why), 1))
         self._listen_for_stop()
-        shield_workers()
+        self._is_open = True
 
     def keep_time_limit(self, deadline: float, limit_secs: float) -> None:
         def needed_secs() -> float:
@@ -113,24 +113,33 @@ class Attempt:
         """Leave the block that raised `error`. Raises what the ending calls for, unless `error` is that."""
         outcome = error
         try:
-            if hasattr(self, "driver"):
+            if self._is_open:
                 self._end_training(error)
         except BaseException as raised:
             outcome = raised
+        agreed = outcome is None or (self._is_open and outcome is self.boundary.raised)
         try:
-            self._finish_background_work(outcome)
-        finally:
-            self._over.set()
-            if self._position:
-                self._position.close()
-            self.coord._stop.requested.wakers.pop(self, None)
-            unshield_workers(end_them=outcome is not None)
-            try:
-                self.coord.__exit__(type(outcome), self._for_coordinator(outcome), None)
-            except BaseException as raised:
-                outcome = raised if outcome is None or not _is_interruption(raised) else outcome
+            self._finish_background_work(None if agreed else outcome)
+        except BaseException as raised:
+            outcome, agreed = raised, False
+        self._let_go(failed=outcome is not None)
+        try:
+            # Our own KeyboardInterrupt must not count as a second Ctrl-C.
+            self.coord.__exit__(None, None if agreed and _is_interruption(outcome) else outcome, None)
+        except BaseException as raised:
+            outcome = raised if outcome is None or not _is_interruption(raised) else outcome
         if outcome is not error and outcome is not None:
             raise outcome
+
+    def _let_go(self, failed: bool) -> None:
+        """The parts refer to one another, so whatever they held would live until a garbage collection."""
+        self._over.set()
+        self._state = {}
+        self.coord._stop.requested.wakers.pop(self, None)
+        if self._is_open:
+            self._position.close()
+            self.boundary.close()
+        unshield_workers(end_them=failed)
 
     def _listen_for_stop(self) -> None:
         stop, urgent = self.coord._stop, Latch()
@@ -162,29 +171,23 @@ class Attempt:
             if preempted.code != TIME_LIMIT_STATUS or self.told_to_stop:
                 raise
 
-    def _finish_background_work(self, outcome: BaseException | None) -> None:
-        boundary = getattr(self, "boundary", None)
-        agreed = outcome is None or (boundary is not None and outcome is boundary.raised)
+    def _finish_background_work(self, surprise: BaseException | None) -> None:
+        """`surprise` is an error that the other ranks have not agreed on."""
         try:
-            if boundary and boundary.hold:
-                boundary.hold.close()
-            if boundary and not agreed:
+            if self._is_open and self.boundary.hold:
+                self.boundary.hold.close()
+            if self._is_open and surprise is not None:
                 with contextlib.suppress(Exception):
                     self.team.raise_alarm()  # so that a write does not wait long for a rank that is dead
             if self.keeper:
-                self.keeper.wait(None if self.team.size == 1 or agreed else _LAST_WRITE_SECS)
-            self.team.leave(None if agreed else outcome)
-            if boundary and not self.coord._is_interrupted_twice():
-                for job in boundary.jobs.values():
+                self.keeper.wait(None if self.team.size == 1 or surprise is None else _LAST_WRITE_SECS)
+            self.team.leave(surprise)
+            if self._is_open and not self.coord._is_interrupted_twice():
+                for job in self.boundary.jobs.values():
                     job.wait()
         finally:
             if self.keeper:
                 self.keeper.close()
-
-    def _for_coordinator(self, outcome: BaseException | None) -> BaseException | None:
-        """Its first KeyboardInterrupt may be our own, which must not count as a second Ctrl-C."""
-        ours = outcome is getattr(getattr(self, "boundary", None), "raised", None)
-        return None if ours and _is_interruption(outcome) else outcome
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -87,6 +87,7 @@ class Keeper:
         return own
 
     def close(self) -> None:
+        self._state, self._logged = {}, None
         self._checkpointer.close()
 
     def save_secs(self) -> float:

@@ -5,6 +5,8 @@ import random
 import signal
 import threading
 import time
+import types
+import weakref
 
 import pytest
 
@@ -132,3 +134,21 @@ def test_a_slow_save_in_an_earlier_attempt_does_not_keep_the_next_from_training(
     with Run(tmp_path, time_limit_secs=100) as run:
         threading.Event().wait(0.2)
         assert list(run.steps(2)) == [0, 1]
+
+
+def test_a_run_that_has_ended_does_not_keep_the_state_or_the_jobs_alive(tmp_path):
+    def train():
+        model, data = random.Random(), random.Random()
+        with Run(tmp_path, {"model": stateful(model)}) as run:
+            run.every(lambda step: data.random(), steps=1)
+            list(run.steps(2))
+        return weakref.ref(model), weakref.ref(data)
+
+    def stateful(owner):
+        return types.SimpleNamespace(state_dict=lambda: {"id": id(owner)}, load_state_dict=print)
+
+    gc.disable()
+    try:
+        assert [reference() for reference in train()] == [None, None]
+    finally:
+        gc.enable()
