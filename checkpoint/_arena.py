@@ -5,7 +5,7 @@ import math
 import mmap
 import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from stepkeeper.checkpoint._adapter import Adapter
 from stepkeeper.checkpoint._dtypes import DTYPES
 from stepkeeper.checkpoint._encode import Entry, Leaf
-from stepkeeper.stats import ScopedAllocatorOptions
+from stepkeeper.stats import ScopedAllocatorOptions, _cuda
+
+if TYPE_CHECKING:
+    from stepkeeper.checkpoint._from_gpu import Downloader
 
 Bytes = NDArray[np.uint8]
 
@@ -25,11 +28,15 @@ _NAME_ALIGNMENT = 1 << 16
 _MADV_WIPEONFORK = 18  # Linux's, which the mmap module does not name
 
 
-def aligned_bytes(size: int) -> Bytes:
+def aligned_bytes(size: int, alignment: int = 64) -> Bytes:
     """Fresh memory, aligned as torch aligns its own: some kernels round differently otherwise."""
-    memory = np.empty(size + 64, np.uint8)
-    start = -memory.__array_interface__["data"][0] % 64
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.__array_interface__["data"][0] % alignment
     return memory[start : start + size]
+
+
+def _shared_bytes(size: int) -> Bytes:
+    return aligned_bytes(size, mmap.PAGESIZE)
 
 
 def _unshared_bytes(size: int) -> Bytes:
@@ -80,6 +87,15 @@ class Region(NamedTuple):
     targets: dict[Adapter, list[Any]]
 
 
+class Piece(NamedTuple):
+    """A tensor on a GPU, and its place in the buffer both in bytes and as a tensor."""
+
+    start: int
+    end: int
+    source: Any
+    target: Any
+
+
 class Arena:
     """If `options` names `job`, the buffer is allocated once and reused; otherwise each copy gets its own."""
 
@@ -89,23 +105,49 @@ class Arena:
         self.reuses = job in ((options and options.enable_op) or DEFAULT_JOBS)
         self.allocator_name = "scoped" if self.reuses else "fresh"
         # Only the checkpoint's copy is never seen by the user's code, which might fork and read it.
-        self._allocate = _unshared_bytes if job == "checkpoint" else aligned_bytes
+        self._allocate = _unshared_bytes if job == "checkpoint" else _shared_bytes
+        self._downloader: Downloader | None = None
         self.release()
 
     def copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
         """Copy every array; a name with none gets no region. The last copy's regions are overwritten."""
+        regions = self.start_copy(entries)
+        self.wait()
+        return regions
+
+    def start_copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+        """Like `copy`, but what comes from a GPU is in its region only after `wait`."""
+        self.wait()
         regions = self._lay_out(entries)
-        for name, region in regions.items():
-            sources = entries[name].sources
-            for adapter, indices in region.layout.by_adapter.items():
-                adapter.copy([sources[at] for at in indices], region.targets[adapter])
+        on_host, on_gpus = _copies(entries, regions)
+        if on_gpus:
+            self._download(on_gpus)
+        for adapter, sources, targets in on_host:
+            adapter.copy(sources, targets)
         if not self.reuses:
             self.release()
         return regions
 
+    def wait(self) -> None:
+        """Block until the last copy is whole. Any thread may call this."""
+        if downloader := self._downloader:
+            downloader.wait()
+
     def release(self) -> None:
+        if self._downloader:
+            self._downloader.close()
+        self._downloader = None
         self._buffer: Bytes = np.empty(0, np.uint8)
         self._regions: dict[str, Region] = {}
+
+    def _download(self, pieces: list[Piece]) -> None:
+        from stepkeeper.checkpoint import _from_gpu  # which imports torch
+
+        if self.reuses:
+            self._downloader = self._downloader or _from_gpu.Downloader(self._buffer)
+            self._downloader.start(pieces)
+        else:
+            _from_gpu.copy_now(pieces)
 
     def _lay_out(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
         placed: dict[str, tuple[Layout, int]] = {}
@@ -120,7 +162,8 @@ class Arena:
         if end > len(self._buffer):
             self.release()  # first, so that there are never two buffers
             # Room to grow costs nothing until it is written to.
-            self._buffer = self._allocate(end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0))
+            size = end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0)
+            self._buffer = self._allocate(size + -size % mmap.PAGESIZE)
         self._regions = {name: self._region(name, *place) for name, place in placed.items()}
         return self._regions
 
@@ -134,3 +177,24 @@ class Arena:
             for adapter, indices in layout.by_adapter.items()
         }
         return Region(layout, memory, start, targets)
+
+
+def _copies(
+    entries: Mapping[str, Entry], regions: dict[str, Region]
+) -> tuple[list[tuple[Adapter, list[Any], list[Any]]], list[Piece]]:
+    """The arguments for each adapter's `copy`, and the tensors that go the way of CUDA instead."""
+    on_host, on_gpus = [], []
+    has_cuda = _cuda.running() is not None
+    for name, region in regions.items():
+        for adapter, indices in region.layout.by_adapter.items():
+            sources, targets = [entries[name].sources[at] for at in indices], region.targets[adapter]
+            if has_cuda and adapter.library == "torch":
+                staying = [n for n, source in enumerate(sources) if not source.is_cuda]
+                for at, source, target in zip(indices, sources, targets, strict=True):
+                    start, end = region.layout.spans[at]
+                    if source.is_cuda and end > start:
+                        on_gpus.append(Piece(region.start + start, region.start + end, source, target))
+                sources, targets = [sources[n] for n in staying], [targets[n] for n in staying]
+            if sources:
+                on_host.append((adapter, sources, targets))
+    return on_host, on_gpus

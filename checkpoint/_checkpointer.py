@@ -192,7 +192,7 @@ class Checkpointer:
             with contextlib.suppress(CheckpointError):
                 numbers = read_manifest(folder).metrics
         trees = {name: entries[name].tree for name in state}
-        return Snapshot(step, numbers, trees, self._arena.copy(entries))
+        return Snapshot(step, numbers, trees, self._arena.start_copy(entries), self._arena.wait)
 
     def _start_write(
         self, snapshot: Snapshot, on_end: Callable[[BaseException | None], object] | None = None

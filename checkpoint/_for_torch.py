@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from stepkeeper.checkpoint import _torch_shards
 from stepkeeper.checkpoint._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
+from stepkeeper.checkpoint._cuda_random import CudaGenerators
 from stepkeeper.checkpoint._dtypes import DTYPES
 from stepkeeper.checkpoint._torch_objects import module_state, optimizer_state
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
 
 
 class TorchAdapter(Adapter):
@@ -85,6 +87,8 @@ class TorchAdapter(Adapter):
     def stateful(self, value: Any) -> Stateful | None:
         if self.is_generator(type(value)):
             return Stateful(f"torch.Generator({value.device.type})", value.get_state, value.set_state)
+        if isinstance(value, CudaGenerators):
+            return Stateful("torch.cuda.default_generators", value.get_state, value.set_state)
         if isinstance(value, torch.nn.Module):
             return module_state(value)
         if isinstance(value, torch.optim.Optimizer):
@@ -92,9 +96,7 @@ class TorchAdapter(Adapter):
         return None
 
     def global_generators(self) -> dict[str, Any]:
-        # The tuple is empty until the program itself initialises CUDA.
-        on_gpus = {f"cuda:{index}": each for index, each in enumerate(torch.cuda.default_generators)}
-        return {"torch": torch.default_generator, **on_gpus}
+        return {"torch": torch.default_generator, **_ON_GPUS}
 
     def seed(self, generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
@@ -140,10 +142,11 @@ def _named_dtype(name: str) -> Any:
 
 
 def _device_name(device: Any) -> str:
-    if device.type == "meta":
+    kind = device.type
+    if kind == "meta":
         raise TypeError("it is on the meta device and has no data")
     # "cuda" for the current one, so that each rank gets it back on its own.
-    return "cuda" if device.type == "cuda" and device.index == torch.cuda.current_device() else str(device)
+    return "cuda" if kind == "cuda" and device.index == torch._C._cuda_getDevice() else str(device)
 
 
 def _available(name: str) -> Any:

@@ -80,6 +80,7 @@ def optimizer_state(optimizer: Any) -> Stateful:
         return None
 
     def load(state: Any) -> None:
+        before = _gpu_tensors(optimizer)
         optimizer.load_state_dict(state)
         # torch casts every floating moment to its parameter's dtype, which would round a float32 one.
         for index, moments in state.get("state", {}).items():
@@ -88,11 +89,46 @@ def optimizer_state(optimizer: Any) -> Stateful:
                 saved = moments.get(name)
                 if torch.is_tensor(moment) and torch.is_tensor(saved) and moment.dtype != saved.dtype:
                     loaded[name] = saved.to(moment.device)
+        _put_back(optimizer, before)
 
     return Stateful("state_dict", optimizer.state_dict, load, template, objection, True)
 
 
 _SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
+
+
+def _tables(optimizer: Any) -> dict[int, dict[str, Any]]:
+    """Each group's settings by its number, and each parameter's moments by its id."""
+    moments = {
+        id(parameter): table for parameter, table in optimizer.state.items() if isinstance(table, dict)
+    }
+    return dict(enumerate(optimizer.param_groups)) | moments
+
+
+def _gpu_tensors(optimizer: Any) -> dict[tuple[int, str], Any]:
+    return {
+        (key, name): value
+        for key, table in _tables(optimizer).items()
+        for name, value in table.items()
+        if type(value) is torch.Tensor and value.is_cuda
+    }
+
+
+def _put_back(optimizer: Any, before: dict[tuple[int, str], Any]) -> None:
+    """Keep the loaded values in the tensors that were there: a CUDA graph would go on using those."""
+    tables = _tables(optimizer)
+    filled = set()
+    for (key, name), old in before.items():
+        new: Any = tables.get(key, {}).get(name)
+        if type(new) is torch.Tensor and (new.shape, new.dtype) == (old.shape, old.dtype):
+            # Groups may have shared one learning rate, and have different ones by now.
+            if old.data_ptr() in filled and not torch.equal(old, new.to(old)):
+                tables[key][name] = new.to(old)
+                continue
+            filled.add(old.data_ptr())
+            with torch.no_grad():
+                tables[key][name] = old.copy_(new)
+
 
 # In torch's own optimizers, these have one element per element of the parameter.
 _PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"})

@@ -30,6 +30,7 @@ class Snapshot:
     metrics: dict[str, float]
     trees: dict[str, Any]
     regions: dict[str, Region]
+    wait_for_gpus: Callable[[], None]  # until then the regions lack what is on its way from a GPU
     # Called on the writer's thread, to make durable whatever must be so before this checkpoint counts.
     before_commit: Callable[[], object] | None = None
 
@@ -72,6 +73,7 @@ class Writer:
             raise
 
     def _inventory(self, snapshot: Snapshot) -> Inventory | None:
+        snapshot.wait_for_gpus()  # here, so that all ranks hear of a failure
         if self._team.size == 1:
             return None
         inventory: Inventory = {}

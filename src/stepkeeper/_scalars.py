@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from stepkeeper.stats import _cuda
+
 Number = float | int
 
 
@@ -25,6 +27,29 @@ class Pending:
 
     def __float__(self) -> float:
         return float(self.read())
+
+
+class _PendingOnGpu(Pending):
+    """Read on a stream of its own, which waits for this value alone and is no part of a graph capture."""
+
+    __slots__ = ("_ready",)
+
+    def __init__(self, tensor: Any) -> None:
+        if _cuda.is_capturing():
+            raise RuntimeError("a tensor has no value while a CUDA graph is captured; log it after a replay")
+        super().__init__(tensor.detach().clone())
+        cuda = _cuda.running()
+        self._ready = cuda.current_stream(tensor.get_device()).record_event(cuda.Event(blocking=True))
+
+    def read(self) -> Number:
+        gpu = self._copy.get_device()
+        with _cuda.beside_captures(gpu), _reading_stream(gpu):
+            self._ready.synchronize()
+            return super().read()
+
+
+def _reading_stream(gpu: int) -> Any:
+    return _cuda.running().stream(_cuda.private_stream(gpu, "scalars"))
 
 
 Captured = Number | Pending
@@ -90,7 +115,7 @@ def _from_torch(tensor: Any) -> Captured:
         return _plain(tensor.item())
     if tensor.is_meta or tensor.is_complex():
         raise _NotAScalar(f"{tensor.dtype} on {tensor.device}")
-    return Pending(tensor.detach().clone())
+    return _PendingOnGpu(tensor) if tensor.is_cuda and _cuda.running() else Pending(tensor.detach().clone())
 
 
 def _from_jax(array: Any) -> Captured:
