@@ -89,6 +89,10 @@ class _Decoder:
 
     def _stateful(self, node: Node, live: Any, path: Path) -> Any:
         found = stateful(live)
+        if live is None:
+            return self._plan.differ(
+                path, "the checkpoint has an object's state here, and there is no object"
+            )
         if not found or found.kind != node["kind"]:
             have = found.kind if found and found.kind != "state_dict" else type(live).__name__
             return self._plan.differ(

@@ -21,6 +21,7 @@ from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointErro
 from stepkeeper.checkpoint._parallel import in_parallel
 from stepkeeper.checkpoint._tensor_file import is_ours
 
+_SCHEME = re.compile(r"[a-z][a-z0-9+]+:")
 _FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)")
 
 
@@ -53,6 +54,12 @@ class Directory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Absolute, so that a later chdir cannot move it.
         self.path = Path(path).expanduser().absolute()
+        # Path has folded "s3://bucket" into "s3:/bucket", and would make local folders of it.
+        if scheme := next((part for part in self.path.parts if _SCHEME.fullmatch(part)), None):
+            raise ValueError(
+                f"checkpoints cannot be kept at {scheme}//...: mount the store as a file system that has "
+                "atomic renames, or copy finished checkpoints there"
+            )
         self._lock: Any = None
 
     def committed(self, above: int = -1) -> dict[int, Path]:

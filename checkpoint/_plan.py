@@ -36,7 +36,8 @@ class Plan:
         if hidden := len(self.differences) - len(lines):
             lines.append(f"and {hidden} more")
         heading = f"the checkpoint {checkpoint!r} does not fit the state:"
-        raise SignatureMismatchError("\n  ".join([heading, *lines]))
+        advice = "To keep what fits, restore only those names with a Checkpointer, and save to a new folder."
+        raise SignatureMismatchError("\n  ".join([heading, *lines]) + f"\n{advice}")
 
     def apply(self) -> None:
         for change in self.changes:

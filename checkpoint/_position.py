@@ -20,7 +20,8 @@ FRESH, OPEN, DONE = "fresh", "open", "done"  # an epoch before, during and after
 
 _OTHER_BATCHES = (
     "this epoch's first batch is not what it was before the restart, so the resume is not bit for bit. "
-    "Shuffle a copy of the data, not the data itself, and put any generator of your own in the state"
+    "Keep the data and the batch size as they were, shuffle a copy of the data and not the data itself, "
+    "and put any generator of your own in the state"
 )
 
 

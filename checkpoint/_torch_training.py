@@ -1,10 +1,15 @@
 """What a torch program holds outside any `state_dict`, and that a bit-exact resume depends on."""
 
+import contextlib
 import gc
+import logging
 import operator
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
+
+from stepkeeper.coordinator._log import log
 
 
 def loader_generators() -> dict[str, Any]:
@@ -74,6 +79,36 @@ def _rehearse_backward(model: Any, torch: Any) -> None:
     model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
     for each, gradient in zip(parameters, gradients, strict=True):
         each.grad = gradient
+
+
+@contextlib.contextmanager
+def reporting_overridden_settings(state: Any) -> Iterator[None]:
+    """Around a restore: say so if it undoes an edit to an optimizer's settings, such as a lower rate."""
+    kind = getattr(sys.modules.get("torch.optim"), "Optimizer", ())
+    optimizers = {name: value for name, value in state.items() if isinstance(value, kind)}
+    written = {name: _settings(optimizer) for name, optimizer in optimizers.items()}
+    yield
+    for name, optimizer in optimizers.items():
+        changes = {
+            f"{setting} is {saved!r}, not {written[name][group, setting]!r}": None
+            for (group, setting), saved in _settings(optimizer).items()
+            if written[name].get((group, setting), saved) != saved
+        }
+        if changes:
+            advice = "To change a setting, do so inside the `with` block"
+            log(logging.WARNING, f"{name!r} goes on as it was saved: {'; '.join(changes)}. {advice}")
+
+
+def _settings(optimizer: Any) -> dict[tuple[int, str], Any]:
+    """The plain settings of each group, less those that a scheduler moves."""
+    return {
+        (index, setting): value
+        for index, group in enumerate(optimizer.param_groups)
+        for setting, value in group.items()
+        if isinstance(value, int | float | tuple)
+        and not (setting == "lr" and "initial_lr" in group)
+        and not (setting in ("momentum", "betas") and "base_momentum" in group)
+    }
 
 
 def _instances(module: str, name: str) -> list[Any]:

@@ -13,7 +13,11 @@ from stepkeeper._keeper import OWN_NAME, Keeper
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._position import DataPosition
 from stepkeeper.checkpoint._streams import Streams
-from stepkeeper.checkpoint._torch_training import loader_generators, settle_buckets
+from stepkeeper.checkpoint._torch_training import (
+    loader_generators,
+    reporting_overridden_settings,
+    settle_buckets,
+)
 from stepkeeper.checkpoint._workers import unshield_workers
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
 from stepkeeper.coordinator._latch import Latch
@@ -57,7 +61,10 @@ class Attempt:
             if self.team.size > 1:
                 settle_buckets(self._state)
             self.keeper = Keeper(self._checkpointer, self._state, pace, position, coord, self.team)
-            with coord.stats.span("restore"):
+            with (
+                coord.stats.span("restore"),
+                reporting_overridden_settings(self._state if self.team.rank == 0 else {}),
+            ):
                 self.resumed = self.keeper.open(resume)
         self.boundary = Boundary(pace, coord, self.team, self.keeper, save_every, streams.apart)
         if self.resumed:

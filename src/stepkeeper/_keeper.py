@@ -167,6 +167,10 @@ class Keeper:
 
     def _claim(self, resume: bool | int) -> None:
         directory = self._checkpointer._directory
+        if (directory.path.parent / ".lock").exists() and any(directory.path.parent.glob("step-*")):
+            raise CheckpointError(
+                f"{str(directory.path.parent)!r} holds checkpoints itself: give Run the folder above it"
+            )
         self._checkpointer._claim()
         if resume is False and (steps := list(directory.committed())):
             raise CheckpointError(
@@ -194,6 +198,9 @@ class Keeper:
         self._team.agree("open", token.exists, judge)
 
     def _go_on_from(self, step: int) -> tuple[int, float] | None:
+        if later := list(self._checkpointer._directory.committed(above=step)):
+            advice = f"remove resume={step} before the next restart, or it rewinds again"
+            log(logging.WARNING, f"rewound to step {step} and set steps {later} aside; {advice}")
         self._checkpointer.rewind(step)
         return self._checkpointer._best()
 

@@ -269,7 +269,7 @@ def test_the_signature_lists_each_arrays_dtype_and_shape(tmp_path):
         (list(range(300)), [np.ones(2)], "the checkpoint has a plain value"),
         (Point(1, 2), np.ones(2), "the checkpoint has a .*Point"),
         ({"n": 1}, Holder({"n": 1}), "the state has a Holder"),
-        (Holder({}), None, "the state has a NoneType"),
+        (Holder({}), None, "there is no object"),
         (Holder({"w": np.ones(2)}), Holder({"w": np.ones(3)}), r"\['w'\]: float64\[2\]"),
         (np.random.default_rng(), random.Random(), "numpy.PCG64 object; the state has a random.Random"),
         ([np.ones(2), np.zeros(2)], [np.ones(2)] * 2, "tied to"),

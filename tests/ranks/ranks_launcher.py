@@ -87,7 +87,7 @@ class Launch:
                 *(each.pid for each in self.launchers),
             ]:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                    os.killpg(pid, signal.SIGKILL)  # a launcher's forked workers are in its group
 
     @property
     def output(self):

@@ -166,7 +166,7 @@ TRAIN = """
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR1", "SIGINT"])
 def test_a_signal_saves_the_step_in_progress(start_program, tmp_path, name):
     signum = getattr(signal, name)
-    process = start_program(TRAIN, stdin=-1, preexec_fn=lambda: signal.signal(signum, signal.SIG_DFL))
+    process = start_program(TRAIN, stdin=-1)
     process.stdout.readline()
     process.send_signal(signum)
     stdout, stderr = process.communicate("\n")
@@ -303,8 +303,7 @@ def test_a_signal_to_the_process_group_spares_the_workers_and_leaves_none(
                     run.state["count"] = len(list(validation))
     """
     signum = getattr(signal, name)
-    default = lambda: signal.signal(signum, signal.SIG_DFL)  # noqa: E731
-    process = start_program(source, method, stdin=-1, start_new_session=True, preexec_fn=default)
+    process = start_program(source, method, stdin=-1, start_new_session=True)
     workers = json.loads(process.stdout.readline())
     os.killpg(process.pid, signum)
     _, stderr = process.communicate("\n")

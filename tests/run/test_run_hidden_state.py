@@ -10,7 +10,7 @@ import weakref
 
 import pytest
 
-from stepkeeper import Checkpointer, Preempted, Run, SignatureMismatchError
+from stepkeeper import Checkpointer, CheckpointError, Preempted, Run, SignatureMismatchError
 from stepkeeper._keeper import Keeper
 from stepkeeper.looper import _boundary
 
@@ -152,3 +152,36 @@ def test_a_run_that_has_ended_does_not_keep_the_state_or_the_jobs_alive(tmp_path
         assert [reference() for reference in train()] == [None, None]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("make", [Run, Checkpointer])
+def test_a_url_is_refused_and_not_made_into_a_local_folder(make):
+    with pytest.raises(ValueError, match="cannot be kept at s3://"):
+        make("s3://bucket/run")
+
+
+def test_the_checkpoints_folder_is_not_taken_for_a_new_run(tmp_path):
+    with Run(tmp_path) as run:
+        list(run.steps(1))
+    with pytest.raises(CheckpointError, match="the folder above it"), Run(tmp_path / "checkpoints"):
+        pytest.fail("entered")
+
+
+def test_a_rewind_says_what_it_set_aside(tmp_path, caplog):
+    for resume in (True, 1):
+        with Run(tmp_path, save_every_steps=1, resume=resume) as run:
+            list(run.steps(3))
+    assert "rewound to step 1 and set steps [2, 3] aside" in caplog.text
+
+
+@pytest.mark.parametrize(("second_rate", "said"), [(0.1, False), (0.001, True)])
+def test_a_resume_says_so_when_it_overrides_an_edited_learning_rate(tmp_path, caplog, second_rate, said):
+    torch = pytest.importorskip("torch")
+    for rate in (0.1, second_rate):
+        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), rate)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        with Run(tmp_path, {"optimizer": optimizer, "scheduler": scheduler}) as run:
+            for _ in run.steps(2):
+                optimizer.step()
+                scheduler.step()
+    assert ("goes on as it was saved: initial_lr is 0.1, not" in caplog.text) == said

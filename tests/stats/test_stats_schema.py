@@ -36,7 +36,7 @@ def describe(roots):
                 field.number,
                 field.type,
                 labels[field.name],
-                field.is_packed,
+                not field.GetOptions().HasField("packed") or field.GetOptions().packed,
                 field.has_presence,
                 field.containing_oneof and field.containing_oneof.name,
                 local_name(field.message_type or field.enum_type),
