@@ -103,12 +103,11 @@ class Boundary:
         self._rearm()
         return self.finished or self.reason is not None
 
-    def hold_through_epoch_end(self) -> bool:
+    def hold_through_epoch_end(self) -> None:
         """Meet at the end of a pass, and take a snapshot if the code below it may be slow."""
-        ending = self.cross("the end of the batches", meet=True)
+        self.cross("the end of the batches", meet=True)
         if self.stopped_at is None and EPOCH_END in (*self._agreed.slow, *self._agreed.untimed):
             self._open_hold()
-        return ending
 
     def _all_jobs(self) -> list[Job]:
         return [*self.jobs.values(), self._checkpoint] if self._checkpoint else list(self.jobs.values())
@@ -147,9 +146,8 @@ class Boundary:
 
     def _wish(self, place: str) -> Wish:
         now, reason, jobs = monotonic_ns(), self._coord.stop_reason, self._all_jobs()
-        times = {job.name: job.tick.last_ns for job in self.jobs.values()} | {
-            EPOCH_END: self.epoch_end.last_ns
-        }
+        times = {job.name: job.tick.last_ns for job in self.jobs.values()}
+        times[EPOCH_END] = self.epoch_end.last_ns
         return Wish(
             place=f"{place} (step {self._pace.step}, epoch {self._pace.epoch})",
             jobs=self._job_list.strip(),
@@ -264,8 +262,8 @@ class Boundary:
                 job.tick.nbytes = snapshot.nbytes
                 self._saver.write(snapshot)
             self._saved = self._mark()
-        elif job.timer and job.timer.due <= monotonic_ns():
-            job.timer.advance(monotonic_ns())
+        else:
+            job.pass_over()
 
     def _complete(self, place: str) -> None:
         """Wait until all is durable and done, then raise what the reason calls for."""

@@ -78,6 +78,11 @@ class Job:
             self.timer.due = min(self.timer.due, monotonic_ns())  # another rank's clock may have been first
         self.owed = self.late = False
 
+    def pass_over(self) -> None:
+        """After `begin`, in place of the tick: there is nothing to do this time."""
+        if self.timer and self.timer.due <= (now := monotonic_ns()):
+            self.timer.advance(now)
+
 
 class Copier(Protocol):
     allocator_name: str
@@ -145,9 +150,7 @@ class UserJob(Job):
         self.begin()
         if self._work is None:
             self.tick.last_ns = 0
-            if self.timer and self.timer.due <= monotonic_ns():
-                self.timer.advance(monotonic_ns())
-            return
+            return self.pass_over()
         with self.tick:
             self.wait()
             value = self._work(step)
