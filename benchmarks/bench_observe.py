@@ -40,7 +40,7 @@ def logging_cost(folder: Path, kind: str, values: list[object]) -> None:
 
     loss, rate, norm = values
     with Run(folder / kind, progress=False) as run, SummaryWriter(folder / f"{kind}-peer") as writer:
-        # Both are timed by the training thread's own processor time: the peer's waits for its queue, and
+        # The target is for the training thread's own processor time: the peer's waits for its queue, and
         # either side's waits for the GIL, are left out. Ours includes the step that each call belongs to.
         def ours(clock: Callable[[], float], drain: bool) -> float:
             start = clock()
@@ -64,6 +64,7 @@ def logging_cost(folder: Path, kind: str, values: list[object]) -> None:
         for what, clock, drain, target in (
             ("on the training thread", time.thread_time, False, 0.1),
             ("until they are in the files", time.perf_counter, True, None),
+            ("processor time of the whole process, per step", time.process_time, True, None),
         ):
             contenders = {each.__name__: functools.partial(each, clock, drain) for each in (ours, theirs)}
             times = interleave(contenders)

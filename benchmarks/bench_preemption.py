@@ -23,9 +23,12 @@ import preemption_trainers
 from harness import finish, interleave, report
 from preemption_trainers import CONTENDERS, PREEMPTED, TINY, digest, plain_loop
 
-# After which step each signal comes. The kills fall a quarter and three quarters of the way between two
-# saves, so they cost what random ones do on average. A SIGTERM is followed by more than 3 s of steps.
-SCHEDULE = [(62, SIGKILL), (115, SIGTERM), (288, SIGKILL), (310, SIGTERM)]
+# After which step each signal comes. Two kills fall a quarter and three quarters of the way between two
+# saves, as random ones do on average, and one just after a save begins. Over 3 s of steps follow a SIGTERM.
+SCHEDULE = [(62, SIGKILL), (100, SIGKILL), (115, SIGTERM), (288, SIGKILL), (310, SIGTERM)]
+INTO_THE_SAVE_SECS = 0.01
+# Long enough for whatever a trainer does in the background to come round several times.
+OVERHEAD_SECS = 2
 OURS, *PEERS = CONTENDERS
 
 
@@ -60,6 +63,8 @@ def run_attempt(name: str, folder: Path, after_step: int | None, signal: Signals
             else:
                 attempt.steps[int(value)] = float(when)
                 if signal and not attempt.sent and int(value) >= after_step:
+                    if after_step % PREEMPTED.save_every == 0:
+                        time.sleep(INTO_THE_SAVE_SECS)
                     attempt.sent, attempt.signalled = signal, time.monotonic()
                     process.send_signal(signal)
         process.wait()
@@ -130,11 +135,12 @@ def preemptions() -> None:
         sys.exit("stepkeeper's preempted run did not end on the bits of its uninterrupted one")
 
 
-def tiny_step_secs(train: Callable) -> float:
+def tiny_step_secs(train: Callable, steps: int = TINY.epoch_steps) -> float:
+    """The mean, since a median would leave out whatever is paid only now and then."""
     ends = []
     with tempfile.TemporaryDirectory() as folder:
-        train(TINY, Path(folder), lambda step: ends.append(time.perf_counter()))
-    return statistics.median(later - one for one, later in itertools.pairwise(ends))
+        train(TINY._replace(epoch_steps=steps), Path(folder), lambda step: ends.append(time.perf_counter()))
+    return (ends[-1] - ends[0]) / (len(ends) - 1)
 
 
 def overhead() -> None:
@@ -142,7 +148,9 @@ def overhead() -> None:
     peers = ["Lightning", "Hugging Face"]
     trainers = {name: CONTENDERS[name].train for name in (OURS, *peers)}
     trainers |= {"plain": plain_loop, "plain again": plain_loop}
-    times = interleave({name: functools.partial(tiny_step_secs, each) for name, each in trainers.items()}, 25)
+    steps = {train: round(OVERHEAD_SECS / tiny_step_secs(train)) for train in set(trainers.values())}
+    timers = {name: functools.partial(tiny_step_secs, each, steps[each]) for name, each in trainers.items()}
+    times = interleave(timers, rounds=5)
     added = {name: secs - times["plain"] for name, secs in times.items()}
     noise = abs(added["plain again"])
     print(

@@ -16,33 +16,43 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from stepkeeper import Run
 
-STEPS = 50_000
+STEPS = 50_000  # between two looks at the clock
+TIMED_SECS = 2  # the run's background threads tick several times in that
 EPOCH_BATCHES, BATCH_SIZE = 5_000, 32
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")
 
 
-def per_step(loop: Callable[[Run], object]) -> float:
+def repeat(take_steps: Callable[[], object]) -> int:
+    """Call it for `TIMED_SECS`, and return how many steps that made."""
+    count, end = 0, time.perf_counter() + TIMED_SECS
+    while time.perf_counter() < end:
+        take_steps()
+        count += STEPS
+    return count
+
+
+def per_step(loop: Callable[[Run], Callable[[], object]]) -> float:
     """With all that waits on a step armed but not due. Entering and the last save are not timed."""
     with (
         tempfile.TemporaryDirectory() as folder,
         Run(folder, {"count": 0}, time_limit_secs=3600, step_timeout_secs=600, progress=False) as run,
     ):
-        run.every(print, steps=10 * STEPS, name="by steps")
+        run.every(print, steps=10**12, name="by steps")
         run.every(print, seconds=600, name="by time")
         run.every(print, epochs=10, name="by epochs")
         start = time.perf_counter()
-        _still_open = loop(run)  # so that ending it is not timed
+        still_open = loop(run)  # so that ending it is not timed
+        count = repeat(still_open)
         [recorded] = [row.count for row in run.stats.summary() if row.name == "step"]
         elapsed = time.perf_counter() - start
-    assert recorded >= STEPS - 1, recorded
-    return elapsed / STEPS
+    assert recorded >= count - 1, recorded
+    return elapsed / count
 
 
-def take_steps(loop: Iterator[int]) -> Iterator[int]:
+def take_steps(loop: Iterator[int]) -> None:
     for _ in itertools.islice(loop, STEPS):
         pass
-    return loop
 
 
 def end_steps(run: Run) -> None:
@@ -50,23 +60,28 @@ def end_steps(run: Run) -> None:
         run.end_step()
 
 
-def per_profiler_span() -> float:
-    profiler, start = SimpleProfiler(), time.perf_counter()
+def profile_spans() -> None:
+    profiler = SimpleProfiler()  # a new one, or its list of all durations would grow to its disadvantage
     for _ in range(STEPS):
         with profiler.profile("step"):
             pass
-    return (time.perf_counter() - start) / STEPS
+
+
+def per_profiler_span() -> float:
+    start = time.perf_counter()
+    count = repeat(profile_spans)
+    return (time.perf_counter() - start) / count
 
 
 def empty_step() -> None:
     loops = {
-        "run.steps": lambda run: take_steps(run.steps()),
-        "run.batches": lambda run: take_steps(run.batches(range(2 * STEPS))),
-        "run.end_step": end_steps,
+        "run.steps": lambda run: functools.partial(take_steps, run.steps()),
+        "run.batches": lambda run: functools.partial(take_steps, run.batches(range(10**12))),
+        "run.end_step": lambda run: functools.partial(end_steps, run),
     }
     peer = "a span of Lightning's SimpleProfiler"
     ours = {name: functools.partial(per_step, loop) for name, loop in loops.items()}
-    times = interleave(ours | {peer: per_profiler_span}, rounds=41)
+    times = interleave(ours | {peer: per_profiler_span}, rounds=7)
     for name in loops:
         report(
             f"an empty step of {name}", times[name], peer, times[peer], 0.25 if name == "run.steps" else None
