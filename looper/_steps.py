@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
 from stepkeeper.looper._pace import NEVER, Pace
+from stepkeeper.stats._gpu_memory import GpuMemory
 from stepkeeper.stats._series import BACKLOG, Laps
 
 Loop = Generator[Any, None, None]
@@ -48,6 +49,7 @@ class StepDriver:
         self._step_series, self._data_series = coord.stats.series("step"), coord.stats.series("data")
         self._laps = Laps(self._step_series)
         self._laps.restart()
+        self.gpu_memory = GpuMemory(self._step_series)
         self._open: dict[str, weakref.ref[Loop]] = {}  # weak, or `break` would not close them
         self._cut_short: tuple[int, int] | None = None
         self._passes = 0  # in this epoch
@@ -128,7 +130,12 @@ class StepDriver:
         if len(self._data_series.spans) > BACKLOG:
             self._data_series.fold()
             self._step_series.fold()
-        return self._boundary.cross(place, **options)
+        pace = self._pace
+        stride = self.gpu_memory.read(pace.step)
+        ending = self._boundary.cross(place, **options)
+        if stride:
+            pace.due_step = min(pace.due_step, pace.step + stride)
+        return ending
 
     def _settle_cut_short(self, failed: bool) -> None:
         if self._cut_short:

@@ -1,5 +1,6 @@
 """The collector: series by device and name, and the messages built from them."""
 
+import functools
 import inspect
 import re
 import time
@@ -7,6 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from stepkeeper.stats import _gpu_clock
+from stepkeeper.stats._gpu_span import GpuSpan
 from stepkeeper.stats._messages import Kept, fill
 from stepkeeper.stats._series import Series, lock
 from stepkeeper.stats._span import Span
@@ -53,15 +56,19 @@ class StepStatsCollector:
         # The span last handed out, by the arguments as the caller spelled them.
         self._spans: dict[tuple[str, str], Span] = {}
         self._cpu_spans: dict[str, Span] = {}
+        self._gpu_spans: dict[tuple[str, str], GpuSpan] = {}
         # Read once, so that a jump of the wall clock cannot reorder records.
         self._epoch_ns = time.time_ns() - time.monotonic_ns()
 
-    def span(self, name: str, device: str = CPU) -> Span:
-        """A context manager and decorator that records the time spent inside it."""
+    def span(self, name: str, device: str = CPU) -> Span | GpuSpan:
+        """A context manager and decorator that records the time spent inside it.
+
+        On a GPU that torch is using, that is the time which the GPU took for the work started inside it.
+        """
         try:
             span = self._cpu_spans[name] if device is CPU else self._spans[device, name]
-        except Exception:  # the first use, or an argument that cannot be hashed
-            return self._first_span(name, device)
+        except Exception:  # the first use, a GPU, or an argument that cannot be hashed
+            return self._other_span(name, device)
         if span.start is None:
             span.start = 0
         elif device is CPU:
@@ -82,11 +89,13 @@ class StepStatsCollector:
 
     def devices(self) -> list[str]:
         """The devices that have records."""
+        _gpu_clock.read_all()
         with lock:
             return sorted({series.device for series in self._folded()})
 
     def summary(self) -> Summary:
         """One row per device and name, the largest total first within a device."""
+        _gpu_clock.read_all()
         with lock:
             rows = [series.row() for series in self._folded()]
         return Summary(sorted(rows, key=lambda row: (row.device, -row.total_secs)))
@@ -107,6 +116,7 @@ class StepStatsCollector:
 
     def clear(self) -> None:
         """Forget everything recorded. Running loopers and open spans go on recording."""
+        _gpu_clock.read_all()
         with lock:
             for series in self._folded():
                 series.clear()
@@ -117,18 +127,33 @@ class StepStatsCollector:
             self._folded()
             return max((series.last_end_ns(thread_id) for series in list(self._series.values())), default=0)
 
-    def _first_span(self, name: str, device: str) -> Span:
+    def _other_span(self, name: str, device: str) -> Span | GpuSpan:
+        try:
+            return self._gpu_spans[device, name]
+        except Exception:
+            return self._first_span(name, device)
+
+    def _first_span(self, name: str, device: str) -> Span | GpuSpan:
         if inspect.isroutine(name):
             raise TypeError(f'span takes a name, as in @stats.span("train"); got the function {name!r}')
-        span = Span(self.series(name, device))
-        room = len(self._cpu_spans) + len(self._spans) < 4 * MAX_NAMES
+        span = self._new_span(name, device)
+        room = len(self._cpu_spans) + len(self._spans) + len(self._gpu_spans) < 4 * MAX_NAMES
         if room and isinstance(name, str) and len(name) <= MAX_NAME_LENGTH:
             with suppress(Exception):
-                if device is CPU:
+                if isinstance(span, GpuSpan):
+                    self._gpu_spans[device, name] = span
+                elif device is CPU:
                     self._cpu_spans[name] = span
                 else:
                     self._spans[device, name] = span
         return span
+
+    def _new_span(self, name: str, device: str) -> Span | GpuSpan:
+        gpu = re.fullmatch(r"/device:GPU:(0|[1-9][0-9]?)", canonical_device(device))
+        if not gpu:
+            return Span(self.series(name, device))
+        series_on = functools.cache(lambda index: self.series(name, f"cuda:{index}"))
+        return GpuSpan(series_on, None if _as_name(device) == "cuda" else int(gpu[1]))
 
     def _folded(self) -> list[Series]:
         everything = list(self._series.values())
@@ -138,9 +163,10 @@ class StepStatsCollector:
 
     def _kept(self) -> dict[str, list[Kept]]:
         kept: dict[str, list[Kept]] = {}
+        _gpu_clock.read_all()
         with lock:
             for series in self._folded():
-                records = series.newest()
+                records = series.newest_with_memory()
                 kept.setdefault(series.device, []).append(
                     Kept(series, records, series.count - records.shape[1])
                 )

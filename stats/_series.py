@@ -7,6 +7,7 @@ before every read, `fold` moves them into exact totals, a histogram and a ring o
 import os
 import struct
 import threading
+from array import array
 from dataclasses import dataclass, field
 from time import monotonic_ns
 
@@ -73,6 +74,7 @@ class Series:
         self._folding = False
         self._spent: list[tuple[list[int], int]] = []  # lists, and how many of their readings are folded
         self._last_ends: dict[int, int] = {}
+        self._memory = array("q")  # the time, bytes in use and peak bytes of each reading
         self._totals = _Totals()
         self._ring: Records = np.zeros((FIELDS, 0), np.int64)
 
@@ -106,6 +108,18 @@ class Series:
         if len(self._detailed) > BACKLOG:
             self.fold()
 
+    def note_memory(self, nbytes: int, peak_bytes: int) -> None:
+        """Give these bytes to the records that have ended since the last such reading."""
+        with lock:
+            self._memory.extend((monotonic_ns(), nbytes, peak_bytes))
+            if len(self._memory) > 6 * (self._capacity + 1):
+                del self._memory[: 3 * (self._capacity + 1)]
+
+    def note_end(self, thread: int, time: int) -> None:
+        """Count as a sign of life from `thread` a record that is made later."""
+        with lock:
+            self._last_ends[thread] = max(time, self._last_ends.pop(thread, 0))
+
     def fold(self) -> None:
         with lock:
             if self._folding:
@@ -126,6 +140,14 @@ class Series:
     def newest(self) -> Records:
         """A copy of the kept records, in no order."""
         return self._ring[:, : self.count].copy()
+
+    def newest_with_memory(self) -> Records:
+        records = self.newest()
+        if self._memory:
+            times, *sizes = np.frombuffer(self._memory.tobytes(), np.int64).reshape(-1, 3).T
+            reading = times[:-1].searchsorted(records[END])
+            records[[BYTES, PEAK_BYTES]] = [each[reading] for each in sizes]
+        return records
 
     def last_end_ns(self, thread: int) -> int:
         return self._last_ends.get(thread, 0)

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from stepkeeper._cli.gpu import gpu_verdict
 from stepkeeper._cli.overview import Overview
 from stepkeeper._cli.slowest import costs_per_step, slowest_rank
 from stepkeeper._observe.folder import VERSION
@@ -34,6 +35,7 @@ def as_json(overview: Overview) -> dict[str, Any]:
         "wall_secs": overview.account.secs,
         "parts": {name: secs for name, secs, _ in overview.parts()},
         "largest_loss": loss and loss[0],
+        "gpu": lead.gpu and lead.gpu._asdict(),
         "lost_steps": overview.account.lost_steps,
         "idle_secs": overview.account.idle_secs,
         "attempts": [_attempt(each) | {"lost_steps": account.lost_steps} for each, account in attempts],
@@ -78,6 +80,7 @@ def facts(overview: Overview) -> dict[str, str]:
         "checkpoints": ", ".join(shown) or "none",
         "attempts": _attempts(overview),
         "largest loss": _largest_loss(overview),
+        "GPU": gpu_verdict(lead),
         "ranks": str(slowest_rank(overview) or ""),
     }
     return {name: text for name, text in found.items() if text}

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepkeeper._attempt import Attempt
 from stepkeeper._observe.folder import RunFolder
+from stepkeeper._observe.gpu import GpuWatch
 from stepkeeper._observe.journal import Journal
 from stepkeeper._observe.ledger import Ledger, start_of_attempt
 from stepkeeper._observe.metrics import Metrics
@@ -81,6 +82,7 @@ class Observer:
             self.metrics.resume(attempt.resumed["companions"].get("metrics"))
             ended = "; it has finished already" if attempt.boundary.finished else ""
             log(logging.WARNING, f"resumed {self._folder and self._folder.path} at step {step:,}{ended}")
+        self._gpu = GpuWatch(attempt.driver.gpu_memory, step)
         self._first_step = step
         if self._journal:
             self._journal.refresh = self._refresh
@@ -174,6 +176,9 @@ class Observer:
     def _keep_files(self) -> None:
         self._answer_requests()
         if self._first_step is not None:
+            if self._journal:
+                with self._guard("watch the GPU"):
+                    self._gpu.sample(self._pace.step)
             self.metrics.flush()
         if self._journal:
             with self._guard("write the run's stats"):
@@ -188,7 +193,7 @@ class Observer:
     def _refresh(self, record: RankRecord) -> None:
         record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
         record.total_steps, record.steps_per_sec = self._attempt.driver.total_steps, self._steps_per_sec
-        record.latest = spelled(self.metrics.latest)
+        record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
 
     def _saved_step(self) -> int | None:
         return self._attempt.keeper.saved_step if self._attempt.keeper else None

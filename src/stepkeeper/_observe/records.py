@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from stepkeeper._observe.envelope import Envelope
 from stepkeeper._observe.folder import RunFolderError, read_json
+from stepkeeper._observe.gpu import GpuUse
 from stepkeeper.stats import SummaryRow
 
 # The parts of the wall time.
@@ -111,6 +112,7 @@ class RankRecord:
     rows: list[SummaryRow] = field(default_factory=list)
     on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
     step_times: Envelope = field(default_factory=lambda: Envelope(STEP_TIME_RANGES))  # of the whole run
+    gpu: GpuUse | None = None
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"attempt": vars(self.attempt), "step_times": self.step_times.to_json()}
@@ -118,10 +120,12 @@ class RankRecord:
     @classmethod
     def read(cls, path: Path) -> Self:
         content = read_json(path)
+        content.setdefault("gpu", None)
         try:
             record = cls(**{each.name: content[each.name] for each in dataclasses.fields(cls)})
             record.attempt = AttemptRecord.parse(content["attempt"])
             record.rows = [SummaryRow(*row) for row in content["rows"]]
+            record.gpu = GpuUse.parse(*content["gpu"]) if content["gpu"] else None
             record.step_times = Envelope(STEP_TIME_RANGES).load(content["step_times"])
         except MALFORMED as error:
             raise RunFolderError(f"{str(path)!r} is damaged ({error!r:.200})") from None
