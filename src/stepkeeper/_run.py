@@ -3,13 +3,14 @@
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from stepkeeper._attempt import Attempt
 from stepkeeper._keeper import OWN_NAME
 from stepkeeper._observe.observer import Observer
+from stepkeeper._observe.spans import OWN_RECORDS, UserSpans
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._encode import check_names
 from stepkeeper.checkpoint._result_copy import ResultCopier
@@ -18,7 +19,6 @@ from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._durations import seconds as to_seconds
 from stepkeeper.coordinator._limits import slurm_time_left
 from stepkeeper.coordinator._torch_team import current_team
-from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
 from stepkeeper.looper._job import Period, Sequel, UserJob, whole_number
 from stepkeeper.looper._looper import name_of
 from stepkeeper.looper._pace import Pace
@@ -26,8 +26,6 @@ from stepkeeper.looper._steps import StepDriver
 from stepkeeper.stats import ScopedAllocatorOptions
 
 T = TypeVar("T")
-
-_OWN_RECORDS = ("step", "data", "restore", CHECKPOINT, EPOCH_END)
 
 
 class Run:
@@ -64,7 +62,8 @@ class Run:
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self.coord = Coordinator() if coord is None else coord
         self.stats = self.coord.stats
-        self.span = self.stats.span
+        self._spans = UserSpans(self.stats)
+        self.span = self._spans.span
         self._checkpointer = None
         if self.directory:
             self._checkpointer = Checkpointer(
@@ -137,7 +136,10 @@ class Run:
 
     def end_step(self) -> None:
         """The boundary after a step, for a trainer that owns the loop."""
-        self._attempt.driver.end_step()
+        driver = self._attempt.driver
+        if not self._observer.has_begun:
+            self._observer.note_first_end_step()
+        driver.end_step()
 
     def every(
         self,
@@ -162,6 +164,8 @@ class Run:
         if rank is not None and whole_number(rank, "rank", 0) >= attempt.team.size:
             raise ValueError(f"rank must be below the number of ranks, {attempt.team.size}; got {rank}")
         name = self._free_name(name, is_chosen=name != name_of(job))
+        self._spans.reserve(name)
+        self._observer.note_job(name)
         sequel = then and Sequel(name, then, ResultCopier(name, self._allocator), self._pace, self.coord)
         work = job if rank in (None, attempt.team.rank) else None
         added = UserJob(name, Period(steps, seconds, epochs), self._pace, self.coord, work, sequel)
@@ -195,9 +199,15 @@ class Run:
         attempt.told_to_stop |= ending
         return ending
 
-    def log(self, /, **scalars: Any) -> None:
+    def log(self, values: Mapping[str, Any] | None = None, /, **scalars: Any) -> None:
         """Record numbers, or arrays and tensors that hold one, for `run.step`. Never waits for a device."""
         keeper = self._attempt.keeper
+        if values is not None:
+            if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+                raise TypeError(
+                    f'log takes names, as in log(loss=x) or log({{"loss": x}}); got {values!r:.80}'
+                )
+            scalars = {**values, **scalars}
         self._observer.metrics.log(scalars)
         if keeper and keeper.best_name in scalars:
             keeper.note_metric(scalars[keeper.best_name])
@@ -224,7 +234,7 @@ class Run:
             self._observer.close(error)
 
     def _free_name(self, name: str, is_chosen: bool) -> str:
-        taken = {*self._attempt.boundary.jobs, *_OWN_RECORDS}
+        taken = {*self._attempt.boundary.jobs, *OWN_RECORDS}
         if name in taken and is_chosen:
             raise ValueError(f"the name {name!r} is taken, by another job or by the run itself")
         return next(

@@ -95,7 +95,7 @@ def test_stop_saves_and_exits_with_75_and_an_old_request_stops_no_later_attempt(
 def test_a_run_on_another_machine_is_judged_by_its_heartbeat(ended, age, state):
     path = ended / "stats/attempt-1/rank-0.json"
     record = json.loads(path.read_text())
-    record["attempt"] |= {"host": "elsewhere", "ending": None, "started": record["attempt"]["started"] - age}
+    record["attempt"] |= {"host": "elsewhere", "ending": None, "written": record["attempt"]["written"] - age}
     path.write_text(json.dumps(record))
     assert status_of(ended)["state"] == state
     assert command("stop", ended).exit_code == (state == "silent")
@@ -107,7 +107,7 @@ def test_inspect_gives_the_signature_and_verify_finds_a_flipped_bit(ended):
         found = strict_json(command("inspect", path, "--json", "--verify").stdout)
         assert (found["step"], found["signature"]["weights"]) == (
             step,
-            {"dtype": "DT_FLOAT", "shape": [2, 3]},
+            {"dtype": "float32", "shape": [2, 3]},
         )
     file = next((ended / "checkpoints/step-2").glob("*.safetensors"))
     data = file.read_bytes()

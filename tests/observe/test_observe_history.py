@@ -118,7 +118,7 @@ def test_the_parts_are_what_the_training_thread_spent(tmp_path):
     assert parts["job test"] == pytest.approx(total["test"])
     assert parts["checkpoint stalls"] == pytest.approx(total["checkpoint"] + total["checkpoint/hold"])
     assert parts["start-up"] >= 0.05
-    assert sum(parts.values()) == pytest.approx(status["wall_secs"])
+    assert sum(parts.values()) == pytest.approx(status["attempts"][0]["wall_secs"])
     assert 0.23 < status["wall_secs"] < time.monotonic() - start
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from observe_support import rows_of, until
+from observe_support import command, rows_of, status_of, until
 
 from stepkeeper import Checkpointer, Run
 from stepkeeper._observe import metrics
@@ -92,6 +92,8 @@ def test_after_kills_each_step_appears_once_in_the_file_and_in_tensorboard(tmp_p
             assert rows_of(tmp_path / "run")[-1]["step"] == 16
             with (tmp_path / "run/metrics.jsonl").open("a") as file:
                 file.write('{"step": 17, "wall_t')
+            for path in sorted(tmp_path.glob("run/tensorboard/*"))[-1:]:
+                path.write_bytes(path.read_bytes() + b"\x40\0\0")
     attempts = [1] * 10 + [3] * 20 + [4] * 10
     expected = [{"step": step, "loss": step, "attempt": attempts[step]} for step in range(40)] + [
         {"step": 40}
@@ -99,19 +101,21 @@ def test_after_kills_each_step_appears_once_in_the_file_and_in_tensorboard(tmp_p
     for step in range(10, 41, 10):
         expected[step]["val"] = step
     assert rows_of(tmp_path / "run") == expected
+    assert not [*tmp_path.glob("run/rewound-*"), *tmp_path.glob("run/earlier-*")]
 
     pytest.importorskip("tensorboard")
     reader = """
         import sys
         sys.modules["tensorflow"] = None  # slow to import, and not needed
         from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
-        events = EventAccumulator("run/tensorboard", size_guidance={"tensors": 0}).Reload()
-        for tag in ("attempt", "val"):
-            print([[event.step, event.tensor_proto.float_val[0]] for event in events.Tensors(tag)])
+        for purge in (True, False):  # the default loader does not
+            events = EventAccumulator("run/tensorboard", {"tensors": 0}, purge_orphaned_data=purge).Reload()
+            for tag in ("attempt", "val"):
+                print([[event.step, event.tensor_proto.float_val[0]] for event in events.Tensors(tag)])
     """
     result = run_program(reader)
     assert result.returncode == 0, result.stderr
-    for tag, line in zip(("attempt", "val"), result.stdout.splitlines(), strict=True):
+    for tag, line in zip(("attempt", "val") * 2, result.stdout.splitlines(), strict=True):
         assert json.loads(line) == [[row["step"], row[tag]] for row in expected if tag in row]
 
 
@@ -153,9 +157,51 @@ def test_restarting_a_finished_run_keeps_what_was_logged_after_its_loop(tmp_path
 
 
 @pytest.mark.parametrize("total", [2, 3])
-def test_a_rewind_drops_the_later_rows(tmp_path, total):
+def test_a_rewind_sets_the_later_rows_aside(tmp_path, total):
     train(tmp_path, 6, save_every_steps=2)
+    later = (tmp_path / "metrics.jsonl").read_text().splitlines()[2:]
     assert train(tmp_path, total, resume=2) == train(tmp_path / "uninterrupted", total)
+    assert (tmp_path / "rewound-metrics-1.jsonl").read_text().splitlines() == later
+
+
+def test_a_run_whose_checkpoints_were_moved_is_set_aside_and_lost_no_step(tmp_path):
+    earlier = train(tmp_path, 6)
+    (tmp_path / "checkpoints").rename(tmp_path / "moved")
+    assert status_of(tmp_path)["lost_steps"] == 0
+    assert train(tmp_path, 3) == earlier[:3]
+    assert rows_of(tmp_path / "earlier-run-1") == earlier
+    status = status_of(tmp_path)
+    assert (status["lost_steps"], [each["last_step"] for each in status["attempts"]]) == (0, [3])
+
+
+def test_status_has_the_latest_values_and_total_after_a_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr(metrics.Metrics, "flush", lambda self: None)  # rows are under way at each snapshot
+    train(tmp_path, 5)
+    with Run(tmp_path) as run:
+        list(run.steps(7))
+    assert status_of(tmp_path)["metrics"] == {"loss": 4, "val": 4}
+    for values in ({"test/accuracy": 0.5}, {}):
+        with Run(tmp_path) as run:
+            list(run.steps(6))
+            run.log(values) if values else None
+        status = status_of(tmp_path)
+        assert (status["metrics"], status["total_steps"]) == ({"loss": 4, "val": 4, "test/accuracy": 0.5}, 6)
+
+
+@pytest.mark.parametrize("values", [0.5, {1: 0.5}, "loss"], ids=repr)
+def test_values_without_names_are_refused(values):
+    with Run() as run, pytest.raises(TypeError, match="log takes names"):
+        run.log(values)
+
+
+def test_the_best_checkpoint_is_marked_and_a_metric_that_never_came_is_named(tmp_path, caplog):
+    train(tmp_path / "right", 3, keep_best=("loss", "min"))
+    assert "1 (best), 3\n" in command("status", tmp_path / "right").stdout
+    assert "never logged" not in caplog.text
+    train(tmp_path / "wrong", 3, keep_best=("los", "min"))
+    assert (
+        "'los', which was never logged, so no best checkpoint was kept logged=['loss', 'val']" in caplog.text
+    )
 
 
 @given(

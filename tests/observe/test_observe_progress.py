@@ -86,7 +86,8 @@ def test_a_log_file_gets_one_line_for_a_stop_and_one_for_a_resume(run_program):
                 if step == 2:
                     os.kill(os.getpid(), signal.SIGTERM)
     """
-    assert run_program(program).stderr == "stepkeeper: at step 3, stopped by SIGTERM; step 3 is saved\n"
+    said = re.sub(r"stepkeeper: got SIGTERM.*\n", "", run_program(program).stderr)  # if the machine is slow
+    assert said == "stepkeeper: at step 3, stopped by SIGTERM; step 3 is saved\n"
     assert re.fullmatch(r"stepkeeper: resumed \S+ at step 3\n", run_program(program).stderr)
 
 
@@ -130,3 +131,17 @@ def test_a_line_is_written_in_one_piece_so_that_no_other_rank_erases_half_of_it(
     print("unfinished", end="", file=sys.stderr)
     screen.close()
     assert writes == ["\r\x1b[Kfrom rank 1\n", "unfinished"]
+
+
+def test_a_ctrl_c_in_a_long_step_is_answered_before_the_step_ends(start_program):
+    program = """
+        import signal, time
+        from stepkeeper import Run
+        with Run("run") as run:
+            for step in run.steps(5):
+                signal.raise_signal(signal.SIGINT)
+                time.sleep(1000)
+    """
+    assert start_program(program).stderr.readline() == (
+        "stepkeeper: got SIGINT: saving and stopping after this step; a second Ctrl-C quits without saving\n"
+    )

@@ -78,7 +78,7 @@ def test_the_page_draws_offline_shows_spikes_adds_up_and_keeps_names_as_text(tmp
     )
     assert {"training", "start-up", "lost steps", "checkpoint stalls", f"job {MARKUP}"} <= dict(parts).keys()
     largest = max((part for part in parts if part[0] != "training"), key=lambda part: part[1])
-    assert found["facts"]["largest loss"].startswith(largest[0])
+    assert found["facts"]["most time lost to"].startswith(largest[0])
 
 
 def test_a_run_that_never_took_a_step_has_a_report(tmp_path):

@@ -131,7 +131,9 @@ def _wait(run: Path, number: int, is_done: Callable[[], bool]) -> Overview:
     """Until `is_done`, or until attempt `number` is over."""
     while True:
         done, overview = is_done(), Overview(run)
-        if done or overview.last.number != number or overview.last.ending:
+        # After its ending it still writes its records, and a restart would find the folder taken.
+        is_over = overview.last.ending and not overview.folder.is_locked()
+        if done or overview.last.number != number or is_over:
             return overview
         _require_a_sign_of_life(overview)
         time.sleep(_POLL_SECS)

@@ -10,10 +10,13 @@ from stepkeeper._observe.metrics_file import spelled
 from stepkeeper._observe.progress import format_value
 from stepkeeper.checkpoint import CheckpointError, DamagedCheckpointError, _manifest
 from stepkeeper.checkpoint._directory import Directory, identity_of
+from stepkeeper.checkpoint._dtypes import DTYPES
 from stepkeeper.checkpoint._reader import Reader
 from stepkeeper.stats import DataType
 from stepkeeper.stats._summary import format_table
 from stepkeeper.stats._text import printable
+
+_DTYPE_NAMES = {dtype.proto: name for name, dtype in DTYPES.items()}
 
 
 def examine(path: Path, verify: bool) -> dict[str, Any]:
@@ -71,7 +74,10 @@ def _describe(folder: Path, verify: bool) -> dict[str, Any]:
     if verify:
         reader.verify()
     signature = {
-        name: {"dtype": DataType.Name(info.dtype), "shape": [dim.size for dim in info.tensor_shape.dim]}
+        name: {
+            "dtype": _DTYPE_NAMES[DataType.Name(info.dtype)],
+            "shape": [dim.size for dim in info.tensor_shape.dim],
+        }
         for name, info in reader.signature().items()
     }
     return {

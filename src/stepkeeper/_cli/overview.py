@@ -9,11 +9,15 @@ from typing import Literal
 
 from stepkeeper._observe.folder import RunFolder, RunFolderError
 from stepkeeper._observe.history import KILLED, History
+from stepkeeper._observe.process import is_alive, pid_space
 from stepkeeper._observe.records import TRAINING, AttemptRecord, RankRecord
+from stepkeeper._observe.requests import STOP_COMMAND, is_asked_to_stop
 from stepkeeper.checkpoint._directory import Directory
 
 # Far longer than the time between two heartbeats, to allow for cached files and clocks that differ.
 SILENT_SECS = 90
+# A step is overdue after this long, and this many times the usual.
+_OVERDUE_SECS, _OVERDUE_STEPS = 10, 3
 
 State = Literal["running", "silent", "killed", "ended"]
 
@@ -23,25 +27,44 @@ class Overview:
         self.folder = folder = RunFolder(path)
         if not path.is_dir():
             raise RunFolderError(f"{str(path)!r} {'is not a folder' if path.exists() else 'does not exist'}")
-        # Before and after, or a run that starts or ends meanwhile would pass for killed.
-        was_locked = folder.is_locked()
-        self.history = history = History.read(folder)
-        if not history.attempts:
-            raise RunFolderError(next(iter(history.faults), f"{str(path)!r} is not the folder of a run"))
-        self.last = history.attempts[-1]
-        self.state = self._judge(was_locked or folder.is_locked())
+        is_locked = self._read()
+        if self.state == "killed":
+            is_locked = self._read()  # it may have recorded its ending, and gone, since the first reading
         if self.state == "killed":
             self.last.ending = KILLED
         self.checkpoints = list(Directory(folder.checkpoints).committed())
-        self.accounts = history.accounts(
-            None if self.last.ending is None else max(self.checkpoints, default=0)
-        )
-        self.account = sum(self.accounts, history.earlier)
+        # What was saved is not lost by moving the checkpoints elsewhere.
+        entered = self.history.last_entered
+        saved_step = max([*self.checkpoints, (entered and entered.saved_step) or 0])
+        self.is_over = self.last.ending is not None or (self.state == "silent" and not is_locked)
+        self.accounts = self.history.accounts(saved_step if self.is_over else None)
+        self.account = sum(self.accounts, self.history.earlier)
 
     @property
     def step(self) -> int:
-        entered = [attempt for attempt in self.history.attempts if attempt.first_step is not None]
-        return entered[-1].now.step if entered else max(self.checkpoints, default=0)
+        entered = self.history.last_entered
+        return entered.now.step if entered else max(self.checkpoints, default=0)
+
+    def was_cut_off(self, attempt: AttemptRecord | None) -> bool:
+        """Whether it may have gone on a little after it was last heard from."""
+        return attempt is not None and (attempt.ending or (self.is_over and KILLED)) == KILLED
+
+    @property
+    def overdue_secs(self) -> float | None:
+        """How long ago a live run last ended a step, if that is unusually long."""
+        if self.state != "running" or self.last.first_step is None:
+            return None
+        secs = self.newest.secs_since_step
+        return secs if secs > max(_OVERDUE_SECS, _OVERDUE_STEPS * self.last.secs_per_step) else None
+
+    @property
+    def stopping(self) -> str | None:
+        """Why an attempt that has not ended yet was asked to stop."""
+        if self.last.ending:
+            return None
+        if is_asked_to_stop(self.folder, self.last.token):
+            return STOP_COMMAND.detail
+        return None if self.last.first_step is None else self.newest.stopping
 
     @property
     def silent_secs(self) -> float:
@@ -68,6 +91,14 @@ class Overview:
     def lead(self) -> RankRecord:
         return self.ranks.get(0) or RankRecord(self.detailed)
 
+    @functools.cached_property
+    def newest(self) -> RankRecord:
+        """Rank 0's record of the last attempt that entered the run, with or without a step."""
+        if (entered := self.history.last_entered) and entered is not self.detailed:
+            with contextlib.suppress(FileNotFoundError, RunFolderError):
+                return RankRecord.read(self.folder.totals(entered.number, 0))
+        return self.lead
+
     @property
     def steps_per_sec(self) -> float | None:
         """Lately while it runs, and over its last attempt once it has ended."""
@@ -84,9 +115,26 @@ class Overview:
     def largest_loss(self) -> tuple[str, float, float] | None:
         return next((part for part in self.parts() if part[0] != TRAINING), None)
 
+    def _read(self) -> bool:
+        """Return whether the folder is locked."""
+        # Before and after, or a run that starts or ends meanwhile would pass for killed.
+        was_locked = self.folder.is_locked()
+        self.history = history = History.read(self.folder)
+        if not history.attempts:
+            unknown = f"{str(self.folder.path)!r} is not the folder of a run"
+            raise RunFolderError(next(iter(history.faults), unknown))
+        self.last = history.attempts[-1]
+        is_locked = was_locked or self.folder.is_locked()
+        self.state: State = self._judge(is_locked)
+        return is_locked
+
     def _judge(self, is_locked: bool) -> State:
-        if self.last.ending:
+        last, is_silent = self.last, self.silent_secs >= SILENT_SECS
+        if last.ending:
             return "ended"
-        if not is_locked and self.last.host == socket.gethostname():
-            return "killed"
-        return "running" if self.silent_secs < SILENT_SECS else "silent"
+        # A free lock proves nothing: not every mount shows another's locks.
+        if not is_locked and last.host == socket.gethostname():
+            is_gone = not is_alive(last.pid) if last.pid_space == pid_space() else is_silent
+            if is_gone:
+                return "killed"
+        return "silent" if is_silent else "running"

@@ -50,7 +50,7 @@ def _wall_time(overview: Overview) -> str:
     bar, rows = [], []
     for name, secs, share in overview.parts():
         color, meaning = _PARTS.get(name) or (next(job_colors), "on the training thread, between steps")
-        meaning += f": {account.lost_steps:,} steps" * (name == records.LOST)
+        meaning += f": {status.losses_are(overview)}{account.lost_steps:,} steps" * (name == records.LOST)
         bar.append(f'<i style="flex:{share:.6f};background:{color}" title="{_text(name)}"></i>')
         rows.append(
             f'<tr data-secs="{secs!r}"><td><i style="background:{color}"></i>{_text(name)}'
@@ -85,14 +85,17 @@ def _curves(overview: Overview, resumed_at: Sequence[int]) -> str:
 def _attempts(overview: Overview) -> str:
     rows = [["attempt", "started", "host", "ending", "from step", "to step", "lost steps", "wall time"]]
     for each, account in zip(overview.history.attempts, overview.accounts, strict=True):
-        steps = ("-", "-") if each.first_step is None else (f"{each.first_step:,}", f"{each.now.step:,}")
+        least = status.at_least(overview.was_cut_off(each))
+        steps = (
+            ("-", "-") if each.first_step is None else (f"{each.first_step:,}", f"{least}{each.now.step:,}")
+        )
         about = (
             str(each.number),
             status.format_time(each.started),
             each.host,
             str(each.ending or overview.state),
         )
-        rows.append([*about, *steps, f"{account.lost_steps:,}", format_secs(account.secs)])
+        rows.append([*about, *steps, f"{least}{account.lost_steps:,}", format_secs(account.secs)])
     return _table("Attempts", rows, text_columns=4)
 
 

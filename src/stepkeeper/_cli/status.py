@@ -1,5 +1,6 @@
 """`stepkeeper status`, for people and for programs."""
 
+import itertools
 import time
 from typing import Any
 
@@ -27,11 +28,14 @@ def as_json(overview: Overview) -> dict[str, Any]:
         "ending": overview.last.ending and overview.last.ending._asdict(),
         "updated": overview.last.updated,
         "step": overview.step,
-        "epoch": lead.epoch,
-        "total_steps": lead.total_steps,
+        "epoch": overview.newest.epoch,
+        "total_steps": overview.newest.total_steps,
         "steps_per_sec": overview.steps_per_sec,
-        "metrics": lead.latest,
+        "overdue_secs": overview.overdue_secs,
+        "stopping": overview.stopping,
+        "metrics": overview.newest.latest,
         "checkpoints": overview.checkpoints,
+        "best_step": overview.newest.best_step,
         "wall_secs": overview.account.secs,
         "parts": {name: secs for name, secs, _ in overview.parts()},
         "largest_loss": loss and loss[0],
@@ -51,7 +55,7 @@ def as_json(overview: Overview) -> dict[str, Any]:
 def as_text(overview: Overview) -> str:
     time_rows = [[name, format_secs(secs), f"{share:.1%}"] for name, secs, share in overview.parts()]
     sections = [
-        "\n".join(f"{name:<14}{printable(text)}" for name, text in facts(overview).items()),
+        "\n".join(f"{name:<19}{printable(text)}" for name, text in facts(overview).items()),
         format_table([["wall time", format_secs(overview.account.secs), ""], *time_rows], text_columns=1),
     ]
     if rows := overview.lead.rows:
@@ -65,22 +69,18 @@ def as_text(overview: Overview) -> str:
 
 def facts(overview: Overview) -> dict[str, str]:
     """The head of both the status and the report."""
-    lead, rate, steps = overview.lead, overview.steps_per_sec, overview.checkpoints
-    standing = Standing(overview.step, lead.total_steps, rate)
-    progress = [standing.position(), *([f"epoch {lead.epoch:,}"] if lead.epoch else [])]
-    progress += [format_rate(rate)] if rate else []
-    if overview.state == "running" and standing.secs_left:
-        progress.append(f"{format_secs(standing.secs_left)} left")
-    shown = [*(["..."] if len(steps) > _SHOWN else []), *map(str, steps[-_SHOWN:])]
     found = {
         "state": _state(overview),
+        "stopping": overview.stopping or "",
         "other ranks": _other_endings(overview),
-        "progress": ", ".join(progress),
-        "metrics": "  ".join(f"{name}={format_value(value)}" for name, value in lead.latest.items()),
-        "checkpoints": ", ".join(shown) or "none",
+        "progress": _progress(overview),
+        "metrics": "  ".join(
+            f"{name}={format_value(value)}" for name, value in overview.newest.latest.items()
+        ),
+        "checkpoints": _checkpoints(overview),
         "attempts": _attempts(overview),
-        "largest loss": _largest_loss(overview),
-        "GPU": gpu_verdict(lead),
+        "most time lost to": _largest_loss(overview),
+        "GPU": gpu_verdict(overview.lead),
         "ranks": str(slowest_rank(overview) or ""),
     }
     return {name: text for name, text in found.items() if text}
@@ -110,6 +110,36 @@ def rank_table(overview: Overview) -> list[list[str]]:
 
 def format_time(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(unix_time))
+
+
+def at_least(is_lower_bound: bool) -> str:
+    return "at least " * is_lower_bound
+
+
+def losses_are(overview: Overview) -> str:
+    return at_least(any(map(overview.was_cut_off, overview.history.attempts)))
+
+
+def _progress(overview: Overview) -> str:
+    newest, rate = overview.newest, overview.steps_per_sec
+    standing = Standing(overview.step, newest.total_steps, rate)
+    progress = [at_least(overview.was_cut_off(overview.history.last_entered)) + standing.position()]
+    progress += [f"epoch {newest.epoch:,}"] if newest.epoch else []
+    if secs := overview.overdue_secs:
+        return ", ".join([*progress, f"no step has ended for {format_secs(round(secs))}"])
+    progress += [format_rate(rate)] if rate else []
+    if overview.state == "running" and standing.secs_left and not overview.stopping:
+        progress.append(f"{format_secs(standing.secs_left)} left")
+    return ", ".join(progress)
+
+
+def _checkpoints(overview: Overview) -> str:
+    steps, best = overview.checkpoints, overview.newest.best_step
+    shown = [
+        f"{step} (best)" if step == best else str(step) if step in steps[-_SHOWN:] else "..."
+        for step in steps
+    ]
+    return ", ".join(text for text, _ in itertools.groupby(shown)) or "none"
 
 
 def _state(overview: Overview) -> str:
@@ -145,8 +175,9 @@ def _largest_loss(overview: Overview) -> str:
     if not (loss := overview.largest_loss()):
         return ""
     name, secs, share = loss
-    count = f" ({overview.account.lost_steps:,} of them)" if name == LOST else ""
-    return f"{name}{count}: {format_secs(secs)}, {share:.0%} of the wall time"
+    if name == LOST:
+        name += f" ({losses_are(overview)}{overview.account.lost_steps:,} of them)"
+    return f"{name}: {format_secs(secs)}, {share:.0%} of the wall time"
 
 
 def _attempt(attempt: AttemptRecord) -> dict[str, Any]:

@@ -4,17 +4,29 @@ Its `EventFileWriter` would import TensorFlow where that is installed, and canno
 So the events go through its `RecordWriter`.
 """
 
+import bisect
 import io
 import logging
+import os
 import re
 import time
+from array import array
 from pathlib import Path
 from typing import Any
+
+from google.protobuf.message import DecodeError
 
 from stepkeeper._observe.metrics_file import RESERVED, Row
 from stepkeeper.checkpoint._directory import sync
 from stepkeeper.coordinator._log import _importing, log
 from stepkeeper.stats._text import storable
+
+# A record is its length and a checksum of that, the event, and another checksum.
+_HEAD_BYTES, _TAIL_BYTES = 12, 4
+
+
+def own_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("events.out.tfevents.*.stepkeeper"))
 
 
 class EventFile:
@@ -26,10 +38,15 @@ class EventFile:
         self._is_usable = True
 
     def cut(self, step: int) -> None:
-        """Have TensorBoard forget the steps from `step` on."""
+        """Remove the steps from `step` on: TensorBoard's default loader ignores a request to purge them."""
         self._first_step = step
-        if any(self._folder.glob("*.stepkeeper")):
-            self.append([])
+        if not ((paths := own_files(self._folder)) and (modules := self._import())):
+            return
+        for path in reversed(paths):
+            if _cut_file(path, step, modules[0]):
+                break  # the older ones were cut when this one began
+            path.unlink()
+        self.append([])
 
     def append(self, rows: list[Row]) -> None:
         if not (self._is_usable and (modules := self._import())):
@@ -64,7 +81,7 @@ class EventFile:
         return event_pb2, RecordWriter
 
     def _opening(self, protos: Any) -> list[Any]:
-        # TensorBoard purges at every START but the first, so the first file needs one too.
+        # TensorBoard's Python loader purges at every START but the first, so the first file needs one too.
         start = protos.SessionLog(status=protos.SessionLog.START)
         return [
             protos.Event(wall_time=time.time(), file_version="brain.Event:2"),
@@ -76,6 +93,31 @@ class EventFile:
         found = (re.match(r"events\.out\.tfevents\.([0-9]+)", path.name) for path in self._folder.glob("*"))
         stamp = max([int(time.time()), *(int(match[1]) + 1 for match in found if match)])
         return self._folder / f"events.out.tfevents.{stamp:010d}.stepkeeper"
+
+
+def _cut_file(path: Path, step: int, protos: Any) -> bool:
+    """Keep the whole events before `step`. Return whether there is any besides the file's version."""
+
+    def step_at(index: int) -> int:
+        file.seek(starts[index] + _HEAD_BYTES)
+        data = file.read(starts[index + 1] - starts[index] - _HEAD_BYTES - _TAIL_BYTES)
+        try:
+            return int(protos.Event.FromString(data).step)
+        except DecodeError:
+            return step
+
+    with path.open("r+b") as file:
+        starts, size = array("q", [0]), file.seek(0, os.SEEK_END)
+        while True:
+            file.seek(starts[-1])
+            length = int.from_bytes(file.read(8), "little")
+            if not length or (end := starts[-1] + _HEAD_BYTES + length + _TAIL_BYTES) > size:
+                break
+            starts.append(end)
+        count = bisect.bisect_left(range(len(starts) - 1), step, key=step_at)
+        file.truncate(starts[count])
+    sync(path)
+    return count > 1
 
 
 def _event(protos: Any, row: Row) -> Any:

@@ -5,6 +5,8 @@ stats/history.json                   the attempts before the newest
 stats/attempt-N/rank-R.json, .binpb  a rank's totals, and its newest records
 stats/.lock                          held by rank 0 from entering the run to recording its ending
 requests/                            what `stepkeeper save` and `stop` ask of the live attempt
+rewound-metrics-N.jsonl              rows that a rewind replaced
+earlier-run-N/                       the files of a run whose checkpoints were taken away
 """
 
 import fcntl
@@ -59,7 +61,7 @@ class RunFolder:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except FileNotFoundError:
+        except OSError:  # no such file, or a file system without locks
             pass
         return False
 

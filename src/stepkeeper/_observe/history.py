@@ -65,6 +65,10 @@ class History:
             attempt.ending = attempt.ending or KILLED
         return history
 
+    @property
+    def last_entered(self) -> AttemptRecord | None:
+        return next((each for each in reversed(self.attempts) if each.first_step is not None), None)
+
     def write(self, folder: RunFolder) -> None:
         surplus = max(len(self.attempts) - MAX_ATTEMPTS, 0)
         earlier = sum(self.accounts(None)[:surplus], self.earlier)
@@ -131,7 +135,4 @@ def _at_step(step: int, marks: list[Mark], end: Mark) -> Mark:
 
 
 def _adding_up(mark: Mark) -> Parts:
-    # The parts exceed the whole only if the user's own records share a name with the run's.
-    total = sum(mark.parts.values())
-    scale = min(mark.secs / total, 1) if total else 1
-    return {name: secs * scale for name, secs in mark.parts.items()} | {OTHER: max(mark.secs - total, 0)}
+    return mark.parts | {OTHER: max(mark.secs - sum(mark.parts.values()), 0)}

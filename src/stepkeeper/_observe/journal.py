@@ -10,10 +10,13 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from stepkeeper._observe.aside import set_aside
 from stepkeeper._observe.envelope import Envelope
 from stepkeeper._observe.folder import RunFolder, RunFolderError, write_json
 from stepkeeper._observe.history import KILLED, History
+from stepkeeper._observe.kept import newest_records
 from stepkeeper._observe.ledger import Ledger
+from stepkeeper._observe.process import pid_space
 from stepkeeper._observe.records import STEP_TIME_RANGES, AttemptRecord, Ending, Mark, RankRecord
 from stepkeeper.checkpoint import CheckpointError
 from stepkeeper.checkpoint._directory import sync
@@ -53,6 +56,8 @@ class Journal:
         self._folder, self._team, self._stats, self._ledger = folder, team, stats, ledger
         self._lock: Any = None
         self._writing = threading.RLock()
+        self._writing_records = threading.Lock()  # apart, because a commit waits for the other
+        self._before: AttemptRecord | None = None
         self._training_thread = threading.get_native_id()
         self._totals_cadence = _Cadence(HEARTBEAT_SECS if team.rank == 0 else _OTHER_RANKS_SECS)
         self._records_cadence = _Cadence(_RECORDS_SECS)
@@ -69,7 +74,13 @@ class Journal:
         attempt = AttemptRecord(
             number, token, host, os.getpid(), self._team.size, started, self._ledger.mark()
         )
+        attempt.pid_space = pid_space()
         self.record = RankRecord(attempt)
+
+    def keep_earlier_work(self, resumed_at: int | None) -> None:
+        """Before this attempt records its first step, so that a crash cannot skip it."""
+        if self.record and self._team.rank == 0:
+            set_aside(self._folder, self._before, self.record.attempt.number, resumed_at)
 
     def note_save(self, mark: Mark) -> None:
         """Written before the checkpoint counts, so that what a crash loses is known from that very step."""
@@ -85,11 +96,9 @@ class Journal:
     def end(self, ending: Ending) -> None:
         with self._writing:
             if self.record:
-                try:
-                    self._write_records()
-                finally:
-                    self.record.attempt.ending = ending
-                    self.write_totals()
+                self.record.attempt.ending = ending
+                self.write_totals()
+        self._write_records()
 
     def release(self) -> None:
         with self._writing:
@@ -104,7 +113,8 @@ class Journal:
             self.refresh(record)
             record.rows = self._stats.summary()
             with lock:
-                record.attempt.now = self._ledger.mark()
+                record.attempt.now, record.attempt.written = self._ledger.mark(), time.time()
+                record.secs_since_step = time.monotonic() - self._ledger.last_step_end
                 record.step_times = Envelope(STEP_TIME_RANGES).load(self._ledger.step_times.to_json())
             record.on_training_thread = [
                 row.name
@@ -114,18 +124,17 @@ class Journal:
             write_json(self._folder.totals(record.attempt.number, self._team.rank), record.to_json())
 
     def _write_records(self) -> None:
-        with self._writing:
-            if self.record:
+        with self._writing_records:
+            if record := self.record:
                 save(
-                    self._stats.step_stats(),
-                    self._folder.records(self.record.attempt.number, self._team.rank),
+                    newest_records(self._stats), self._folder.records(record.attempt.number, self._team.rank)
                 )
 
     def _claim(self) -> tuple[int, str, float]:
         folder = self._folder
         self._take_lock()
         history = History.read(folder)
-        attempts = history.attempts
+        attempts, self._before = history.attempts, history.last_entered
         if attempts:
             attempts[-1].ending = attempts[-1].ending or KILLED
             history.write(folder)

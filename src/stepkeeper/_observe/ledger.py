@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -21,10 +20,11 @@ from stepkeeper._observe.records import (
     TRAINING,
     Mark,
 )
+from stepkeeper._observe.spans import DATA_SPAN
 from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
 from stepkeeper.looper._pace import Pace
 from stepkeeper.stats import StepStatsCollector
-from stepkeeper.stats._series import END, START, Series, lock
+from stepkeeper.stats._series import END, START, THREAD, Records, Series, lock
 
 # These never overlap one another or a job.
 _PARTS = {
@@ -55,8 +55,9 @@ class Ledger:
     def __init__(self, stats: StepStatsCollector, pace: Pace, started: float) -> None:
         self._stats, self._pace = stats, pace
         self.started = started
-        self.jobs: Callable[[], Iterable[str]] = tuple
-        self.ready: float | None = None  # when start-up ended
+        self._parts = _PARTS.copy()
+        self._start_up_secs: float | None = None  # None while it lasts
+        self.last_step_end = started  # or the end of start-up
         self.step_times = Envelope(STEP_TIME_RANGES)
         self._next_step = 0
         self._secs: Counter[str] = Counter()
@@ -70,14 +71,28 @@ class Ledger:
         self._next_step = step
         self.step_times.cut(step)
 
+    def add_job(self, name: str) -> None:
+        with lock:
+            series = self._stats.series(name)
+            series.fold()
+            self._seen[name] = series.count, series.total_ns, series.max_ns
+            self._parts[name] = JOB + name
+
+    def end_start_up(self) -> None:
+        """All the time so far that is in no other part was start-up. A later call moves its end."""
+        with lock:
+            secs = self.mark().secs
+            self._start_up_secs = secs - sum(self._secs.values())
+            self.last_step_end = self.started + secs
+
     def mark(self) -> Mark:
         """The totals now. Any thread may ask."""
         with lock:
-            for name, part in (_PARTS | {job: JOB + job for job in self.jobs()}).items():
+            for name, part in list(self._parts.items()):
                 self._read(name, part)
-            now = time.monotonic()
-            parts = self._secs + Counter({START_UP: (self.ready or now) - self.started})
-            return Mark(self._pace.step, now - self.started, dict(parts))
+            secs = time.monotonic() - self.started
+            start_up = secs - sum(self._secs.values()) if self._start_up_secs is None else self._start_up_secs
+            return Mark(self._pace.step, secs, dict(self._secs + Counter({START_UP: start_up})))
 
     def _read(self, name: str, part: str) -> None:
         series = self._stats.series(name)
@@ -96,6 +111,9 @@ class Ledger:
             :, np.arange(series.count - min(count, ring.shape[1]), series.count) % (ring.shape[1] or 1)
         ]
         durations = kept[END] - kept[START]
+        self.last_step_end = int(kept[END, -1]) / 1e9 if len(durations) else time.monotonic()
+        if waited := _share_spent_in(self._stats.series(DATA_SPAN), kept) * total_ns / 1e9:
+            self._secs.update({DATA: waited, TRAINING: -waited})
         # Of steps so quick that they have left the ring already, the total and a new maximum are known.
         if gone := count - len(durations):
             peak = series.max_ns if series.max_ns > durations.max(initial=old_max_ns) else 0
@@ -104,3 +122,19 @@ class Ledger:
             durations = np.concatenate([filler, durations])
         self.step_times.add(np.arange(self._next_step, self._next_step + count), durations / 1e9)
         self._next_step += count
+
+
+def _share_spent_in(series: Series, steps: Records) -> float:
+    """Of the time of `steps`, which are in order. Spans between steps, or on other threads, play no part."""
+    series.fold()
+    spans = series.newest()
+    if not (spans.size and steps.size):
+        return 0
+    if series.count > spans.shape[1] and (covered := steps[START] >= spans[END].min()).any():
+        steps = steps[:, covered]
+    spans = spans[:, (spans[THREAD] == steps[THREAD, -1]) & (spans[START] >= steps[START, 0])]
+    spans = spans[:, spans[START].argsort()]
+    around = steps[START].searchsorted(spans[START], "right") - 1
+    starts, ends = spans[[START, END]][:, spans[END] <= steps[END, around]]
+    starts[1:] = np.maximum(starts[1:], np.maximum.accumulate(ends)[:-1])  # nested ones count once
+    return int((ends - starts).clip(min=0).sum()) / max(int((steps[END] - steps[START]).sum()), 1)

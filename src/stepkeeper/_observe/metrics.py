@@ -77,6 +77,7 @@ class Metrics:
     ) -> None:
         self._pace, self._guard = pace, guard
         self._first_step = self._least_step = self._snapshot_step = pace.step
+        self._noted_below = pace.step  # the rows before this step are in `latest`
         self._file = folder and MetricsFile(folder.metrics)
         sinks: list[Sink] = [self._file, EventFile(folder.tensorboard)] if folder and self._file else []
         self._outlets = [_Outlet(sink, pace.step) for sink in sinks]
@@ -89,9 +90,16 @@ class Metrics:
         self.latest: dict[str, Number] = {}
 
     def resume(self, state: dict[str, Any] | None) -> None:
-        if state and state["open"]:
+        if not state:
+            return
+        self.latest = dict(state["latest"])
+        # The rows that were still on their way at the snapshot had reached the file by its commit.
+        since = state.get("noted_below", self._first_step)
+        rows = self._stored_from(since, min(max(self._first_step - since, 0), 2 * MAX_WAITING))
+        self._note_latest([row for row in rows if row["step"] < self._first_step])
+        if state["open"]:
             self._rows.append(tuple(state["open"]))
-        self.latest = dict(state["latest"]) if state else {}
+            self._note_latest([state["open"][2]])
 
     def log(self, values: dict[str, Any]) -> None:
         """Take over `values`, whose items are replaced by copies."""
@@ -113,7 +121,13 @@ class Metrics:
 
     def state(self) -> dict[str, Any]:
         self._snapshot_step = self._pace.step
-        return {"version": VERSION, "open": self._open_row(), "latest": self.latest}
+        noted_below = self._noted_below  # read first, since the writer sets it last
+        return {
+            "version": VERSION,
+            "open": self._open_row(),
+            "latest": self.latest,
+            "noted_below": noted_below,
+        }
 
     def before_commit(self) -> None:
         # No later row: the device may never deliver its values.
@@ -160,8 +174,10 @@ class Metrics:
             rows = [
                 {"step": at, "wall_time": round(when, 3), **values} for at, when, values in self._take(step)
             ]
+            is_new = self._least_step != self._first_step or (step == NEVER and self._complete_only_row(rows))
             self._note_latest(rows)
-            if self._least_step == self._first_step and not (step == NEVER and self._complete_only_row(rows)):
+            self._noted_below = rows[-1]["step"] + 1 if rows else self._noted_below
+            if not is_new:
                 return
             for outlet in self._outlets:
                 with self._guard("write the metrics"):
@@ -178,19 +194,25 @@ class Metrics:
         return rows
 
     def _note_latest(self, rows: list[Row]) -> None:
-        latest = self.latest.copy()
+        newest: Row = {}
         for row in rows:
-            latest.update(row)
-        self.latest = dict([item for item in latest.items() if item[0] not in RESERVED][:MAX_LATEST])
+            newest.update(row)
+        with _lock:
+            latest = self.latest | newest
+            self.latest = dict([item for item in latest.items() if item[0] not in RESERVED][:MAX_LATEST])
+
+    def _stored_from(self, step: int, count: int) -> list[Row]:
+        with self._guard("read the metrics"):
+            rows = self._file.first_rows_from(step, count) if self._file else []
+            return [{name: float(x) if type(x) is str else x for name, x in row.items()} for row in rows]
+        return []
 
     def _complete_only_row(self, rows: list[Row]) -> bool:
         """No step was taken: add to `rows` what was logged when the run last ended here. Is any new?"""
-        stored: list[Row] = []
-        with self._guard("read the metrics"):
-            stored = self._file.first_rows_from(self._first_step, 2) if self._file else []
+        stored = self._stored_from(self._first_step, 2)
         if [row["step"] for row in stored] != [self._first_step]:
             return bool(rows or stored)
-        earlier = {name: float(value) if type(value) is str else value for name, value in stored[0].items()}
+        earlier = stored[0]
         rows[:] = [earlier | (rows[0] if rows else {}) | {"wall_time": earlier.get("wall_time", time())}]
         return repr(rows[0]) != repr(earlier)  # NaN equals nothing
 

@@ -1,11 +1,13 @@
 """metrics.jsonl: one line of strict JSON per step, in rising order of step."""
 
 import bisect
+import itertools
 import json
 import logging
 import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +44,7 @@ class MetricsFile:
 
     def cut(self, step: int) -> None:
         """Drop the rows from `step` on, and a torn last line."""
-        self._is_ours = _is_ours(self._path)
+        self._is_ours = is_ours(self._path)
         if self._is_ours:
             with self._path.open("r+b") as file:
                 file.truncate(_end_of_rows_before(file, step))
@@ -68,14 +70,14 @@ class MetricsFile:
             self._is_synced = True
 
     def first_rows_from(self, step: int, count: int) -> list[Row]:
-        if not _is_ours(self._path):
+        if not is_ours(self._path):
             return []
         with self._path.open("rb") as file:
             file.seek(_end_of_rows_before(file, step))
-            return _parse([file.readline() for _ in range(count)])
+            return _parse(list(itertools.islice(file, count)))
 
 
-def _is_ours(path: Path) -> bool:
+def is_ours(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
@@ -83,9 +85,22 @@ def _is_ours(path: Path) -> bool:
     return start.startswith(_START) or _START.startswith(start)  # the first line may be torn too
 
 
+def copy_rows_from(path: Path, step: int, target: Path) -> bool:
+    """Durably. Return whether there were any."""
+    if not is_ours(path):
+        return False
+    with path.open("rb") as file:
+        if file.seek(_end_of_rows_before(file, step)) == path.stat().st_size:
+            return False
+        with target.open("xb") as copy:
+            shutil.copyfileobj(file, copy)
+    sync(target, target.parent)
+    return True
+
+
 def read_rows(path: Path) -> Iterator[list[Row]]:
     """The whole rows of a file of any size, some thousands at a time."""
-    if _is_ours(path):
+    if is_ours(path):
         with path.open("rb") as file:
             while lines := file.readlines(_CHUNK_BYTES):
                 yield _parse(lines)

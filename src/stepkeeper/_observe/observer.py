@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -19,7 +20,7 @@ from stepkeeper._observe.metrics import Metrics
 from stepkeeper._observe.metrics_file import spelled
 from stepkeeper._observe.progress import Bar, Lines, Rate, Standing
 from stepkeeper._observe.records import Ending, Mark, RankRecord
-from stepkeeper._observe.requests import Inbox
+from stepkeeper._observe.requests import STOP_COMMAND, Inbox
 from stepkeeper._observe.screen import Screen, is_terminal
 from stepkeeper._observe.ticker import Ticker
 from stepkeeper.coordinator import Preempted, StopReason, _errors
@@ -30,8 +31,6 @@ _FILES_SECS = 0.5
 _DISPLAY_SECS = 0.2
 _LAST_WORDS_SECS = 20
 _MAX_DETAIL = 500
-
-STOP_COMMAND = StopReason("time_limit", "asked by `stepkeeper stop`")
 
 
 class Observer:
@@ -53,13 +52,14 @@ class Observer:
         self._rate = Rate()
         self._steps_per_sec: float | None = None
         self._first_step: int | None = None  # None until the run is entered
-        self._has_looped = False
+        self.has_begun = False
+        self._ticks_since_signal = 0
         self._pid = os.getpid()
         self._snapshot_mark: Mark | None = None
         self._warned: set[str] = set()
         # Two threads, so that a slow disk does not freeze the bar, nor a stuck terminal the files.
         self._files = Ticker("stepkeeper-files", _FILES_SECS, self._keep_files)
-        self._watch = Ticker("stepkeeper-progress", _DISPLAY_SECS, self._show_progress)
+        self._watch = Ticker("stepkeeper-progress", _DISPLAY_SECS, self._keep_user_informed)
 
     def before_restore(self) -> None:
         if self._folder and (journal := self._journal):
@@ -75,7 +75,8 @@ class Observer:
         self.metrics = Metrics(self._pace, self._folder if self._leads else None, self._guard)
         self.metrics.wake_writer = self._files.wake
         self._ledger.go_on_from(step)
-        self._ledger.jobs = lambda: list(attempt.boundary.jobs)
+        if self._journal:
+            self._journal.keep_earlier_work(step if attempt.resumed else None)
         if attempt.keeper and self._leads:
             attempt.keeper.companions["metrics"] = self
         if attempt.resumed and self._leads:
@@ -92,15 +93,25 @@ class Observer:
             self._inbox.save = self._save
         attempt.before_abort.append(self._before_abort)
         self._open_display()
-        self._ledger.ready = time.monotonic()
+        self._ledger.end_start_up()
+
+    def note_job(self, name: str) -> None:
+        self._ledger.add_job(name)
 
     def note_loop(self) -> None:
         """Start-up lasts until the first loop."""
-        if not self._has_looped and self._pace.step == self._first_step:
-            self._ledger.ready = time.monotonic()
-            self._rate = Rate()
+        if not self.has_begun:
+            self._end_start_up()
             self._rate.note(time.monotonic(), self._pace.step)
-        self._has_looped = True
+
+    def note_first_end_step(self) -> None:
+        """Nothing says where this step began, so it counts as start-up with the set-up before it."""
+        self._end_start_up()
+        self._attempt.driver._laps.restart()
+
+    def _end_start_up(self) -> None:
+        self._ledger.end_start_up()
+        self.has_begun, self._rate = True, Rate()
 
     def state(self) -> dict[str, Any]:
         self._snapshot_mark = self._ledger.mark()
@@ -156,6 +167,11 @@ class Observer:
         if self._folder:
             line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
         log(logging.INFO if ending.kind == "finished" else logging.WARNING, line)
+        keeper, logged = self._attempt.keeper, list(self.metrics.latest)
+        lacks_best = keeper and keeper.best_name not in (None, *logged) and keeper._best is None
+        if keeper and lacks_best and ending.kind in ("finished", "requested"):
+            missing = f"keep_best names {keeper.best_name!r}, which was never logged"
+            log(logging.WARNING, f"{missing}, so no best checkpoint was kept", logged=logged[:20])
 
     def _open_display(self) -> None:
         if self._progress or (self._progress is None and is_terminal(sys.stderr)):
@@ -164,6 +180,16 @@ class Observer:
             self._display = Lines(time.monotonic())
         self._show_progress()
         self._watch.start()
+
+    def _keep_user_informed(self) -> None:
+        self._show_progress()
+        reason = self._attempt.coord.stop_reason
+        if self._leads and reason and reason.kind == "signal" and self._attempt.boundary.reason is None:
+            self._ticks_since_signal += 1
+            if self._ticks_since_signal == 2:  # a quick step has ended by now, and needs no such line
+                then = "saving and stopping" if self._folder else "stopping"
+                again = "; a second Ctrl-C quits without saving" * (reason.signum == signal.SIGINT)
+                log(logging.WARNING, f"got {reason.detail}: {then} after this step{again}")
 
     def _show_progress(self) -> None:
         now, step = time.monotonic(), self._pace.step
@@ -193,6 +219,10 @@ class Observer:
     def _refresh(self, record: RankRecord) -> None:
         record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
         record.total_steps, record.steps_per_sec = self._attempt.driver.total_steps, self._steps_per_sec
+        keeper, reason = self._attempt.keeper, self._attempt.coord.stop_reason
+        record.attempt.saved_step = self._saved_step()
+        record.best_step = keeper._best[0] if keeper and keeper._best else None
+        record.stopping = (reason.detail[:_MAX_DETAIL] or "request_stop()") if reason else None
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
 
     def _saved_step(self) -> int | None:

@@ -47,15 +47,16 @@ class Ending(NamedTuple):
     detail: str = ""
 
     def __str__(self) -> str:
+        detail = " ".join(self.detail.split())  # an error may have several lines
         texts = {
             "finished": "finished",
             "requested": "stopped on request",
-            "time_limit": f"stopped: {self.detail}",
+            "time_limit": f"stopped: {detail}",
             "killed": "killed, with no ending recorded",
-            "stalled": f"stalled: {self.detail}",
-            "error": f"failed with {self.detail}",
+            "stalled": f"stalled: {detail}",
+            "error": f"failed with {detail}",
         }
-        return texts.get(self.kind, f"stopped by {self.detail}")
+        return texts.get(self.kind, f"stopped by {detail}")
 
 
 @dataclass
@@ -70,10 +71,13 @@ class AttemptRecord:
     first_step: int | None = None  # None until the run is entered
     saves: list[Mark] = field(default_factory=list)  # at its newest snapshots
     ending: Ending | None = None
+    written: float = 0  # Unix time, read anew: the clock behind `now.secs` stands still in a suspend
+    pid_space: str = ""
+    saved_step: int | None = None  # of the newest checkpoint that it knew to be durable
 
     @property
     def updated(self) -> float:
-        return self.started + self.now.secs
+        return self.written or self.started + self.now.secs
 
     @property
     def steps_taken(self) -> int:
@@ -87,13 +91,16 @@ class AttemptRecord:
 
     @classmethod
     def parse(cls, content: Any) -> Self:
-        first_step, ending = content["first_step"], content["ending"]
+        first_step, ending, saved_step = content["first_step"], content["ending"], content.get("saved_step")
         return cls(
             *(kind(content[name]) for name, kind in _PLAIN_FIELDS.items()),
             now=Mark.parse(*content["now"]),  # type: ignore[misc]
             first_step=None if first_step is None else int(first_step),
             saves=[Mark.parse(*mark) for mark in content["saves"]],
             ending=None if ending is None else Ending(*map(str, ending)),
+            written=float(content.get("written", 0)),
+            pid_space=str(content.get("pid_space", "")),
+            saved_step=None if saved_step is None else int(saved_step),
         )
 
 
@@ -109,6 +116,9 @@ class RankRecord:
     total_steps: int | None = None
     steps_per_sec: float | None = None
     latest: dict[str, Any] = field(default_factory=dict)
+    best_step: int | None = None
+    secs_since_step: float = 0
+    stopping: str | None = None  # why it was asked to stop
     rows: list[SummaryRow] = field(default_factory=list)
     on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
     step_times: Envelope = field(default_factory=lambda: Envelope(STEP_TIME_RANGES))  # of the whole run
@@ -122,10 +132,12 @@ class RankRecord:
         content = read_json(path)
         content.setdefault("gpu", None)
         try:
-            record = cls(**{each.name: content[each.name] for each in dataclasses.fields(cls)})
+            record = cls(
+                **{each.name: content[each.name] for each in dataclasses.fields(cls) if each.name in content}
+            )
             record.attempt = AttemptRecord.parse(content["attempt"])
             record.rows = [SummaryRow(*row) for row in content["rows"]]
-            record.gpu = GpuUse.parse(*content["gpu"]) if content["gpu"] else None
+            record.gpu = GpuUse.parse(*content["gpu"]) if content.get("gpu") else None
             record.step_times = Envelope(STEP_TIME_RANGES).load(content["step_times"])
         except MALFORMED as error:
             raise RunFolderError(f"{str(path)!r} is damaged ({error!r:.200})") from None

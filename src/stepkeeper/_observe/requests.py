@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import Literal
 
 from stepkeeper._observe.folder import VERSION, RunFolder
+from stepkeeper.coordinator import StopReason
 from stepkeeper.looper._pace import Pace
+
+STOP_COMMAND = StopReason("time_limit", "asked by `stepkeeper stop`")
 
 _NAME = re.compile(rf"(save|stop)\.v{VERSION}\.(\w+)\.\w+")
 
@@ -22,6 +25,12 @@ def ask(folder: RunFolder, what: Literal["save", "stop"], token: str) -> Path:
         raise ValueError(f"the record of the live attempt in {str(folder.path)!r} is damaged")
     (folder.requests / name).touch()
     return folder.requests / name
+
+
+def is_asked_to_stop(folder: RunFolder, token: str) -> bool:
+    """Whether such a request is waiting to be read."""
+    matches = (_NAME.fullmatch(path.name) for path in folder.requests.glob("stop.*"))
+    return any(match and match[2] == token for match in matches)
 
 
 class Inbox:
