@@ -81,9 +81,10 @@ class StepDriver:
 
     def end_step(self) -> None:
         pace = self._pace
-        if "steps" in self._open:
+        if self._open:
             raise RuntimeError(
-                "run.steps and run.batches end their steps themselves; do not call end_step there"
+                "run.steps and run.batches end their steps themselves, and in run.epochs only they can be "
+                "resumed: call end_step only in a loop that uses none of the three"
             )
         pace.step += 1
         self._laps.marks.append(now := monotonic_ns())
@@ -183,13 +184,15 @@ class StepDriver:
         while not ending and pace.epoch < total:
             self._passes, self._pass_is_whole, self._below_loop = 0, True, False
             position.begin_epoch()
-            self._laps.restart()
+            start = monotonic_ns()
             try:
                 yield pace.epoch
             except GeneratorExit:
-                if self._passes and self._pass_is_whole and self._boundary.stopped_at is None:
+                self._count_whole_epoch_as_step(start)
+                if self._pass_is_whole and self._boundary.stopped_at is None:
                     self._end_epoch()
                 raise
+            self._count_whole_epoch_as_step(start)
             if "epochs" in self._open:
                 self._close("steps")
             if self._boundary.stopped_at is not None or (self._boundary.finished and not self._pass_is_whole):
@@ -197,6 +200,11 @@ class StepDriver:
             self._end_epoch()
             ending = self._cross(EPOCH_BOUNDARY)
         self._cross("the end of the epochs", final=True, run_owed=not position.is_mid_epoch)
+
+    def _count_whole_epoch_as_step(self, start: int) -> None:
+        """An epoch with no inner loop of ours. Checkpoints and metrics go by steps, so it has to be one."""
+        if not self._passes:
+            self._cut(start)
 
     def _end_epoch(self) -> None:
         if self._below_loop:
@@ -243,12 +251,14 @@ class StepDriver:
 
     def _pass(self, loader: Iterable[Any], group: int | None, hold: bool) -> Loop:
         pace, position, now, thread = self._pace, self._position, monotonic_ns, self._laps.thread
+        is_replay, asked = position.is_mid_epoch, now()
         batches = self._begin_pass(loader, group or 1)
+        opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
         if group:
             batches = iter(lambda source=batches: list(islice(source, group)), [])  # type: ignore[misc]
         waits, steps = self._data_series.spans, self._step_series.spans
         ending = self._cross("the start of the batches", meet=True, run_owed=not position.is_mid_epoch)
-        asked = now()
+        asked = now() - opening
         for batch in () if ending else batches:
             start = now()
             waits += (asked, start, thread)

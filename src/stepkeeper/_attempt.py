@@ -144,6 +144,8 @@ class Attempt:
         self._state = {}
         self.coord._stop.requested.wakers.pop(self, None)
         if self._is_open:
+            # Or it might be the one to free our tensors, which aborts a process that is exiting.
+            self._alarm.join(1)
             self._position.close()
             self.boundary.close()
         unshield_workers(end_them=failed)
@@ -163,7 +165,8 @@ class Attempt:
 
         stop.requested.wakers[self] = on_stop
         on_stop()
-        threading.Thread(target=raise_alarm, name="stepkeeper-alarm", daemon=True).start()
+        self._alarm = threading.Thread(target=raise_alarm, name="stepkeeper-alarm", daemon=True)
+        self._alarm.start()
 
     def _end_training(self, error: BaseException | None) -> None:
         boundary = self.boundary

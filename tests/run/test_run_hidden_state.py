@@ -185,3 +185,32 @@ def test_a_resume_says_so_when_it_overrides_an_edited_learning_rate(tmp_path, ca
                 optimizer.step()
                 scheduler.step()
     assert ("goes on as it was saved: initial_lr is 0.1, not" in caplog.text) == said
+
+
+def test_an_epoch_with_no_inner_loop_is_one_step(tmp_path):
+    with Run(tmp_path, {"weight": 0}, keep=1, keep_best=("loss", "min")) as run:
+        for _ in run.epochs(6):
+            run.state["weight"] += 1
+            run.log(loss=abs(run.state["weight"] - 3))
+    checkpointer = Checkpointer(tmp_path / "checkpoints")
+    checkpointer.restore(best := {"weight": None}, step=3)
+    assert (run.step, checkpointer.steps(), best) == (6, [3, 6], {"weight": 3})
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 6
+
+
+def test_end_step_is_refused_in_an_epoch_that_it_could_not_resume():
+    with pytest.raises(RuntimeError, match="none of the three"), Run() as run:  # noqa: PT012
+        for _ in run.epochs(1):
+            run.end_step()
+
+
+def test_opening_a_loader_counts_as_waiting_for_data():
+    class SlowToOpen:
+        def __iter__(self):
+            time.sleep(0.05)
+            return iter("ab")
+
+    with Run() as run:
+        list(run.batches(SlowToOpen()))
+    (data,) = (row for row in run.stats.summary() if row.name == "data")
+    assert (data.count, data.total_secs >= 0.05) == (2, True)
