@@ -96,13 +96,21 @@ def span(folder: Path) -> None:
     }
     ours = {
         "a span": lambda: per_block("stats.span('x')", stats=collector),
-        "a span on a named device": lambda: per_block("stats.span('x', 'cuda:0')", stats=collector),
+        "a span labelled with a GPU that is not in use": lambda: per_block(
+            "stats.span('x', 'cuda:0')", stats=collector
+        ),
     }
     times = interleave(ours | peers, rounds=41)
     cheaper, dearer = sorted(peers, key=times.__getitem__)
     report("a span", times["a span"], cheaper, times[cheaper], 0.5)
     report("a span", times["a span"], dearer, times[dearer], None)
-    report("a span on a named device", times["a span on a named device"], cheaper, times[cheaper], None)
+    report(
+        "a span labelled with a GPU that is not in use",
+        times["a span on a named device"],
+        cheaper,
+        times[cheaper],
+        None,
+    )
 
 
 def recorded(count: int) -> StepStatsCollector:

@@ -37,7 +37,7 @@ _LOCK_WAIT_SECS = 0.5
 
 
 class _Cadence:
-    """Due often while the attempt is young, then every `secs`, and never for over 2% of the time."""
+    """Due often while the attempt is young, then every `secs`, and never for over 0.25% of the time."""
 
     def __init__(self, secs: float) -> None:
         self._secs = secs
@@ -48,7 +48,7 @@ class _Cadence:
             cpu_secs = time.thread_time()
             self._due = now + min((now - self._start) * self._secs / _YOUNG_SECS, self._secs)
             work()
-            self._due = max(self._due, now + min(50 * (time.thread_time() - cpu_secs), 10 * self._secs))
+            self._due = max(self._due, now + min(400 * (time.thread_time() - cpu_secs), 10 * self._secs))
 
 
 class Journal:
