@@ -96,9 +96,7 @@ def span(folder: Path) -> None:
     }
     ours = {
         "a span": lambda: per_block("stats.span('x')", stats=collector),
-        "a span labelled with a GPU that is not in use": lambda: per_block(
-            "stats.span('x', 'cuda:0')", stats=collector
-        ),
+        "labelled": lambda: per_block("stats.span('x', 'cuda:0')", stats=collector),
     }
     times = interleave(ours | peers, rounds=41)
     cheaper, dearer = sorted(peers, key=times.__getitem__)
@@ -106,7 +104,7 @@ def span(folder: Path) -> None:
     report("a span", times["a span"], dearer, times[dearer], None)
     report(
         "a span labelled with a GPU that is not in use",
-        times["a span on a named device"],
+        times["labelled"],
         cheaper,
         times[cheaper],
         None,
