@@ -7,6 +7,7 @@ disk and about ten minutes.
 """
 
 import argparse
+import contextlib
 import functools
 import gc
 import itertools
@@ -95,28 +96,32 @@ def compare_stats(size, training, folder):
 
 
 def compare_whole_loops(size, training, folder, rounds):
-    """The same end to end, with background threads, a span and a logged loss. `bare again` is the noise."""
+    """The same end to end, with the background threads. `bare again` is the noise."""
     count, numbers = math.ceil(2 / timed_step(training)), itertools.count()
 
     def bare():
         return statistics.mean(timed_step(training) for _ in range(count))
 
-    def recorded():
+    def recorded(instrumented):
         with Run(folder / f"loop-{next(numbers)}", progress=False) as run:
             ends = []
             for _ in run.steps(count + 1):
-                with run.span("train", "cuda"):
+                with run.span("train", "cuda") if instrumented else contextlib.nullcontext():
                     loss = training.step()
-                run.log(loss=loss)
+                if instrumented:
+                    run.log(loss=loss)
                 loss.item()
                 ends.append(time.perf_counter())
         return (ends[-1] - ends[0]) / count
 
-    secs = interleave({"bare": bare, "recorded": recorded, "again": bare}, rounds)
-    report(f"{size}: a step in a Run", secs["recorded"], "bare", secs["bare"], 1.005)
-    print(
-        f"  {secs['recorded'] / secs['bare'] - 1:+.3%}; bare again: {secs['again'] / secs['bare'] - 1:+.3%}"
-    )
+    loops = {
+        "a step in a Run": functools.partial(recorded, False),
+        "the same with a span and a logged loss": functools.partial(recorded, True),
+    }
+    secs = interleave({"bare": bare, **loops, "bare again": bare}, rounds)
+    for name in loops:
+        report(f"{size}: {name}", secs[name], "bare", secs["bare"], 1.005)
+    print("  " + "; ".join(f"{name}: {each / secs['bare'] - 1:+.2%}" for name, each in secs.items()))
 
 
 def compare_with_profiler(size, training):

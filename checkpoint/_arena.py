@@ -109,14 +109,11 @@ class Arena:
         self._downloader: Downloader | None = None
         self.release()
 
-    def copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
-        """Copy every array; a name with none gets no region. The last copy's regions are overwritten."""
-        regions = self.start_copy(entries)
-        self.wait()
-        return regions
-
     def start_copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
-        """Like `copy`, but what comes from a GPU is in its region only after `wait`."""
+        """Copy every array; a name with none gets no region. The last copy's regions are overwritten.
+
+        What comes from a GPU is in its region only after `wait`.
+        """
         self.wait()
         regions = self._lay_out(entries)
         on_host, on_gpus = _copies(entries, regions)

@@ -41,11 +41,15 @@ class TorchAdapter(Adapter):
         if strides and (order := dense_order(shape, strides)):
             details["order"] = order
         address = array.data_ptr()
-        identity = (address or object(), array.dtype, shape, strides, array.is_conj(), array.is_neg())
+        lazy_signs = array.is_conj(), array.is_neg()
+        identity = (address or object(), array.dtype, shape, strides, lazy_signs)
+        if any(lazy_signs):
+            # torch would flip the signs on the host, without waiting for a copy from a GPU to arrive.
+            array = array.resolve_conj().resolve_neg()
         dtype = _NAMES.get(array.dtype)
         if dtype is None:
             details["dtype"] = str(array.dtype).removeprefix("torch.")
-            array = array.resolve_conj().contiguous().unsqueeze(-1).view(torch.uint8)
+            array = array.contiguous().unsqueeze(-1).view(torch.uint8)
             dtype, shape = "uint8", tuple(array.shape)
         return Described(dtype, shape, array, identity, details, shard)
 

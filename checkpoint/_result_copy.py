@@ -19,9 +19,10 @@ class ResultCopier:
     def __init__(self, job: str, options: ScopedAllocatorOptions | None) -> None:
         self._arena = Arena(job, options)
         self.allocator_name = self._arena.allocator_name
+        self.wait = self._arena.wait
 
     def __call__(self, value: Any) -> tuple[Any, int]:
-        """The copy, and the bytes of its arrays."""
+        """The copy, and the bytes of its arrays. What comes from a GPU is there only after `wait`."""
         entry = Entry(None, [], [])
         packed = []
         copies: dict[int, Any] = {}
@@ -35,7 +36,7 @@ class ResultCopier:
                 copies[id(array)] = array.detach().clone()
         if not packed:
             return copy.deepcopy(value, copies), 0
-        region = self._arena.copy({"": entry})[""]
+        region = self._arena.start_copy({"": entry})[""]
         for adapter, indices in region.layout.by_adapter.items():
             for at, target in zip(indices, region.targets[adapter], strict=True):
                 array = packed[at]

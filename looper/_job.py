@@ -90,6 +90,9 @@ class Copier(Protocol):
     def __call__(self, value: Any) -> tuple[Any, int]:
         """A snapshot of `value`, and its size in bytes."""
 
+    def wait(self) -> None:
+        """Block until the last snapshot has arrived from the GPUs."""
+
 
 class Sequel:
     """A job's `then`: called in the background on a snapshot of what the job returned, one call at a time."""
@@ -111,6 +114,7 @@ class Sequel:
         def call() -> None:
             try:
                 with self._tick:
+                    self._copy.wait()
                     self._then(pending.pop())
             except BaseException as error:
                 self._coord._report(error, "job failed in the background", job=self._name)

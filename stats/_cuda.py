@@ -37,6 +37,12 @@ def is_capturing() -> bool:
     return is_used(cuda.current_device()) and cuda.is_current_stream_capturing()
 
 
+def stream_handle(index: int) -> int:
+    """Of the calling thread's current stream on that GPU: 0 for the default stream."""
+    handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(index)
+    return handle
+
+
 def training_gpu() -> int | None:
     """The calling thread's current GPU or, if the program does not use that one, the first that it does."""
     if cuda := running():

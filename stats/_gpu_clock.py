@@ -49,10 +49,20 @@ class GpuClock:
         self._idle_stream = _cuda.private_stream(index, "clock")
         self._spare_events: list[Any] = []
         self._marks: dict[int, deque[Mark]] = {}  # by stream, in the order in which it reaches them
+        self._streams: dict[int, Any] = {}
         self._reached: dict[int, int] = {}
         self._lock = threading.RLock()
         self._is_reading = False
         self._anchor = self._new_anchor(None)
+
+    def current_stream(self) -> Any:
+        """The calling thread's, or None while its work goes into a CUDA graph instead of being done."""
+        handle = _cuda.stream_handle(self._index)
+        if handle and _cuda.is_capturing():  # the default stream cannot be captured
+            return None
+        if handle not in self._streams:
+            self._streams[handle] = self._cuda.current_stream(self._index)
+        return self._streams[handle]
 
     def mark(self, stream: Any, on_read: Callable[[int], object] | None = None) -> Mark | None:
         """Mark the end of the work in `stream` so far. None if too many marks are waiting."""
@@ -124,7 +134,7 @@ _inherited: list[GpuClock] = []
 
 def clock_of(index: int) -> GpuClock | None:
     """None for a GPU that the program does not use."""
-    if index not in _clocks and _cuda.is_used(index):
+    if index not in _clocks and _cuda.running() and _cuda.is_used(index):
         _clocks.setdefault(index, GpuClock(index))
     return _clocks.get(index)
 

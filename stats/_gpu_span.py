@@ -7,7 +7,7 @@ from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
 from stepkeeper.stats import _cuda
-from stepkeeper.stats._gpu_clock import GpuClock, Mark, clock_of
+from stepkeeper.stats._gpu_clock import Mark, clock_of
 from stepkeeper.stats._series import Series, lock
 from stepkeeper.stats._span import F, wrapped_in
 from stepkeeper.stats._threads import current
@@ -16,7 +16,7 @@ from stepkeeper.stats._threads import current
 class _Entry(NamedTuple):
     series: Series
     start: int
-    clock: GpuClock | None = None
+    gpu: int = 0
     stream: Any = None
     mark: Mark | None = None
 
@@ -59,17 +59,14 @@ class GpuSpan:
         return wrapped_in(lambda: self, function)
 
     def _begin(self) -> _Entry | None:
-        cuda = _cuda.running()
-        if cuda is None:
-            return _Entry(self._series_on(self._index or 0), monotonic_ns())
-        index = cuda.current_device() if self._index is None else self._index
-        series = self._series_on(index)
-        if _cuda.is_capturing():
-            return None  # the block's work is being written down, not done
-        if clock := clock_of(index):
-            stream = cuda.current_stream(index)
-            return _Entry(series, monotonic_ns(), clock, stream, clock.mark(stream))
-        return _Entry(series, monotonic_ns())
+        index = self._index
+        if index is None:
+            index = cuda.current_device() if (cuda := _cuda.running()) else 0
+        series, clock = self._series_on(index), clock_of(index)
+        if clock is None:
+            return _Entry(series, monotonic_ns())
+        stream = clock.current_stream()
+        return None if stream is None else _Entry(series, monotonic_ns(), index, stream, clock.mark(stream))
 
     def _close(self, frame: FrameType) -> _Entry | None:
         """The entry that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
@@ -85,9 +82,9 @@ class GpuSpan:
 
 
 def _mark_end(entry: _Entry, failed: bool) -> bool:
-    series, _, clock, stream, start = entry
+    series, _, index, stream, start = entry
     thread = current.id
-    if not (clock and start and _cuda.running()) or _cuda.is_capturing():
+    if not (start and (clock := clock_of(index))) or clock.current_stream() is None:
         return False
     series.note_end(thread, monotonic_ns())
     return bool(clock.mark(stream, lambda end: series.record(start.time, end, failed=failed, thread=thread)))

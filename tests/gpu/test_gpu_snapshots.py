@@ -196,3 +196,12 @@ def test_log_does_not_wait_and_keeps_the_value_of_that_moment_on_any_stream(tmp_
     assert Checkpointer(tmp_path / "checkpoints", keep_best=("loss", "min")).best_step() == 2
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [row["loss"] for row in rows] == [5, 3, 4, 6]
+
+
+def test_conjugate_and_negative_views_keep_their_signs_behind_a_long_copy(checkpointer):
+    for step in range(5):
+        values = torch.randn(MIB, dtype=torch.complex64, device="cuda")
+        views = {"conjugate": values.conj(), "negative": values.conj().imag}
+        checkpointer.save(step, {"first": torch.randn(16 * MIB, device="cuda"), **views})
+        for name, ours in restored(checkpointer, views).items():
+            assert torch.equal(ours, views[name])
