@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import stepkeeper
+
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^([ \t]*)```python[ \t]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
@@ -22,3 +24,23 @@ def test_the_examples_are_found():
 def test_the_examples_on_a_page_run_as_one_script(page, run_program):
     result = run_program(SCRIPTS[page])
     assert result.returncode == 0, result.stderr
+
+
+def test_the_api_reference_has_every_public_name():
+    words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
+    classes = [getattr(stepkeeper, name) for name in ("Run", "Checkpointer", "Coordinator", "LooperThread")]
+    members = {name for each in classes for name in vars(each) if not name.startswith("_")}
+    assert {*stepkeeper.__all__, *members} - words == set()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
