@@ -24,6 +24,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     dist.init_process_group("gloo")
+    train(arguments.directory, arguments.epochs)
+    # Once the model is gone: if that is the last to let go of the group, gloo can deadlock on the GIL.
+    dist.destroy_process_group()
+
+
+def train(directory: str, epochs: int) -> None:
     rank, ranks = dist.get_rank(), dist.get_world_size()
     pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
     pixels = pixels.float() / 16
@@ -44,10 +50,10 @@ def main() -> None:
         dist.all_reduce(correct)
         return correct.item() / len(held_labels)
 
-    with Run(arguments.directory, {"model": model, "optimizer": optimizer}, save_every_secs=60) as run:
+    with Run(directory, {"model": model, "optimizer": optimizer}, save_every_secs=60) as run:
         # Due by each rank's own clock, yet run by all at the same step: its all_reduce is safe.
         run.every(lambda step: run.log(accuracy=accuracy()), seconds=1, name="evaluate")
-        for epoch in run.epochs(arguments.epochs):
+        for epoch in run.epochs(epochs):
             for x, y in run.batches(loader):
                 loss = nn.functional.cross_entropy(model(x), y)
                 optimizer.zero_grad()
@@ -61,7 +67,6 @@ def main() -> None:
     if rank == 0:
         weights = b"".join(parameter.detach().numpy().tobytes() for parameter in model.parameters())
         print(f"done: held-out accuracy {final:.1%}, weights {hashlib.sha256(weights).hexdigest()[:16]}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

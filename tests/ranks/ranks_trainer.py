@@ -114,7 +114,7 @@ def main():
         "evaluated": state["evaluated"],
     }
     report("ended", step=run.step, error=None, bits=bits)
-    dist.destroy_process_group()
 
 
 main()
+dist.destroy_process_group()  # after the model is gone, as in examples/ddp.py

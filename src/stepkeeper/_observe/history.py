@@ -101,8 +101,8 @@ class History:
     def _noting_faults(self) -> Iterator[None]:
         try:
             yield
-        except FileNotFoundError:
-            pass
+        except FileNotFoundError as error:
+            error.__traceback__ = None  # on Python 3.13 it would form a cycle, and hold the user's frames
         except LaterFormatError:
             raise
         except RunFolderError as error:
