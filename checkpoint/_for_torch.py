@@ -115,6 +115,8 @@ class TorchAdapter(Adapter):
         return None
 
     def join(self, kind: str, parts: dict[str, Any], like: Any) -> Any:
+        if not all(type(part) in (str, list) for part in parts.values()):  # a vast range, say
+            raise LookupError(f"the checkpoint's torch.{kind} is malformed")
         return {"dtype": _named_dtype, "device": torch.device, "Size": torch.Size}[kind](*parts.values())
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stepkeeper import Checkpointer, CheckpointError, SignatureMismatchError
+from stepkeeper.checkpoint._adapter import adapter
 
 
 class Holder:
@@ -125,3 +126,9 @@ def test_the_folder_of_another_program_is_left_alone(tmp_path):
         checkpointer.save(6, {})
         assert checkpointer.steps() == [6]
     assert (tmp_path / "step-5" / "manifest.json").read_text() == '{"mine": 1}'
+
+
+def test_a_size_is_not_built_from_a_range_which_could_be_vast():
+    pytest.importorskip("torch")
+    with pytest.raises(LookupError, match="malformed"):
+        adapter("torch").join("Size", {"sizes": range(3)}, None)

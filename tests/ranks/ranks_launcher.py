@@ -109,6 +109,17 @@ class Launch:
             assert alive and time.monotonic() < deadline, f"no {kind!r} from every rank:\n{self.output}"  # noqa: PT018
             time.sleep(0.005)
 
+    def wait_for_exit_of(self, pids, timeout=90):
+        """`wait` for the ranks alone: a launcher whose ranks succeed waits minutes for one that failed."""
+        deadline = time.monotonic() + timeout
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                while True:
+                    os.kill(pid, 0)
+                    assert time.monotonic() < deadline, f"hang:\n{self.output}"
+                    time.sleep(0.005)
+        return self.events("ended")
+
     def wait(self, timeout=90):
         """Wait for the launchers, and return each rank's ending."""
         for launcher in self.launchers:
