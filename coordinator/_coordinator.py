@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Self
 
-from stepkeeper.coordinator import _durations, _errors, _exit, _signals
+from stepkeeper.coordinator import _dropped, _durations, _errors, _exit, _signals
 from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._join import Join
 from stepkeeper.coordinator._latch import Latch
@@ -16,6 +16,7 @@ from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._members import ForeignMember, Members
 from stepkeeper.coordinator._reasons import REQUESTED, StopReason
 from stepkeeper.coordinator._stop import Stop
+from stepkeeper.coordinator._threads import Thread
 from stepkeeper.stats import StepStatsCollector
 from stepkeeper.stats._span import F, wrapped_in
 
@@ -58,7 +59,7 @@ class Coordinator:
     @property
     def errors(self) -> list[BaseException]:
         """Every error reported since the last `clear_stop`, in order."""
-        return self._stop.errors.copy()
+        return self._stop.errors
 
     @property
     def stop_reason(self) -> StopReason | None:
@@ -132,7 +133,7 @@ class Coordinator:
             if not stop.requested.wait(secs, joined) and not joined.is_set:
                 stop.request(StopReason("time_limit", f"{secs:g} s passed"))
 
-        threading.Thread(target=expire, name="stepkeeper-stop-after", daemon=True).start()
+        Thread(expire, name="stepkeeper-stop-after").start()
 
     def on_stop(self, callback: Callable[[], object]) -> None:
         """Call `callback` once when a stop is requested, to wake a looper that is blocked.
@@ -148,9 +149,9 @@ class Coordinator:
                 with self.stop_on_exception():
                     callback()
 
-        thread = threading.Thread(target=call, name="stepkeeper-on-stop", daemon=True)
-        thread.start()
+        thread = Thread(call, name="stepkeeper-on-stop")
         stop.callbacks.append(ForeignMember(thread))
+        thread.start()
 
     def register_thread(self, thread: threading.Thread) -> None:
         """Have `join` wait for `thread`."""
@@ -174,13 +175,17 @@ class Coordinator:
         """
         join = Join(self._stop, self._members, threads, stop_grace_period_secs)
         join.block_this_thread()
-        while True:
-            try:
-                for latch, timeout, other in join.waits():
-                    latch.wait(timeout, other)
-                break
-            except KeyboardInterrupt as interrupt:
-                self._interrupt_join(join, interrupt)
+        try:
+            while True:
+                try:
+                    _dropped.listen(join, self._on_dropped_interrupt)
+                    for latch, timeout, other in join.waits():
+                        latch.wait(timeout, other)
+                    break
+                except KeyboardInterrupt as interrupt:
+                    self._interrupt_join(join, interrupt)
+        finally:
+            _dropped.close(join)
         self._release_signals()
         join.conclude(ignore_live_threads)
 
@@ -195,6 +200,7 @@ class Coordinator:
         await self._join_async(join, ignore_live_threads, shield=False)
 
     def __enter__(self) -> Self:
+        _dropped.listen(self, self._on_dropped_interrupt)
         self._in_block = True
         return self
 
@@ -202,8 +208,13 @@ class Coordinator:
         try:
             if self._leave(error):
                 self.join()
+        except KeyboardInterrupt as interrupt:
+            if self._missed_the_join(interrupt) and self._leave(error):
+                self.join()
+            raise
         finally:
             self._release_signals()
+            _dropped.close(self)
         return self._raise_for_signal(error)
 
     async def __aenter__(self) -> Self:
@@ -212,11 +223,19 @@ class Coordinator:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         try:
             if self._leave(error):
-                join = Join(self._stop, self._members, None, GRACE_SECS)
-                await self._join_async(join, ignore_live=False, shield=True)
+                await self._join_shielded()
+        except KeyboardInterrupt as interrupt:
+            if self._missed_the_join(interrupt) and self._leave(error):
+                await self._join_shielded()
+            raise
         finally:
             self._release_signals()
+            _dropped.close(self)
         return self._raise_for_signal(error)
+
+    async def _join_shielded(self) -> None:
+        join = Join(self._stop, self._members, None, GRACE_SECS)
+        await self._join_async(join, ignore_live=False, shield=True)
 
     async def _join_async(self, join: Join, ignore_live: bool, shield: bool) -> None:
         import asyncio
@@ -264,6 +283,10 @@ class Coordinator:
     def _on_signal(self, signum: int) -> None:
         self._stop.request(StopReason.for_signal(signum))
 
+    def _on_dropped_interrupt(self, interrupt: KeyboardInterrupt) -> None:
+        self._stop.dropped_interrupt = interrupt
+        self._on_signal(signal.SIGINT)
+
     def _release_signals(self) -> None:
         if listener := self._listener:
             listener.close()
@@ -289,6 +312,10 @@ class Coordinator:
             self._release_signals()
             raise interrupt
 
+    def _missed_the_join(self, interrupt: KeyboardInterrupt) -> bool:
+        """Whether this is a first Ctrl-C that came while leaving a block, but not while `join` waited."""
+        return interrupt is not self._stop.interrupt and not self._note_interrupt(interrupt)
+
     def _stop_for_exit(self) -> bool:
         """Request a stop because the interpreter is exiting, and return whether to wait for loopers."""
         self.request_stop()
@@ -297,8 +324,8 @@ class Coordinator:
     def _leave(self, error: BaseException | None) -> bool:
         """Request the stop that leaving a `with` block calls for, and return whether to join."""
         self._in_block = False
-        if isinstance(error, KeyboardInterrupt):
-            return not self._note_interrupt(error)
+        if interrupt := _errors.interrupt_in(error):
+            return not self._note_interrupt(interrupt)
         if error is None or isinstance(error, SystemExit) or _errors.is_cancellation(error):
             self.request_stop()
         else:
@@ -308,6 +335,8 @@ class Coordinator:
 
     def _raise_for_signal(self, error: BaseException | None) -> bool:
         """Raise what a signal calls for, unless `error` fails already. Return whether to swallow `error`."""
+        if (interrupt := _errors.interrupt_in(error)) and interrupt is not error:
+            raise interrupt from None  # inside a group, it would exit with status 1
         clean = error is not None and self._is_clean(error)
         if (error is None or clean or _errors.exits_well(error)) and (signalled := self._stop.interruption()):
             raise signalled

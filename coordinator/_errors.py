@@ -11,6 +11,16 @@ from stepkeeper.coordinator._reasons import OutOfRangeError
 unclaimed: dict[int, BaseException] = {}
 
 
+def claim(errors: list[BaseException]) -> None:
+    """Take `errors` off `unclaimed`. Interrupted, it leaves them on."""
+    try:
+        for error in errors:
+            unclaimed.pop(id(error), None)
+    except KeyboardInterrupt:
+        unclaimed.update({id(error): error for error in errors})
+        raise
+
+
 def _loaded(*names: tuple[str, str]) -> tuple[type[BaseException], ...]:
     """The named exception classes, of those modules that the program has imported."""
     found = (getattr(sys.modules.get(module), name, None) for module, name in names)
@@ -25,6 +35,13 @@ def is_cancellation(error: BaseException) -> bool:
     """Whether `error` only unwinds a task or a generator, and so must be let through."""
     cancelled = _loaded(("asyncio", "CancelledError"), ("trio", "Cancelled"))
     return consists_of(error, (GeneratorExit, *cancelled))
+
+
+def interrupt_in(error: BaseException | None) -> KeyboardInterrupt | None:
+    """The Ctrl-C that `error` is, or that a task group has wrapped in it."""
+    while isinstance(error, BaseExceptionGroup) and consists_of(error, (KeyboardInterrupt,)):
+        error = error.exceptions[0]
+    return error if isinstance(error, KeyboardInterrupt) else None
 
 
 def exits_well(error: BaseException | None) -> bool:

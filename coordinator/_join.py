@@ -74,12 +74,13 @@ class Join:
             self._members.give_up_on(member for member in live if member not in self._blocked)
         notes = [member.whereabouts() for member in live]
         self._stop.end_join()
-        if (error := self._stop.claim_error(notes)) is not None:
-            _errors.add_notes(error, [self._blocked_message()] if self._blocked else [])
+        advice = [self._blocked_message()] if self._blocked else []
+        if (error := self._stop.claim_error(notes + advice)) is not None:
             raise error
-        if self.interrupt is not None:
-            _errors.add_notes(self.interrupt, notes)
-            raise self.interrupt
+        if interrupt := self.interrupt or self._stop.dropped_interrupt:
+            self._stop.dropped_interrupt = None
+            _errors.add_notes(interrupt, notes)
+            raise interrupt
         if live and ignore_live:
             log(logging.INFO, "coordinator stopped with threads still running", threads=_names(live))
         elif live:

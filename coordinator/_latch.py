@@ -28,12 +28,12 @@ class Latch:
         self.wakers: dict[object, Callable[[], object]] = {}
 
     def set(self) -> None:
-        self.is_set = True
-        for wake in self.wakers.copy().values():
-            try:  # noqa: SIM105 (contextlib.suppress would double the time to wake 64 threads)
-                wake()
-            except RuntimeError:
-                pass  # its lock is released already, or its event loop has closed
+        try:
+            self.is_set = True
+            self._wake()
+        except KeyboardInterrupt:  # must not leave some waiters asleep
+            self._wake()
+            raise
 
     def wait(self, timeout: float | None = None, other: "Latch | None" = None) -> bool:
         """Block until this latch or `other` is set, or `timeout` passes. Return whether this one is set."""
@@ -52,6 +52,13 @@ class Latch:
             self.wakers.pop(gate, None)
             other.wakers.pop(gate, None)
         return self.is_set
+
+    def _wake(self) -> None:
+        for wake in self.wakers.copy().values():
+            try:  # noqa: SIM105 (contextlib.suppress would double the time to wake 64 threads)
+                wake()
+            except RuntimeError:
+                pass  # its lock is released already, or its event loop has closed
 
 
 def _note_main_thread() -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import StopReason
+from stepkeeper.coordinator._threads import Thread
 
 STALLED_STATUS = 124  # as timeout(1) exits
 
@@ -42,7 +43,7 @@ def keep_time_limit(
         request(StopReason("time_limit", "the time limit is near"))
 
     if math.isfinite(deadline):
-        threading.Thread(target=watch, name="stepkeeper-time-limit", daemon=True).start()
+        Thread(watch, name="stepkeeper-time-limit").start()
 
 
 def keep_watch(
@@ -62,7 +63,7 @@ def keep_watch(
                 since = time.monotonic()  # the whole process was suspended, which is not the step's fault
         on_stall(StopReason("stalled", f"no step, job or span ended within {timeout_secs:g} s"))
 
-    threading.Thread(target=watch, name="stepkeeper-watchdog", daemon=True).start()
+    Thread(watch, name="stepkeeper-watchdog").start()
 
 
 def print_all_stacks() -> None:

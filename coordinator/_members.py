@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._threads import Thread, is_alive, wait_out
 
 # The looper that the calling code runs in, which must not wait for itself.
 current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)
@@ -85,20 +86,20 @@ class ForeignMember(Member):
             return False
         # A thread has its ident an instant before it is alive, and is listed all the while.
         listed = not self.started.is_set and thread in threading.enumerate()
-        alive: bool = thread.is_alive()
+        alive = is_alive(thread)
         if alive or not listed:
             self.started.set()
         return alive
 
     def watch(self) -> None:
         if not self._watched:
+            Thread(self._join, name="stepkeeper-join").start()
             self._watched = True
-            threading.Thread(target=self._join, name="stepkeeper-join", daemon=True).start()
 
     def _join(self) -> None:
         try:
             if (thread := self.owner) is not None:
-                thread.join()
+                wait_out(thread)
         finally:
             self.ended.set()
 

@@ -1,10 +1,10 @@
 """Noticing a rank that has been killed or frozen: each rank shows a pulse, and feels the next one's."""
 
-import threading
 from collections.abc import Callable
 
 from stepkeeper.coordinator._board import Board
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._threads import Thread
 
 # Once a signal has come. Launchers kill 30 s after it, and the ranks should say why before then.
 HURRIED_SECS = 20.0
@@ -32,8 +32,7 @@ class Pulse:
         self._beats = 0
         self._over = Latch()
         self._threads = [
-            threading.Thread(target=target, name="stepkeeper-pulse", daemon=True)
-            for target in (self._beat, self._watch_store)
+            Thread(target, name="stepkeeper-pulse") for target in (self._beat, self._watch_store)
         ]
         for thread in self._threads:
             thread.start()

@@ -19,6 +19,7 @@ from stepkeeper.coordinator._board import Board, Store, name_attempt, name_ranks
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._pulse import Pulse
 from stepkeeper.coordinator._team import Pace, RankError, Team
+from stepkeeper.coordinator._threads import Thread
 
 # After a failure: how long the ranks have to answer, and then to come out of their step by themselves.
 ROLL_CALL_SECS = 3.0
@@ -52,7 +53,7 @@ class Ranks(Team):
         self._failed, self._left = Latch(), Latch()
         self._failure = ""
         self._pulse = Pulse(self._board, rank, size, silence_secs, self._announce, self._lose_store)
-        self._listener = threading.Thread(target=self._listen, name="stepkeeper-ranks", daemon=True)
+        self._listener = Thread(self._listen, name="stepkeeper-ranks")
         self._listener.start()
 
     def attach(self, pace: Pace, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]) -> None:
@@ -231,7 +232,7 @@ class Ranks(Team):
             if not self._left.wait(UNWIND_SECS):  # it is stuck in a collective with the rank that failed
                 self._on_abandon(why)
 
-        threading.Thread(target=abandon, name="stepkeeper-ranks", daemon=True).start()
+        Thread(abandon, name="stepkeeper-ranks").start()
 
     def _leave_last(self) -> None:
         """The store ends with rank 0 or its launcher, so rank 0 waits until the others are done with it."""
@@ -244,7 +245,7 @@ class Ranks(Team):
                     _soon(lambda: self._board.count("left", 0) >= expected)
 
         # On a thread, since a frozen store would hold this one for ever.
-        thread = threading.Thread(target=wait, name="stepkeeper-ranks", daemon=True)
+        thread = Thread(wait, name="stepkeeper-ranks")
         thread.start()
         thread.join(2 * ROLL_CALL_SECS)
 

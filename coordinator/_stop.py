@@ -18,17 +18,21 @@ class Stop:
         self.requested = Latch()
         self.joined = False
         self.next_join = Latch()  # ends the threads behind `stop_after` and `on_stop`
-        self.errors: list[BaseException] = []
         self.callbacks: list[Member] = []
         self.interrupt: KeyboardInterrupt | None = None  # the first that was seen
         self.interrupted_twice = False
-        self._reported: dict[int, object] = {}  # by id, which `errors` keeps from being reused
+        self.dropped_interrupt: KeyboardInterrupt | None = None  # for `join` to raise
+        self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
         self._reasons: dict[int, StopReason] = {}
+
+    @property
+    def errors(self) -> list[BaseException]:
+        return list(self._errors.copy().values())
 
     @property
     def reason(self) -> StopReason | None:
         """The first of the gravest reasons: a signal or an error outranks a request before it."""
-        if self.errors:
+        if self._errors:
             return StopReason("error", _errors.describe(_first_of(self.errors)))
         reasons = self._reasons.copy()
         return reasons[max(reasons)] if reasons else None
@@ -43,21 +47,20 @@ class Stop:
         self.requested.set()
 
     def fail(self, error: BaseException) -> None:
-        first_report = object()
-        if self._reported.setdefault(id(error), first_report) is first_report:
-            _errors.unclaimed[id(error)] = error
-            self.errors.append(error)
+        if (key := id(error)) not in self._errors:
+            # No call in between, so neither a signal nor another thread can come between these.
+            self._errors[key] = _errors.unclaimed[key] = error
         self.requested.set()
 
     def end_join(self) -> None:
         self.joined = True
-        ended, self.next_join = self.next_join, Latch()
-        ended.set()
+        self.next_join.set()
+        self.next_join = Latch()
         self.callbacks = []
 
     def claim_error(self, notes: Iterable[str] = ()) -> BaseException | None:
         """The first error, with the later ones and `notes` attached."""
-        errors = self.errors.copy()
+        errors = self.errors
         if not errors:
             return None
         first = _first_of(errors)
@@ -66,11 +69,12 @@ class Stop:
             if number <= MAX_TRACEBACK_NOTES
             else f"Later error {number}: {_errors.describe(error)}"
             for number, error in enumerate((error for error in errors if error is not first), 1)
-            if _errors.unclaimed.pop(id(error), None) is not None
+            if id(error) in _errors.unclaimed
         ]
         _errors.add_notes(first, [*later, *notes])
-        _errors.unclaimed.pop(id(first), None)
-        return (self.interruption() or first) if _errors.exits_well(first) else first
+        claimed = (self.interruption() or first) if _errors.exits_well(first) else first
+        _errors.claim(errors)
+        return claimed
 
 
 def _first_of(errors: list[BaseException]) -> BaseException:

@@ -1,6 +1,5 @@
 """Work that runs on the training thread between steps."""
 
-import threading
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, Protocol
@@ -9,6 +8,7 @@ from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._durations import Duration, nanoseconds
 from stepkeeper.coordinator._durations import seconds as to_seconds
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick
@@ -122,7 +122,7 @@ class Sequel:
                 done.set()
                 self._pace.alert()  # a job that was put off may go now
 
-        threading.Thread(target=call, name=f"{self._name}/then", daemon=True).start()
+        Thread(call, name=f"{self._name}/then").start()
         self.done = done
         return nbytes
 

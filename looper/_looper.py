@@ -112,9 +112,9 @@ class Life:
         except BaseException as error:
             self._fail(error)
             return
-        timer = Schedule(self._interval_ns, first=monotonic_ns())
-        call = _tick_of(hooks)
         try:
+            timer = Schedule(self._interval_ns, first=monotonic_ns())
+            call = _tick_of(hooks)
             if not self._interval_ns and not self._on_event_loop:
                 await self._loop_continuously(call, stop)
                 timer.advance(monotonic_ns())

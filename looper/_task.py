@@ -47,11 +47,18 @@ class LooperTask(Hooks):
         member.ident = threading.get_ident()
         member.coroutine = self.__life.live(self, self.name, self._coord._stop.requested, on_event_loop=True)
         outer = current_member.get()
-        current_member.set(member)
-        member.begin()
         try:
-            await member.coroutine
-        finally:
-            current_member.set(outer)
-            member.coroutine = None
-            member.ended.set()
+            try:
+                current_member.set(member)
+                member.begin()
+                await member.coroutine
+            finally:
+                self.__end(outer)
+        except KeyboardInterrupt:  # may have cut that short, and `join` would wait in vain
+            self.__end(outer)
+            raise
+
+    def __end(self, outer: Member | None) -> None:
+        current_member.set(outer)
+        self._stepkeeper_member.coroutine = None
+        self._stepkeeper_member.ended.set()

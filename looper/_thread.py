@@ -8,13 +8,14 @@ from typing import Any, Literal
 from stepkeeper.coordinator import Coordinator, _exit
 from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._members import Member, current_member
+from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
 from stepkeeper.stats._collector import CPU
 
 Backend = Literal["asyncio", "trio"]
 
 
-class LooperThread(threading.Thread, Hooks):
+class LooperThread(Thread, Hooks):
     """A daemon thread that calls `target`, or `run_loop`, until `coord` stops.
 
     With `timer_interval_secs=None` it ticks back to back. With an interval, the first tick is immediate
@@ -36,7 +37,7 @@ class LooperThread(threading.Thread, Hooks):
     ) -> None:
         if backend not in ("asyncio", "trio"):
             raise ValueError(f'backend must be "asyncio" or "trio"; got {backend!r}')
-        super().__init__(name=name or name_of(self if target is None else target), daemon=True)
+        super().__init__(name=name or name_of(self if target is None else target))
         set_target(self, target, args, kwargs)
         self.__life = Life(coord, timer_interval_secs, device)
         self.__backend = backend
@@ -93,6 +94,15 @@ class LooperThread(threading.Thread, Hooks):
             self.__begin()
             self.__as_member(self.__loop)
 
+    def join(self, timeout: float | None = None) -> None:
+        # Before Python 3.13, a Ctrl-C in the standard `join` or `is_alive` marks a running thread as ended.
+        must_wait = self.__is_running() and self is not threading.current_thread()
+        if not must_wait or self._stepkeeper_member.ended.wait(timeout):
+            super().join(timeout)
+
+    def is_alive(self) -> bool:
+        return self.__is_running() or super().is_alive()
+
     def isAlive(self) -> bool:
         return self.is_alive()
 
@@ -107,6 +117,9 @@ class LooperThread(threading.Thread, Hooks):
 
     def setDaemon(self, daemonic: bool) -> None:
         self.daemon = daemonic
+
+    def __is_running(self) -> bool:
+        return self.ident is not None and self._stepkeeper_member.is_running()
 
     def __begin(self) -> None:
         # Bound now, so that a stop reaches this looper even if `clear_stop` follows at once.

@@ -1,7 +1,9 @@
+import itertools
 import signal
 import subprocess
 import sys
 import textwrap
+import traceback
 
 import pytest
 from hypothesis import settings
@@ -44,3 +46,65 @@ def run_program(start_program):
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 
     return run
+
+
+def works_for_us(frame, users=("stepkeeper.",)):
+    """A Ctrl-C in other libraries, `logging` say, can leave their locks held for the tests that follow."""
+    module = frame.f_globals.get("__name__", "")
+    if module.partition(".")[0] in ("threading", "concurrent", "contextlib", "weakref", "_weakrefset"):
+        return works_for_us(frame.f_back, (*users, "test_"))
+    return module.startswith(users)
+
+
+class CtrlC:
+    """Sends a real SIGINT at one instant. Python runs handlers as a call begins, and after a C call."""
+
+    def __init__(self, instant):
+        self._left = instant
+        self.beginning_of = None  # the function, if it came before that function's first line
+        self.where = None
+
+    def arm(self):
+        self._profiler = self._count  # kept: Python 3.11 may still call it after letting go of it
+        sys.setprofile(self._profiler)
+
+    def _count(self, frame, event, arg):
+        self._left -= event in ("call", "c_return") and works_for_us(frame)
+        if self._left < 0 and self.where is None:
+            sys.setprofile(None)
+            self.beginning_of = frame.f_code.co_qualname if event == "call" else None
+            self.where = f"Ctrl-C on {event} in\n" + "".join(traceback.format_stack(frame, limit=6))
+            signal.raise_signal(signal.SIGINT)
+
+
+@pytest.fixture
+def at_every_instant(monkeypatch):
+    """Run `program(arm)` again and again, with a Ctrl-C one instant later after `arm()` each time.
+
+    Yields the `CtrlC` and what the program raised. `ctrl_c.dropped` says whether Python dropped it.
+    """
+    dropped = []
+    monkeypatch.setattr(sys, "unraisablehook", lambda error: dropped.append(error.exc_type))
+
+    def sweep(program):
+        misses = 0  # threads make some runs shorter than others
+        for instant in itertools.count():
+            ctrl_c, raised = CtrlC(instant), None
+            dropped.clear()
+            try:
+                try:
+                    program(ctrl_c.arm)
+                finally:
+                    sys.setprofile(None)
+            except BaseException as error:
+                raised = error
+            assert set(dropped) <= {KeyboardInterrupt}
+            ctrl_c.dropped = bool(dropped)
+            misses = 0 if ctrl_c.where else misses + 1
+            if ctrl_c.where:
+                yield ctrl_c, raised
+            elif misses == 5:
+                assert instant > 20, f"the program ended early: {raised!r}"
+                return
+
+    return sweep

@@ -23,6 +23,7 @@ from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._team import Team
+from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._boundary import TIME_LIMIT_STATUS, Boundary
 from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
@@ -165,7 +166,7 @@ class Attempt:
 
         stop.requested.wakers[self] = on_stop
         on_stop()
-        self._alarm = threading.Thread(target=raise_alarm, name="stepkeeper-alarm", daemon=True)
+        self._alarm = Thread(raise_alarm, name="stepkeeper-alarm")
         self._alarm.start()
 
     def _end_training(self, error: BaseException | None) -> None:

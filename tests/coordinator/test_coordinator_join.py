@@ -2,6 +2,7 @@
 
 import gc
 import queue
+import sys
 import threading
 import weakref
 
@@ -40,11 +41,11 @@ def stick():
 
 @pytest.fixture
 def join_is_waiting(monkeypatch):
-    """An event that is set when the test's own thread first blocks on a latch."""
+    """An event that is set when the test's own thread first blocks in `join`."""
     waiting, wait, tester = threading.Event(), _latch.Latch.wait, threading.current_thread()
 
     def announce(*args):
-        if threading.current_thread() is tester:
+        if threading.current_thread() is tester and sys._getframe(1).f_code is Coordinator.join.__code__:
             waiting.set()
         return wait(*args)
 

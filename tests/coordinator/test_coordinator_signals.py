@@ -292,4 +292,4 @@ def test_a_pause_of_the_process_causes_no_burst(run_program):
 
 def test_signals_at_random_instants_never_hang_or_give_a_wrong_status():
     stress = runpy.run_path(str(Path(__file__).parents[1] / "stress" / "stress_signals.py"))
-    assert stress["failures"](runs=12, seed=0) == []
+    assert stress["failures"](runs=20, seed=0) == []

@@ -1,6 +1,7 @@
 """Send a signal to a busy coordinator at a random instant: it must end, tidily, with the right status."""
 
 import argparse
+import itertools
 import random
 import signal
 import subprocess
@@ -12,15 +13,18 @@ PROGRAM = """
 import logging, os, signal, sys, threading
 from stepkeeper import Coordinator, LooperTask, LooperThread
 
-mode = sys.argv[1]
+mode, handlers = sys.argv[1], sys.argv[2] == "handlers"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 logging.disable()
 sys.setswitchinterval(2e-4)
 
+begun = []
+
 class Marks:
     def start_loop(self):
         os.write(1, b"(")
+        begun.append(None)
 
     def stop_loop(self):
         os.write(1, b")")
@@ -35,18 +39,20 @@ def churn():
     with Coordinator() as inner:
         if mode == "nested":
             inner.stop_on_signals()
-        Thread(inner, 0.001).start()
+        (looper := Thread(inner, 0.001)).start()  # kept, so that it is freed on this thread
         inner.wait_for_stop(1e-4)
 
 async def serve(coord):
     async with anyio.create_task_group() as group:
         group.start_soon(Task(coord, None).run)
         group.start_soon(Task(coord, 0.001, coord.stats.summary).run)
+        while not handlers and len(begun) < 5:
+            await anyio.sleep(0)  # or trio could raise the Ctrl-C in the middle of a mark
         os.write(2, b"ready\\n")
         await coord.join_async()
 
 with Coordinator() as coord:
-    if mode != "no handlers":
+    if handlers:
         coord.stop_on_signals()
     Thread(coord, None).start()
     Thread(coord, 0.001, coord.stats.summary).start()
@@ -64,16 +70,16 @@ with Coordinator() as coord:
             with coord.stats.span("churn"):
                 churn()
 """
-MODES = ["churn", "nested", "join", "no handlers", "asyncio", "trio"]
+CASES = list(itertools.product(["churn", "nested", "join", "asyncio", "trio"], ["handlers", "no handlers"]))
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]
 
 
 def run_once(number: int, seed: int) -> str | None:
     """What went wrong in one run, if anything did."""
     rng = random.Random(f"{seed} {number}")
-    mode = MODES[number % len(MODES)]
-    signum = signal.SIGINT if mode == "no handlers" else rng.choice(SIGNALS)
-    command = [sys.executable, "-X", "faulthandler", "-c", PROGRAM, mode]
+    mode, handlers = CASES[number % len(CASES)]
+    signum = signal.SIGINT if handlers == "no handlers" else rng.choice(SIGNALS)
+    command = [sys.executable, "-X", "faulthandler", "-c", PROGRAM, mode, handlers]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         first_line = process.stderr.readline()
         time.sleep(rng.uniform(0, 0.05))
@@ -88,21 +94,26 @@ def run_once(number: int, seed: int) -> str | None:
     if process.returncode == expected and not unfinished and "stepkeeper:" not in stderr:
         return None
     return (
-        f"run {number} ({mode}, {signum.name}): status {process.returncode}, "
+        f"run {number} ({mode}, {handlers}, {signum.name}): status {process.returncode}, "
         f"{unfinished} loopers cut off\n{first_line}{stderr}"
     )
 
 
-def failures(runs: int, seed: int) -> list[str]:
-    with ThreadPoolExecutor(2) as pool:
-        return [failure for failure in pool.map(run_once, range(runs), [seed] * runs) if failure]
+def failures(runs: int, seed: int, at_once: int = 2) -> list[str]:
+    found = []
+    with ThreadPoolExecutor(at_once) as pool:
+        for failure in filter(None, pool.map(run_once, range(runs), [seed] * runs)):
+            print(failure, flush=True)
+            found.append(failure)
+    return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--at-once", type=int, default=6, help="more than there are cores widens the races")
     options = parser.parse_args()
-    found = failures(options.runs, options.seed)
-    print(*found, f"{len(found)} of {options.runs} runs failed", sep="\n")
+    found = failures(options.runs, options.seed, options.at_once)
+    print(f"{len(found)} of {options.runs} runs failed")
     sys.exit(bool(found))

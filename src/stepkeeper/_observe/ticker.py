@@ -1,17 +1,17 @@
 """A thread that no stop request ends: it has to see the run through its last checkpoint."""
 
-import threading
 import time
 from collections.abc import Callable
 
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._threads import Thread
 
 
 class Ticker:
     def __init__(self, name: str, interval_secs: float, tick: Callable[[], None]) -> None:
         self._interval_secs, self._tick = interval_secs, tick
         self._woken, self._over = Latch(), Latch()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread = Thread(self._run, name=name)
 
     def start(self) -> None:
         self._thread.start()
