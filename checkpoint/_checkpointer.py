@@ -1,16 +1,17 @@
 """The checkpointer: a quick copy on the caller's thread, and the slow write in the background."""
 
 import contextlib
+import functools
 import logging
 import operator
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, Self, cast
 
 from stepkeeper.checkpoint._arena import Arena
+from stepkeeper.checkpoint._background import Background
 from stepkeeper.checkpoint._directory import Directory, identity_of
 from stepkeeper.checkpoint._encode import check_names, encode
 from stepkeeper.checkpoint._errors import CheckpointError
@@ -24,6 +25,27 @@ from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._team import Team
 from stepkeeper.stats import ScopedAllocatorOptions, StringTensorInfoMap
+from stepkeeper.stats._span import F
+
+
+def _one_call_at_a_time(method: F) -> F:
+    """Two saves would copy into one buffer. The lock is reentrant so that we can refuse, not hang.
+
+    Not a context manager, whose `__exit__` a Ctrl-C can skip.
+    """
+
+    @functools.wraps(method)
+    def call(self: "Checkpointer", *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            if self._in_call:
+                raise CheckpointError("a signal handler or a state_dict called the Checkpointer in mid-call")
+            try:
+                self._in_call = True
+                return method(self, *args, **kwargs)
+            finally:
+                self._in_call = False
+
+    return cast(F, call)
 
 
 class Checkpointer:
@@ -52,22 +74,22 @@ class Checkpointer:
         self._use_team(Team())
         _instances.add(self)
 
+    @_one_call_at_a_time
     def save(self, step: int, state: Mapping[str, Any], metrics: Mapping[str, float] | None = None) -> None:
         """Wait for the last write, copy `state`, and write the copy in the background."""
-        with self._one_call_at_a_time():
-            self._start_write(self._snapshot(step, state, metrics))
+        self._start_write(self._snapshot(step, state, metrics))
 
+    @_one_call_at_a_time
     def restore(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
         """Restore, in place, the names in `state` from the newest whole checkpoint, or from `step`.
 
         Returns the step, or None if nothing was ever saved here.
         """
         check_names(state)
-        with self._one_call_at_a_time():
-            self._written.wait()
-            restored = self._restorer.restore(state, None if step is None else _checked(step))
-            if self._directory.is_claimed:
-                self._claim()
+        self._written.wait()
+        restored = self._restorer.restore(state, None if step is None else _checked(step))
+        if self._directory.is_claimed:
+            self._claim()
         return restored
 
     def steps(self) -> list[int]:
@@ -92,14 +114,14 @@ class Checkpointer:
         signature: StringTensorInfoMap = found[1]
         return signature
 
+    @_one_call_at_a_time
     def rewind(self, step: int) -> None:
         """Set the checkpoints after `step` aside, so that saving can go on from there."""
         step = _checked(step)
-        with self._one_call_at_a_time():
-            self.wait()
-            self._claim()
-            for later in reversed(self._directory.committed(above=step)):
-                self._directory.set_aside(later, "rewound")
+        self.wait()
+        self._claim()
+        for later in reversed(self._directory.committed(above=step)):
+            self._directory.set_aside(later, "rewound")
 
     def wait(self) -> None:
         """Block until the last save is durable, and raise its error if it failed."""
@@ -109,35 +131,23 @@ class Checkpointer:
             _errors.unclaimed.pop(id(failure), None)
             raise failure
 
+    @_one_call_at_a_time
     def close(self) -> None:
         """`wait`, then give up the lock and the buffer."""
-        with self._one_call_at_a_time():
-            try:
-                self.wait()
-            finally:
-                if self._written.is_set:
-                    self._directory.release()
-                    self._arena.release()
-                    self._thread.shutdown()
-                    self._forget_write()
+        try:
+            self.wait()
+        finally:
+            if self._written.is_set:
+                self._directory.release()
+                self._arena.release()
+                self._background.close()
+                self._forget_write()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    @contextlib.contextmanager
-    def _one_call_at_a_time(self) -> Iterator[None]:
-        """Two saves would copy into one buffer. The lock is reentrant so that we can refuse, not hang."""
-        with self._lock:
-            if self._in_call:
-                raise CheckpointError("a signal handler or a state_dict called the Checkpointer in mid-call")
-            try:
-                self._in_call = True
-                yield
-            finally:
-                self._in_call = False
 
     def _forget_calls(self) -> None:
         self._lock, self._in_call = threading.RLock(), False
@@ -147,8 +157,7 @@ class Checkpointer:
         self._written = Latch()
         self._written.set()
         self._failure = None
-        # Kept between saves, since starting one stalls the caller. At exit it still finishes its write.
-        self._thread = ThreadPoolExecutor(1, "stepkeeper-checkpoint")
+        self._background = Background("stepkeeper-checkpoint")
 
     def _use_team(self, team: Team) -> None:
         self._team = team
@@ -222,9 +231,8 @@ class Checkpointer:
         _exit.arm()
         try:
             self._written = written
-            self._thread.submit(write)
-        except RuntimeError:  # the interpreter is exiting, or has no thread to give
-            write()
+            if not self._background.submit(write):
+                write()
         except BaseException:  # Ctrl-C, perhaps before the thread was told
             if unstarted.acquire(blocking=False):
                 written.set()

@@ -102,9 +102,10 @@ class Directory:
             raise CheckpointError(
                 f"another run is writing to {str(self.path)!r}: stop it, or give this one its own directory"
             ) from None
-        except OSError as error:
+        except BaseException as error:
             lock.release()
-            error.add_note(f"Checkpoints cannot be written to {str(self.path)!r}.")
+            if isinstance(error, OSError):
+                error.add_note(f"Checkpoints cannot be written to {str(self.path)!r}.")
             raise
         self._lock = lock
 

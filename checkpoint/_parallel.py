@@ -1,9 +1,11 @@
 """Spreading copies, hashes and file transfers over the cores. All of them release the GIL."""
 
+import contextlib
 import os
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+
+from stepkeeper.coordinator._threads import Thread, is_alive, wait_out
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,17 +31,21 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = m
         except BaseException as error:
             errors.append(error)
 
-    helpers = []
-    for _ in range(min(threads, len(items)) - 1):
-        helper = threading.Thread(target=work, name="stepkeeper-io")
-        try:
-            helper.start()
-        except RuntimeError:  # no more threads to be had: the caller does the rest
-            break
-        helpers.append(helper)
-    work()
-    for helper in helpers:
-        helper.join()
+    helpers = [Thread(work, name="stepkeeper-io") for _ in range(min(threads, len(items)) - 1)]
+    try:
+        with contextlib.suppress(RuntimeError):  # no more threads to be had: the caller does the rest
+            for helper in helpers:
+                helper.start()
+        work()
+        _wait_for(helpers)
+    except BaseException as error:  # Ctrl-C. No helper may go on writing into memory that is used again.
+        errors.append(error)
+        _wait_for(helpers)
     if errors:
-        raise errors[0]
+        raise min(errors, key=lambda error: isinstance(error, Exception))
     return results
+
+
+def _wait_for(helpers: list[Thread]) -> None:
+    for helper in filter(is_alive, helpers):
+        wait_out(helper)
