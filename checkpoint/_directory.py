@@ -50,6 +50,29 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def take_lock(file: Path, guarded: Path, wait_secs: float = 0) -> Any:
+    """Lock `file`, making its folders durably if they are missing.
+
+    The system drops the lock with its holder, so a file left behind by a killed run means nothing.
+    """
+    import filelock  # slow to import, and readers need none
+
+    missing = list(itertools.takewhile(lambda folder: not folder.exists(), file.parents))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    sync(*(folder.parent for folder in missing))
+    lock = filelock.FileLock(file, timeout=wait_secs, thread_local=False)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise CheckpointError(
+            f"another run is writing to {str(guarded)!r}: stop it, or give this one its own directory"
+        ) from None
+    except KeyboardInterrupt:
+        lock.release()
+        raise
+    return lock
+
+
 class Directory:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Absolute, so that a later chdir cannot move it.
@@ -85,25 +108,14 @@ class Directory:
 
     def claim(self) -> None:
         """Become the one writer, and finish whatever a killed one left half done."""
-        import filelock  # slow to import, and readers need none
-
-        # The system drops the lock with its holder, so a file left behind by a killed run means nothing.
-        lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        lock = None
         try:
-            missing = list(
-                itertools.takewhile(lambda folder: not folder.exists(), [self.path, *self.path.parents])
-            )
-            self.path.mkdir(parents=True, exist_ok=True)
-            sync(*(folder.parent for folder in missing))
-            lock.acquire()
+            lock = take_lock(self.path / ".lock", self.path)
             self.recover()
             self.stage(0).rmdir()
-        except filelock.Timeout:
-            raise CheckpointError(
-                f"another run is writing to {str(self.path)!r}: stop it, or give this one its own directory"
-            ) from None
         except BaseException as error:
-            lock.release()
+            if lock:
+                lock.release()
             if isinstance(error, OSError):
                 error.add_note(f"Checkpoints cannot be written to {str(self.path)!r}.")
             raise

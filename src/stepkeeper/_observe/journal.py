@@ -18,8 +18,7 @@ from stepkeeper._observe.kept import newest_records
 from stepkeeper._observe.ledger import Ledger
 from stepkeeper._observe.process import pid_space
 from stepkeeper._observe.records import STEP_TIME_RANGES, AttemptRecord, Ending, Mark, RankRecord
-from stepkeeper.checkpoint import CheckpointError
-from stepkeeper.checkpoint._directory import sync
+from stepkeeper.checkpoint._directory import take_lock
 from stepkeeper.coordinator._team import Team
 from stepkeeper.stats import StepStatsCollector, save
 from stepkeeper.stats._collector import CPU
@@ -151,19 +150,8 @@ class Journal:
         return number, uuid.uuid4().hex, attempts[-1].updated if attempts else 0
 
     def _take_lock(self) -> None:
-        import filelock  # slow to import
-
         try:
-            # The checkpoints will rest on these folders, so they have to survive a power cut too.
-            missing = [folder for folder in self._folder.stats.parents if not folder.exists()]
-            self._folder.stats.mkdir(parents=True, exist_ok=True)
-            sync(*(folder.parent for folder in missing))
-            self._lock = filelock.FileLock(self._folder.lock, timeout=_LOCK_WAIT_SECS, thread_local=False)
-            self._lock.acquire()
-        except filelock.Timeout:
-            raise CheckpointError(
-                f"another run is writing to {str(self._folder.path)!r}: stop it, or use another directory"
-            ) from None
+            self._lock = take_lock(self._folder.lock, self._folder.path, _LOCK_WAIT_SECS)
         except OSError as error:
             error.add_note(f"The run's files cannot be written to {str(self._folder.path)!r}.")
             raise
