@@ -28,6 +28,8 @@ class Background:
 
     def submit(self, call: Callable[[], None]) -> bool:
         """Return whether `call` is sure to be made: the interpreter may be exiting, or out of threads."""
+        if _is_exiting:  # nobody would wait for a thread that started now
+            return False
         if self._thread is None:
             try:
                 self._start()
@@ -60,7 +62,7 @@ def _serve(calls: SimpleQueue[Any], owner: object) -> None:
     while isinstance(item := calls.get(), tuple):
         try:
             item[0]()
-        except Exception:  # later calls must still be made
+        except BaseException:  # later calls must still be made
             traceback.print_exc()
         del item  # or it would keep the owner alive
     del _queues[calls]

@@ -154,9 +154,9 @@ class Checkpointer:
         self._forget_write()
 
     def _forget_write(self) -> None:
-        self._written = Latch()
-        self._written.set()
-        self._failure = None
+        written = Latch()
+        written.set()
+        self._written, self._failure = written, None
         self._background = Background("stepkeeper-checkpoint")
 
     def _use_team(self, team: Team) -> None:
@@ -219,12 +219,13 @@ class Checkpointer:
             except BaseException as error:
                 failure = error
                 _errors.add_notes(error, [f"Writing step {step} to {str(self._directory.path)!r} failed."])
-                log(logging.ERROR, "checkpoint failed", step=step, error=_errors.describe(error))
             try:
                 if on_end:
                     on_end(failure)
                 elif failure is not None:
                     self._failure = _errors.unclaimed[id(failure)] = failure
+                if failure is not None:
+                    log(logging.ERROR, "checkpoint failed", step=step, error=_errors.describe(failure))
             finally:
                 written.set()
 

@@ -173,17 +173,18 @@ class Coordinator:
         After a stop they have `stop_grace_period_secs` to end. Any that outlive it are a `RuntimeError`,
         or a note on the first error, that shows where each is standing.
         """
-        join = Join(self._stop, self._members, threads, stop_grace_period_secs)
-        join.block_this_thread()
+        join = None
         try:
             while True:
                 try:
+                    join = join or Join(self._stop, self._members, threads, stop_grace_period_secs)
+                    join.block_this_thread()
                     _dropped.listen(join, self._on_dropped_interrupt)
                     for latch, timeout, other in join.waits():
                         latch.wait(timeout, other)
                     break
                 except KeyboardInterrupt as interrupt:
-                    self._interrupt_join(join, interrupt)
+                    self._interrupt_join(interrupt)
         finally:
             _dropped.close(join)
         self._release_signals()
@@ -196,8 +197,7 @@ class Coordinator:
         ignore_live_threads: bool = False,
     ) -> None:
         """`join` for asyncio and trio."""
-        join = Join(self._stop, self._members, threads, stop_grace_period_secs)
-        await self._join_async(join, ignore_live_threads, shield=False)
+        await self._join_async(threads, stop_grace_period_secs, ignore_live_threads, shield=False)
 
     def __enter__(self) -> Self:
         _dropped.listen(self, self._on_dropped_interrupt)
@@ -213,8 +213,7 @@ class Coordinator:
                 self.join()
             raise
         finally:
-            self._release_signals()
-            _dropped.close(self)
+            self._end_block()
         return self._raise_for_signal(error)
 
     async def __aenter__(self) -> Self:
@@ -223,28 +222,26 @@ class Coordinator:
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         try:
             if self._leave(error):
-                await self._join_shielded()
+                await self._join_async(None, GRACE_SECS, ignore_live=False, shield=True)
         except KeyboardInterrupt as interrupt:
             if self._missed_the_join(interrupt) and self._leave(error):
-                await self._join_shielded()
+                await self._join_async(None, GRACE_SECS, ignore_live=False, shield=True)
             raise
         finally:
-            self._release_signals()
-            _dropped.close(self)
+            self._end_block()
         return self._raise_for_signal(error)
 
-    async def _join_shielded(self) -> None:
-        join = Join(self._stop, self._members, None, GRACE_SECS)
-        await self._join_async(join, ignore_live=False, shield=True)
-
-    async def _join_async(self, join: Join, ignore_live: bool, shield: bool) -> None:
+    async def _join_async(
+        self, threads: Iterable[threading.Thread] | None, grace: Duration, ignore_live: bool, shield: bool
+    ) -> None:
         import asyncio
 
         import anyio
 
-        cancelled = None
+        join = cancelled = None
         while True:
             try:
+                join = join or Join(self._stop, self._members, threads, grace)
                 with anyio.CancelScope(shield=shield or cancelled is not None):
                     # Tasks that were just spawned get to start. Twice, as trio runs a batch in any order.
                     await _wait_async(Latch(), 0)
@@ -253,7 +250,7 @@ class Coordinator:
                         await _wait_async(*wait)
                 break
             except KeyboardInterrupt as interrupt:
-                self._interrupt_join(join, interrupt)
+                self._interrupt_join(interrupt)
             except asyncio.CancelledError as error:  # `Task.cancel` goes through anyio's shield
                 if _signals.asyncio_was_interrupted():
                     self._on_signal(signal.SIGINT)
@@ -271,6 +268,7 @@ class Coordinator:
 
     def _report(self, error: BaseException, event: str, **fields: object) -> None:
         """`request_stop(error)` and a log line. The stop comes first, since a log handler may block."""
+        error = _errors.interrupt_in(error) or error
         on_main_thread = threading.current_thread() is threading.main_thread()
         if isinstance(error, KeyboardInterrupt) and on_main_thread and self._note_interrupt(error):
             raise error
@@ -284,8 +282,14 @@ class Coordinator:
         self._stop.request(StopReason.for_signal(signum))
 
     def _on_dropped_interrupt(self, interrupt: KeyboardInterrupt) -> None:
-        self._stop.dropped_interrupt = interrupt
-        self._on_signal(signal.SIGINT)
+        self._stop.held_interrupt = interrupt
+        self._note_interrupt(interrupt)
+
+    def _end_block(self) -> None:
+        try:
+            self._release_signals()
+        finally:
+            _dropped.close(self)
 
     def _release_signals(self) -> None:
         if listener := self._listener:
@@ -306,11 +310,12 @@ class Coordinator:
         stop.interrupted_twice = _SECOND in vars(interrupt)
         return stop.interrupted_twice
 
-    def _interrupt_join(self, join: Join, interrupt: KeyboardInterrupt) -> None:
-        join.interrupt = interrupt
+    def _interrupt_join(self, interrupt: KeyboardInterrupt) -> None:
         if self._note_interrupt(interrupt):
+            self._stop.held_interrupt = None
             self._release_signals()
             raise interrupt
+        self._stop.held_interrupt = interrupt
 
     def _missed_the_join(self, interrupt: KeyboardInterrupt) -> bool:
         """Whether this is a first Ctrl-C that came while leaving a block, but not while `join` waited."""

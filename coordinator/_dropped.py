@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-_listeners: dict[object, Callable[[KeyboardInterrupt], None]] = {}
+_listeners: dict[int, Callable[[KeyboardInterrupt], None]] = {}  # by id: a key may be unhashable
 
 
 class _Hook:
@@ -26,10 +26,10 @@ def listen(key: object, listener: Callable[[KeyboardInterrupt], None]) -> None:
     if threading.current_thread() is threading.main_thread():
         if not isinstance(sys.unraisablehook, _Hook):
             sys.unraisablehook = _Hook()
-        _listeners[key] = listener
+        _listeners[id(key)] = listener
 
 
 def close(key: object) -> None:
     # A hook that the user has installed since stays.
-    if _listeners.pop(key, None) and not _listeners and isinstance(hook := sys.unraisablehook, _Hook):
+    if _listeners.pop(id(key), None) and not _listeners and isinstance(hook := sys.unraisablehook, _Hook):
         sys.unraisablehook = hook.previous

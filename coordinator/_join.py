@@ -15,7 +15,7 @@ from stepkeeper.coordinator._stop import Stop
 # How long `join` waits for a member that is registered but not started, as a task just handed to a
 # task group is. One that is never started must not hang it.
 START_WINDOW_SECS = 1.0
-START_SLICE_SECS = 0.01  # a plain thread does not say when it starts
+SLICE_SECS = 0.01  # a plain thread does not say when it starts, nor any thread when it stops lingering
 
 Wait = tuple[Latch, float | None, Latch | None]  # the arguments of `Latch.wait`
 
@@ -36,7 +36,6 @@ class Join:
         self._deadline: float | None = None
         self._settled: set[Member] = set()  # ended, or out of reach
         self._blocked: list[Member] = []
-        self.interrupt: KeyboardInterrupt | None = None
 
     def block_this_thread(self) -> None:
         """Leave out the tasks of this thread's event loop, which cannot end while it is blocked."""
@@ -62,8 +61,7 @@ class Join:
                     yield wait
                 if member.started.is_set:
                     news = True
-                    if not member.is_running():
-                        member.reap()
+                    if not _is_live(member):
                         self._settled.add(member)
 
     def conclude(self, ignore_live: bool) -> None:
@@ -77,8 +75,8 @@ class Join:
         advice = [self._blocked_message()] if self._blocked else []
         if (error := self._stop.claim_error(notes + advice)) is not None:
             raise error
-        if interrupt := self.interrupt or self._stop.dropped_interrupt:
-            self._stop.dropped_interrupt = None
+        if (interrupt := self._stop.held_interrupt) and threading.current_thread() is threading.main_thread():
+            self._stop.held_interrupt = None
             _errors.add_notes(interrupt, notes)
             raise interrupt
         if live and ignore_live:
@@ -90,18 +88,21 @@ class Join:
             raise error
 
     def _wait_for(self, member: Member) -> Wait | None:
-        if member.ended.is_set:
+        stop = self._stop.requested
+        if not _is_live(member):
+            may_start = not (member.started.is_set or member.ended.is_set or stop.is_set)
+            in_time = time.monotonic() < self._start_deadline
+            return (member.started, SLICE_SECS, stop) if may_start and in_time else None
+        if stop.is_set and self._deadline is None:
+            self._deadline = time.monotonic() + self._grace_secs
+        if self._is_overdue():
             return None
-        stop, now = self._stop.requested, time.monotonic()
         if not member.is_running():
-            may_start = not (member.started.is_set or stop.is_set) and now < self._start_deadline
-            return (member.started, START_SLICE_SECS, stop) if may_start else None
+            return Latch(), SLICE_SECS, None
         member.watch()
-        if not stop.is_set:
-            return member.ended, None, stop
         if self._deadline is None:
-            self._deadline = now + self._grace_secs
-        return (member.ended, self._deadline - now, None) if now < self._deadline else None
+            return member.ended, None, stop
+        return member.ended, self._deadline - time.monotonic(), None
 
     def _is_overdue(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
@@ -111,13 +112,17 @@ class Join:
         return self._members.others(callbacks)
 
     def _running(self) -> list[Member]:
-        return [member for member in self._others() if member.is_running()]
+        return [member for member in self._others() if _is_live(member)]
 
     def _blocked_message(self) -> str:
         return (
             f"join() blocks the event loop that these tasks need in order to end: {_names(self._blocked)}. "
             "Use `await coord.join_async()` or `async with coord:`."
         )
+
+
+def _is_live(member: Member) -> bool:
+    return member.is_running() or (member.started.is_set and member.lingers())
 
 
 def _names(members: list[Member]) -> str:

@@ -16,6 +16,8 @@ from stepkeeper.coordinator._threads import Thread, is_alive, wait_out
 # The looper that the calling code runs in, which must not wait for itself.
 current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)
 
+_LAST_INSTANT_SECS = 0.02
+
 _pid = os.getpid()
 
 
@@ -50,10 +52,12 @@ class Member:
     def watch(self) -> None:
         """Make sure that `ended` will be set."""
 
-    def reap(self) -> None:
-        """Wait out the last instant of a thread that has said it ended, so that `is_alive` is false."""
-        if isinstance(thread := self._owner(), threading.Thread) and thread.is_alive():
-            thread.join()
+    def lingers(self) -> bool:
+        """Whether a thread that has ended is still alive a moment later, freeing its thread-locals say."""
+        if not (isinstance(thread := self._owner(), threading.Thread) and thread.is_alive()):
+            return False
+        thread.join(_LAST_INSTANT_SECS)
+        return thread.is_alive()
 
     def whereabouts(self) -> str:
         frames = []

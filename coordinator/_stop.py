@@ -21,7 +21,7 @@ class Stop:
         self.callbacks: list[Member] = []
         self.interrupt: KeyboardInterrupt | None = None  # the first that was seen
         self.interrupted_twice = False
-        self.dropped_interrupt: KeyboardInterrupt | None = None  # for `join` to raise
+        self.held_interrupt: KeyboardInterrupt | None = None  # until `join` has waited
         self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
         self._reasons: dict[int, StopReason] = {}
 

@@ -38,10 +38,8 @@ class _LatchEvent:
 
 
 def is_alive(thread: Any) -> bool:
-    """Before Python 3.13, a Ctrl-C in a thread's own `is_alive` or `join` marks it as ended for good."""
-    # The main thread stays listed after its end.
-    is_plain = isinstance(thread, threading.Thread) and thread is not threading.main_thread()
-    if is_plain and sys.version_info < (3, 13):
+    """Whether a thread or process is running, asked in a way that cannot mark it as ended."""
+    if _may_be_mismarked(thread):
         return bool(thread._started.is_set() and thread in threading.enumerate())
     return bool(thread.is_alive())
 
@@ -49,5 +47,12 @@ def is_alive(thread: Any) -> bool:
 def wait_out(thread: Any) -> None:
     """`thread.join()`, also for one that is wrongly marked as ended."""
     thread.join()
-    while is_alive(thread):
+    while _may_be_mismarked(thread) and is_alive(thread):
         time.sleep(_POLL_SECS)
+
+
+def _may_be_mismarked(thread: object) -> bool:
+    """Before Python 3.13, a Ctrl-C in a thread's own `is_alive` or `join` marks it as ended for good."""
+    # Not the main thread, which stays listed after its end.
+    is_plain = isinstance(thread, threading.Thread) and thread is not threading.main_thread()
+    return is_plain and sys.version_info < (3, 13)

@@ -108,7 +108,8 @@ class Life:
         self._on_event_loop = on_event_loop
         self._series = self._coord.stats.series(name, self._device)
         try:
-            await self._settle(hooks.start_loop())
+            if (result := hooks.start_loop()) is not None:
+                await self._settle(result)
         except BaseException as error:
             self._fail(error)
             return

@@ -10,7 +10,7 @@ from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._parallel import in_parallel
 
 
-def test_a_ctrl_c_in_a_save_is_raised_and_the_next_save_works(at_every_instant, tmp_path):
+def test_a_ctrl_c_in_a_save_or_close_is_raised_and_the_next_save_works(at_every_instant, tmp_path):
     checkpointers, before = [], set(threading.enumerate())
     save(tmp_path / "imports", {"w": np.zeros(3)})
 
@@ -18,6 +18,7 @@ def test_a_ctrl_c_in_a_save_is_raised_and_the_next_save_works(at_every_instant, 
         checkpointers.append(Checkpointer(tmp_path / str(len(checkpointers))))
         arm()
         checkpointers[-1].save(1, {"w": np.zeros(3)})
+        checkpointers[-1].close()
 
     for ctrl_c, raised in at_every_instant(run):
         assert type(raised) is KeyboardInterrupt or ctrl_c.dropped, ctrl_c.where

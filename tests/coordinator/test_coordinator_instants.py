@@ -12,9 +12,6 @@ import pytest
 from stepkeeper import Coordinator, LooperTask, LooperThread
 from stepkeeper.coordinator import _coordinator, _dropped, _errors
 
-# No Python code can catch what is raised before its own first line.
-BEFORE_LEAVING = ("Coordinator.__exit__", "Coordinator.__aexit__")
-
 
 @pytest.fixture(autouse=True)
 def quiet_and_impatient(monkeypatch):
@@ -73,8 +70,9 @@ class Program:
         thread.start()
         return thread
 
-    def check(self, ctrl_c, raised):
-        if ctrl_c.beginning_of in BEFORE_LEAVING and not self.coord.joined:
+    def check(self, ctrl_c, raised, entries=("Coordinator.__exit__", "Coordinator.__aexit__")):
+        # No Python code can catch what is raised before its own first line.
+        if ctrl_c.beginning_of in entries and not self.coord.joined:
             self.coord.__exit__(None, None, None)
         assert type(raised) is KeyboardInterrupt, ctrl_c.where
         assert not hasattr(raised, "__notes__"), ctrl_c.where
@@ -127,7 +125,7 @@ def test_a_ctrl_c_while_leaving_loses_no_error(at_every_instant):
             arm()
 
     for ctrl_c, raised in at_every_instant(run):
-        if ctrl_c.beginning_of in BEFORE_LEAVING:
+        if ctrl_c.beginning_of == "Coordinator.__exit__":
             with pytest.raises(OSError, match="first"):
                 program.coord.__exit__(None, None, None)
             continue
@@ -137,20 +135,19 @@ def test_a_ctrl_c_while_leaving_loses_no_error(at_every_instant):
     assert not any(id(error) in _errors.unclaimed for error in errors)
 
 
-def test_a_plain_join_raises_the_ctrl_c_and_can_be_called_again(at_every_instant):
+def test_a_plain_join_stops_and_joins_its_threads_and_raises_the_ctrl_c(at_every_instant):
     program = Program()
 
     def run(arm):
         coord = program.begin()
         program.looper().start()
         program.start_plain_thread()
-        coord.request_stop()
+        coord.stop_after(0.01)
         arm()
         coord.join()
 
     for ctrl_c, raised in at_every_instant(run):
-        program.coord.join()
-        program.check(ctrl_c, raised)
+        program.check(ctrl_c, raised, entries=["Coordinator.join"])
 
 
 @pytest.mark.parametrize("plain", [False, True])
@@ -203,7 +200,7 @@ def test_an_async_block_joins_its_loopers_and_raises_the_ctrl_c_bare(at_every_in
     async def main(arm):
         async with program.begin() as coord, anyio.create_task_group() as tasks:
             program.looper().start()
-            tasks.start_soon(LooperTask(coord, 60).run)
+            tasks.start_soon(program.looper(LooperTask).run)
             arm()
             await coord.wait_for_stop_async(1e-3)
             coord.request_stop()
@@ -211,3 +208,21 @@ def test_an_async_block_joins_its_loopers_and_raises_the_ctrl_c_bare(at_every_in
 
     for ctrl_c, raised in at_every_instant(lambda arm: anyio.run(main, arm, backend=backend)):
         program.check(ctrl_c, raised)
+
+
+@pytest.mark.parametrize("inside", ["a looper", "stop_on_exception"])
+def test_a_ctrl_c_that_a_task_group_wraps_further_in_is_raised_bare_too(inside):
+    async def interrupted():
+        async with anyio.create_task_group():
+            signal.raise_signal(signal.SIGINT)
+
+    async def main():
+        async with Coordinator() as coord:
+            if inside == "a looper":
+                await LooperTask(coord, 60, interrupted).run()
+            else:
+                with coord.stop_on_exception():
+                    await interrupted()
+
+    with pytest.raises(KeyboardInterrupt):
+        anyio.run(main, backend="trio")

@@ -212,3 +212,37 @@ def test_time_limits_and_callbacks_leave_no_thread_behind(stop):
     for helper in helpers:
         helper.join()
     assert (len(helpers), len(calls), coord.should_stop()) == (2, stop, False)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_thread_that_is_stuck_freeing_its_locals_does_not_outlast_the_grace_period(plain):
+    coord, local, stuck, release = Coordinator(), threading.local(), threading.Event(), threading.Event()
+
+    class Connection:
+        def __del__(self):
+            stuck.set()
+            release.wait()
+
+    def work():
+        local.connection = Connection()
+        coord.request_stop()
+
+    thread = threading.Thread(target=work, daemon=True) if plain else LooperThread(coord, None, work)
+    thread.start()
+    stuck.wait()
+    try:
+        with pytest.raises(RuntimeError, match="in __del__"):
+            coord.join([thread], stop_grace_period_secs=0.05)
+    finally:
+        release.set()
+
+
+def test_join_ends_for_a_process_that_something_else_has_reaped(run_program):
+    result = run_program("""
+        import multiprocessing, signal, time
+        from stepkeeper import Coordinator
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        (process := multiprocessing.get_context("fork").Process(target=time.sleep, args=[0.1])).start()
+        Coordinator().join([process])
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
