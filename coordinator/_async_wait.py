@@ -58,6 +58,15 @@ async def wait_async(latch: Latch, timeout: float | None = None) -> bool:
     return latch.is_set
 
 
+async def wait_for_either(latch: Latch, timeout: float | None, other: Latch) -> bool:
+    either = Latch()
+    latch.wakers[either] = other.wakers[either] = either.set
+    try:
+        return latch.is_set or other.is_set or await wait_async(either, timeout)
+    finally:
+        del latch.wakers[either], other.wakers[either]
+
+
 async def _wait_on_trio(latch: Latch, timeout: float) -> None:
     trio: Any = sys.modules["trio"]
     if latch.is_set or timeout <= 0:

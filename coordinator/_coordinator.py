@@ -25,8 +25,6 @@ ExcInfo = tuple[type[BaseException] | None, BaseException | None, TracebackType 
 
 GRACE_SECS = 120
 
-_SECOND = "_stepkeeper_second_interrupt"
-
 
 class Coordinator:
     """Lets threads and tasks stop together, and hands their errors to whoever joins them.
@@ -109,8 +107,6 @@ class Coordinator:
             stop.joined = False
             return
         self._stop = Stop()
-        if self._listener:
-            self._listener.interrupts = 0
         for error in stop.errors:
             if _errors.unclaimed.pop(id(error), None) is not None:
                 log(logging.ERROR, "clear_stop dropped an error that nobody joined for", exc_info=error)
@@ -121,7 +117,7 @@ class Coordinator:
 
     def stop_on_signals(self, *signals: int) -> None:
         """Stop on `signals` (default: SIGTERM, SIGINT, SIGHUP, SIGUSR1) until `join` ends."""
-        self._listener = self._listener or _signals.Listener(self._on_signal)
+        self._listener = self._listener or _signals.Listener(self._on_handled_signal)
         self._listener.listen(signals or _signals.DEFAULT_SIGNALS)
 
     def stop_after(self, seconds: Duration) -> None:
@@ -141,7 +137,10 @@ class Coordinator:
         It runs on a thread of its own, so it may take locks. `join` waits for it and raises its error.
         """
         if not callable(callback) or inspect.iscoroutinefunction(callback):
-            raise TypeError(f"on_stop takes a plain function with no arguments; got {callback!r}")
+            raise TypeError(
+                f"on_stop takes a plain function with no arguments; got {callback!r}. "
+                "For async code, start a task that awaits wait_for_stop_async() first"
+            )
         stop, joined = self._stop, self._stop.next_join
 
         def call() -> None:
@@ -187,8 +186,7 @@ class Coordinator:
                     self._interrupt_join(interrupt)
         finally:
             _dropped.close(join)
-        self._release_signals()
-        join.conclude(ignore_live_threads)
+        self._conclude(join, ignore_live_threads)
 
     async def join_async(
         self,
@@ -217,6 +215,7 @@ class Coordinator:
         return self._raise_for_signal(error)
 
     async def __aenter__(self) -> Self:
+        self._stop.interrupts.watch_asyncio()
         return self.__enter__()
 
     async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
@@ -242,6 +241,7 @@ class Coordinator:
         while True:
             try:
                 join = join or Join(self._stop, self._members, threads, grace)
+                self._stop.interrupts.watch_asyncio()
                 with anyio.CancelScope(shield=shield or cancelled is not None):
                     # Tasks that were just spawned get to start. Twice, as trio runs a batch in any order.
                     await _wait_async(Latch(), 0)
@@ -252,15 +252,18 @@ class Coordinator:
             except KeyboardInterrupt as interrupt:
                 self._interrupt_join(interrupt)
             except asyncio.CancelledError as error:  # `Task.cancel` goes through anyio's shield
-                if _signals.asyncio_was_interrupted():
-                    self._on_signal(signal.SIGINT)
-                elif not shield:
+                if self._note_cancellation() or not (shield or self._stop.interrupts.seen_by_asyncio):
                     raise
                 cancelled = error
-        self._release_signals()
-        join.conclude(ignore_live)
+        self._conclude(join, ignore_live)
         if cancelled is not None:
             raise cancelled
+
+    def _conclude(self, join: Join, ignore_live: bool) -> None:
+        # A block that a signal has stopped may still be saving, and the signal may come again.
+        if not (self._in_block and self._stop.interruption()):
+            self._release_signals()
+        join.conclude(ignore_live)
 
     def _is_clean(self, error: BaseException) -> bool:
         kinds = _errors.default_clean_types() if self._clean_types is None else self._clean_types
@@ -281,8 +284,14 @@ class Coordinator:
     def _on_signal(self, signum: int) -> None:
         self._stop.request(StopReason.for_signal(signum))
 
+    def _on_handled_signal(self, signum: int) -> bool:
+        interrupts = self._stop.interrupts
+        interrupts.handled += signum == signal.SIGINT
+        self._on_signal(signum)
+        return signum == signal.SIGINT and interrupts.handled > 1
+
     def _on_dropped_interrupt(self, interrupt: KeyboardInterrupt) -> None:
-        self._stop.held_interrupt = interrupt
+        self._stop.interrupts.held = interrupt
         self._note_interrupt(interrupt)
 
     def _end_block(self) -> None:
@@ -294,44 +303,46 @@ class Coordinator:
     def _release_signals(self) -> None:
         if listener := self._listener:
             listener.close()
-            self._stop.interrupted_twice = self._is_interrupted_twice()
             self._listener = None
 
-    def _is_interrupted_twice(self) -> bool:
-        return self._stop.interrupted_twice or (self._listener is not None and self._listener.interrupts > 1)
-
     def _note_interrupt(self, interrupt: KeyboardInterrupt) -> bool:
-        """Stop for a Ctrl-C, and return whether it is a second one, which waits for nothing."""
-        stop = self._stop
-        stop.interrupt = stop.interrupt or interrupt
+        """Stop for a Ctrl-C, and return whether it is a second one."""
+        is_second = self._stop.interrupts.note_raised(interrupt)
         self._on_signal(signal.SIGINT)
-        if interrupt is not stop.interrupt or self._is_interrupted_twice():
-            vars(interrupt)[_SECOND] = True  # for the coordinators further out
-        stop.interrupted_twice = _SECOND in vars(interrupt)
-        return stop.interrupted_twice
+        return is_second
+
+    def _note_cancellation(self) -> bool:
+        """Stop if asyncio cancelled for a Ctrl-C, and return whether there has been a second one."""
+        if self._stop.interrupts.seen_by_asyncio:
+            self._on_signal(signal.SIGINT)
+        return self._stop.interrupts.twice
 
     def _interrupt_join(self, interrupt: KeyboardInterrupt) -> None:
         if self._note_interrupt(interrupt):
-            self._stop.held_interrupt = None
+            self._stop.interrupts.held = None
             self._release_signals()
             raise interrupt
-        self._stop.held_interrupt = interrupt
+        self._stop.interrupts.held = interrupt
 
     def _missed_the_join(self, interrupt: KeyboardInterrupt) -> bool:
         """Whether this is a first Ctrl-C that came while leaving a block, but not while `join` waited."""
-        return interrupt is not self._stop.interrupt and not self._note_interrupt(interrupt)
+        return interrupt is not self._stop.interrupts.first_raised and not self._note_interrupt(interrupt)
 
     def _stop_for_exit(self) -> bool:
         """Request a stop because the interpreter is exiting, and return whether to wait for loopers."""
         self.request_stop()
-        return not self._is_interrupted_twice()
+        return not self._stop.interrupts.twice
 
     def _leave(self, error: BaseException | None) -> bool:
         """Request the stop that leaving a `with` block calls for, and return whether to join."""
         self._in_block = False
         if interrupt := _errors.interrupt_in(error):
             return not self._note_interrupt(interrupt)
-        if error is None or isinstance(error, SystemExit) or _errors.is_cancellation(error):
+        if error is not None and _errors.is_cancellation(error):
+            self.request_stop()
+            return not self._note_cancellation()
+        # A task group wraps the error that a `join_async` inside it raises.
+        if error is None or isinstance(error, SystemExit) or _errors.only_wraps(error, self._stop.errors):
             self.request_stop()
         else:
             self._stop.joined = False  # an earlier `join` must not make this call raise before ours
@@ -372,13 +383,6 @@ def _timeout_secs(timeout: Duration | None) -> float | None:
 
 
 async def _wait_async(latch: Latch, timeout: float | None, other: Latch | None = None) -> bool:
-    from stepkeeper.coordinator._async_wait import wait_async  # asyncio is slow to import
+    from stepkeeper.coordinator._async_wait import wait_async, wait_for_either  # asyncio is slow to import
 
-    if other is None:
-        return await wait_async(latch, timeout)
-    either = Latch()
-    latch.wakers[either] = other.wakers[either] = either.set
-    try:
-        return latch.is_set or other.is_set or await wait_async(either, timeout)
-    finally:
-        del latch.wakers[either], other.wakers[either]
+    return await (wait_async(latch, timeout) if other is None else wait_for_either(latch, timeout, other))

@@ -57,6 +57,13 @@ def consists_of(error: BaseException, kinds: tuple[type[BaseException], ...]) ->
     )
 
 
+def only_wraps(error: BaseException, known: list[BaseException]) -> bool:
+    """Whether `error` is a group of nothing but errors in `known`."""
+    return isinstance(error, BaseExceptionGroup) and all(
+        any(part is each for each in known) or only_wraps(part, known) for part in error.exceptions
+    )
+
+
 def describe(error: BaseException) -> str:
     """The type and message of `error`, also when its `__str__` raises."""
     try:

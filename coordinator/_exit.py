@@ -35,7 +35,7 @@ def finish() -> None:
         awaited = [member for member, ask_to_stop in loopers.items() if ask_to_stop()]
         deadline = time.monotonic() + EXIT_GRACE_SECS
         for member in awaited:
-            if not member.ended.wait(deadline - time.monotonic()):
+            if not member.ended.wait(deadline - member.waited_secs - time.monotonic()):
                 print(f"stepkeeper: exiting while {member.whereabouts()}", file=sys.stderr)
     finally:
         for key in list(_errors.unclaimed):

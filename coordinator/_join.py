@@ -1,6 +1,7 @@
 """One call of `join`: what to wait for next, and what to raise at the end."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,9 @@ from stepkeeper.coordinator._stop import Stop
 # task group is. One that is never started must not hang it.
 START_WINDOW_SECS = 1.0
 SLICE_SECS = 0.01  # a plain thread does not say when it starts, nor any thread when it stops lingering
+
+# Whoever sent a signal is told what holds things up, once it has taken this long.
+NOTICE_SECS = 5.0
 
 Wait = tuple[Latch, float | None, Latch | None]  # the arguments of `Latch.wait`
 
@@ -34,6 +38,7 @@ class Join:
         self._members = members
         self._start_deadline = time.monotonic() + START_WINDOW_SECS
         self._deadline: float | None = None
+        self._notice_at = math.inf
         self._settled: set[Member] = set()  # ended, or out of reach
         self._blocked: list[Member] = []
 
@@ -69,14 +74,20 @@ class Join:
         live = self._blocked
         if self._is_overdue():
             live = self._running()
-            self._members.give_up_on(member for member in live if member not in self._blocked)
+            self._members.give_up_on([each for each in live if each not in self._blocked], self._grace_secs)
         notes = [member.whereabouts() for member in live]
         self._stop.end_join()
         advice = [self._blocked_message()] if self._blocked else []
         if (error := self._stop.claim_error(notes + advice)) is not None:
-            raise error
-        if (interrupt := self._stop.held_interrupt) and threading.current_thread() is threading.main_thread():
-            self._stop.held_interrupt = None
+            context = error.__context__
+            try:
+                raise error
+            finally:
+                # Its own, not whatever our caller is handling. A frozen dataclass refuses plain assignment.
+                BaseException.__setattr__(error, "__context__", context)
+        interrupts = self._stop.interrupts
+        if (interrupt := interrupts.held) and threading.current_thread() is threading.main_thread():
+            interrupts.held = None
             _errors.add_notes(interrupt, notes)
             raise interrupt
         if live and ignore_live:
@@ -95,14 +106,23 @@ class Join:
             return (member.started, SLICE_SECS, stop) if may_start and in_time else None
         if stop.is_set and self._deadline is None:
             self._deadline = time.monotonic() + self._grace_secs
+            self._notice_at = time.monotonic() + NOTICE_SECS
         if self._is_overdue():
             return None
+        if time.monotonic() >= self._notice_at:
+            self._give_notice()
         if not member.is_running():
             return Latch(), SLICE_SECS, None
         member.watch()
         if self._deadline is None:
             return member.ended, None, stop
-        return member.ended, self._deadline - time.monotonic(), None
+        return member.ended, min(self._deadline, self._notice_at) - time.monotonic(), None
+
+    def _give_notice(self) -> None:
+        self._notice_at = math.inf
+        if self._stop.interruption():
+            event = "waiting for threads to end (a second Ctrl-C quits)"
+            log(logging.WARNING, event, threads=_names(self._running()), grace_secs=self._grace_secs)
 
     def _is_overdue(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline

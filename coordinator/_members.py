@@ -29,6 +29,7 @@ class Member:
         self._name = getattr(owner, "name", type(owner).__name__)
         self.started = Latch()
         self.ended = Latch()
+        self.waited_secs = 0.0  # by the joins that gave up on it
         self.pid = _pid
         self.ident: int | None = None  # of the thread that it runs on
         self.coroutine: Any = None  # what it awaits in, while it runs on an event loop
@@ -137,9 +138,10 @@ class Members:
             if member.coroutine and member.ident == ident and member.is_running()
         ]
 
-    def give_up_on(self, members: Iterable[Member]) -> None:
+    def give_up_on(self, members: Iterable[Member], waited_secs: float) -> None:
         """Have no later `join` wait for `members` a second time."""
         for member in members:
+            member.waited_secs += waited_secs
             self._members.pop(id(member.owner), None)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
+from stepkeeper.coordinator._interrupts import second_interrupt
 from stepkeeper.coordinator._log import log
 
 DEFAULT_SIGNALS = tuple(
@@ -16,12 +17,14 @@ DEFAULT_SIGNALS = tuple(
 
 
 class Listener:
-    """Calls `on_signal` for the signals that it listens to, until it is closed."""
+    """Calls `on_signal` for the signals that it listens to, until it is closed.
 
-    def __init__(self, on_signal: Callable[[int], None]) -> None:
+    `on_signal` returns whether this is a second Ctrl-C.
+    """
+
+    def __init__(self, on_signal: Callable[[int], bool]) -> None:
         self.on_signal = on_signal
         self.signals: set[int] = set()
-        self.interrupts = 0
 
     def listen(self, signals: Iterable[int]) -> None:
         signals = [_catchable(signum) for signum in signals]
@@ -58,11 +61,9 @@ class _Handler:
 
     def __call__(self, signum: int, frame: FrameType | None) -> None:
         listeners = _listening_to(signum)
-        for listener in listeners:
-            listener.interrupts += signum == signal.SIGINT
-            listener.on_signal(signum)
-        if signum == signal.SIGINT and any(listener.interrupts > 1 for listener in listeners):
-            raise KeyboardInterrupt
+        verdicts = [listener.on_signal(signum) for listener in listeners]
+        if any(verdicts):
+            raise second_interrupt()
         if not listeners:
             # Closed off the main thread, or called by a later handler: the signal is not ours any more.
             _restore(signum)
@@ -75,12 +76,6 @@ class _Handler:
 _listeners: dict[Listener, None] = {}
 _ever_handled: set[int] = set()
 _fork_masks: dict[int, set[int]] = {}
-
-
-def asyncio_was_interrupted() -> bool:
-    """Whether `asyncio.run` has turned a Ctrl-C into the cancellation of its main task."""
-    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
-    return bool(getattr(runner, "_interrupt_count", 0))
 
 
 def _catchable(signum: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from stepkeeper.coordinator import _errors
+from stepkeeper.coordinator._interrupts import Interrupts
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._members import Member
 from stepkeeper.coordinator._reasons import StopReason
@@ -19,9 +20,7 @@ class Stop:
         self.joined = False
         self.next_join = Latch()  # ends the threads behind `stop_after` and `on_stop`
         self.callbacks: list[Member] = []
-        self.interrupt: KeyboardInterrupt | None = None  # the first that was seen
-        self.interrupted_twice = False
-        self.held_interrupt: KeyboardInterrupt | None = None  # until `join` has waited
+        self.interrupts = Interrupts()
         self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
         self._reasons: dict[int, StopReason] = {}
 

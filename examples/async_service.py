@@ -37,7 +37,7 @@ async def serve(seconds: float) -> None:
         coord.stop_after(seconds)
         LooperThread.loop(coord, None, model.train_step)
         tasks.start_soon(LooperTask(coord, 0.2, heartbeat, args=[model]).run)
-        await coord.wait_for_stop_async()
+        await coord.join_async()  # here, so that a stuck task cannot hold the group for ever
     print(coord.stats.summary())
 
 

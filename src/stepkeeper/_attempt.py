@@ -193,7 +193,7 @@ class Attempt:
             if self.keeper:
                 self.keeper.wait(None if self.team.size == 1 or surprise is None else _LAST_WRITE_SECS)
             self.team.leave(surprise)
-            if self._is_open and not self.coord._is_interrupted_twice():
+            if self._is_open and not self.coord._stop.interrupts.twice:
                 for job in self.boundary.jobs.values():
                     job.wait()
         finally:

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from stepkeeper import Coordinator, LooperThread, Preempted
+from stepkeeper import Coordinator, LooperTask, LooperThread, Preempted
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -73,3 +73,21 @@ def test_a_hook_that_is_a_generator_is_refused():
 
     with pytest.raises(TypeError, match="'run_loop' is a generator"):
         Lazy(Coordinator(), 1)
+
+
+def test_an_error_from_a_join_inside_a_task_group_leaves_the_block_as_it_was():
+    def fail():
+        try:
+            {}["setting"]
+        except KeyError:
+            raise OSError("no fallback either")  # noqa: B904
+
+    async def main():
+        async with Coordinator() as coord, asyncio.TaskGroup() as tasks:
+            tasks.create_task(LooperTask(coord, 60, fail).run())
+            await coord.join_async()
+
+    with pytest.raises(OSError, match="no fallback") as caught:
+        asyncio.run(main())
+    assert type(caught.value.__context__) is KeyError
+    assert not hasattr(caught.value, "__notes__")

@@ -86,6 +86,7 @@ def test_a_signal_stops_the_loopers_and_sets_the_status(start_program, name, sta
         ("term(); sys.exit(0)", 143),
         ("term(); coord.request_stop(SystemExit(0))", 143),
         ("term(); coord.join()", 143),
+        ("term(); coord.join(); term()", 143),
         ("term(); sys.exit(7)", 7),
         ("term(); coord.request_stop(OSError())", 1),
     ],
@@ -227,6 +228,49 @@ def test_a_second_ctrl_c_ends_the_program_at_once(start_program, handlers, wait)
     send_after(process, "ready", signal.SIGINT)
     send_after(process, "stopping", signal.SIGINT)
     assert outcome(process)[0] == -signal.SIGINT
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("handlers", [False, True])
+@pytest.mark.parametrize("wait", ["wait_for_stop_async", "join_async"])
+def test_a_second_ctrl_c_ends_an_async_program_at_once(start_program, backend, handlers, wait):
+    source = f"""
+        import anyio
+        from stepkeeper.coordinator import _exit
+
+        async def main():
+            async with Coordinator() as coord, anyio.create_task_group():
+                if {handlers}:
+                    coord.stop_on_signals()
+                stick(coord)
+                print("ready")
+                await coord.{wait}()
+
+        _exit.EXIT_GRACE_SECS = 600
+        anyio.run(main, backend="{backend}")
+    """
+    process = start_program(program(source))
+    send_after(process, "ready", signal.SIGINT)
+    send_after(process, "stopping", signal.SIGINT)
+    assert outcome(process)[0] == -signal.SIGINT
+
+
+def test_threads_that_hold_up_a_signal_are_named_and_not_waited_for_again_at_exit(run_program):
+    source = """
+        from stepkeeper.coordinator import _exit, _join
+
+        _join.NOTICE_SECS, _exit.EXIT_GRACE_SECS = 0, 0.5
+        with Coordinator() as coord:
+            coord.stop_on_signals()
+            stick(coord)
+            signal.raise_signal(signal.SIGTERM)
+            coord.join(stop_grace_period_secs=0.5, ignore_live_threads=True)
+            wait = Latch.wait
+            Latch.wait = lambda latch, secs: print("waits at exit:", secs > 0) or wait(latch, secs)
+    """
+    result = run_program(program(source))
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (143, "waits at exit: False")
+    assert "(a second Ctrl-C quits) threads='stand_here'" in result.stderr
 
 
 def test_stop_on_exception_does_not_swallow_a_second_ctrl_c(run_program):
