@@ -66,7 +66,7 @@ class Join:
                     yield wait
                 if member.started.is_set:
                     news = True
-                    if not _is_live(member):
+                    if not member.is_running():
                         self._settled.add(member)
 
     def conclude(self, ignore_live: bool) -> None:
