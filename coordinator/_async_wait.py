@@ -1,14 +1,21 @@
-"""Waiting on a latch from asyncio or trio, with no thread and no polling."""
+"""Waiting on a latch from asyncio or trio, with no thread and no polling.
 
-import asyncio
+Neither is imported here: the one that runs is loaded already, and a Ctrl-C in the middle of importing
+asyncio leaves it broken for good.
+"""
+
+import contextlib
 import functools
 import math
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepkeeper.coordinator._latch import MAIN_THREAD_SLICE_SECS, Latch
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class _Sleepers(dict[object, Callable[[], object]]):
@@ -25,7 +32,7 @@ class _Sleepers(dict[object, Callable[[], object]]):
         for wake in list(self.values()):
             wake()
 
-    def keep_awake(self, loop: asyncio.AbstractEventLoop) -> None:
+    def keep_awake(self, loop: "asyncio.AbstractEventLoop") -> None:
         # asyncio, unlike trio, sleeps through a signal that lands on another thread.
         self.nudge = loop.call_later(MAIN_THREAD_SLICE_SECS, self.keep_awake, loop)
 
@@ -36,10 +43,9 @@ async def wait_async(latch: Latch, timeout: float | None = None) -> bool:
     Always lets other tasks run. Each loop's own primitives are used because anyio has no hand-over
     that is safe in a signal handler, and its cancel scopes make waking many tasks slow.
     """
-    loop = asyncio._get_running_loop()
-    if loop is not None and asyncio.current_task(loop) is not None:
+    if loop := _asyncio_loop():
         if latch.is_set or (timeout is not None and timeout <= 0):
-            await asyncio.sleep(0)
+            await sys.modules["asyncio"].sleep(0)
             return latch.is_set
         future = loop.create_future()
         wake = functools.partial(_resolve, future)
@@ -58,13 +64,31 @@ async def wait_async(latch: Latch, timeout: float | None = None) -> bool:
     return latch.is_set
 
 
-async def wait_for_either(latch: Latch, timeout: float | None, other: Latch) -> bool:
+async def wait_for_either(latch: Latch, timeout: float | None, other: Latch | None) -> bool:
+    """`Latch.wait` for a task."""
+    if other is None:
+        return await wait_async(latch, timeout)
     either = Latch()
     latch.wakers[either] = other.wakers[either] = either.set
     try:
         return latch.is_set or other.is_set or await wait_async(either, timeout)
     finally:
         del latch.wakers[either], other.wakers[either]
+
+
+def shielded() -> contextlib.AbstractContextManager[object]:
+    """A block that cancel scopes do not reach into. On asyncio there are none unless anyio is loaded."""
+    scope = getattr(sys.modules.get("anyio" if _asyncio_loop() else "trio"), "CancelScope", None)
+    return scope(shield=True) if scope else contextlib.nullcontext()
+
+
+def _asyncio_loop() -> "asyncio.AbstractEventLoop | None":
+    """The loop, if the caller is one of its tasks. trio, as a guest, runs on a loop but in no task of it."""
+    module: Any = sys.modules.get("asyncio")
+    if not hasattr(module, "current_task"):  # not imported, or another thread is importing it
+        return None
+    loop = module._get_running_loop()
+    return loop if loop is not None and module.current_task(loop) is not None else None
 
 
 async def _wait_on_trio(latch: Latch, timeout: float) -> None:

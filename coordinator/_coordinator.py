@@ -5,10 +5,12 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from types import TracebackType
 from typing import Self
 
 from stepkeeper.coordinator import _dropped, _durations, _errors, _exit, _signals
+from stepkeeper.coordinator._async_wait import shielded, wait_async, wait_for_either
 from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._join import Join
 from stepkeeper.coordinator._latch import Latch
@@ -93,7 +95,7 @@ class Coordinator:
 
     async def wait_for_stop_async(self, timeout: Duration | None = None) -> bool:
         """`wait_for_stop` for asyncio and trio."""
-        return await _wait_async(self._stop.requested, _timeout_secs(timeout))
+        return await wait_async(self._stop.requested, _timeout_secs(timeout))
 
     def clear_stop(self) -> None:
         """Make the coordinator usable again. An error that nobody joined for is logged.
@@ -233,25 +235,21 @@ class Coordinator:
     async def _join_async(
         self, threads: Iterable[threading.Thread] | None, grace: Duration, ignore_live: bool, shield: bool
     ) -> None:
-        import asyncio
-
-        import anyio
-
         join = cancelled = None
         while True:
             try:
                 join = join or Join(self._stop, self._members, threads, grace)
                 self._stop.interrupts.watch_asyncio()
-                with anyio.CancelScope(shield=shield or cancelled is not None):
+                with shielded() if shield or cancelled is not None else nullcontext():
                     # Tasks that were just spawned get to start. Twice, as trio runs a batch in any order.
-                    await _wait_async(Latch(), 0)
-                    await _wait_async(Latch(), 0)
+                    await wait_async(Latch(), 0)
+                    await wait_async(Latch(), 0)
                     for wait in join.waits():
-                        await _wait_async(*wait)
+                        await wait_for_either(*wait)
                 break
             except KeyboardInterrupt as interrupt:
                 self._interrupt_join(interrupt)
-            except asyncio.CancelledError as error:  # `Task.cancel` goes through anyio's shield
+            except _errors.asyncio_cancellation() as error:  # `Task.cancel` goes through a shield
                 if self._note_cancellation() or not (shield or self._stop.interrupts.seen_by_asyncio):
                     raise
                 cancelled = error
@@ -380,9 +378,3 @@ class _StopOnException:
 
 def _timeout_secs(timeout: Duration | None) -> float | None:
     return None if timeout is None else _durations.seconds(timeout, "timeout")
-
-
-async def _wait_async(latch: Latch, timeout: float | None, other: Latch | None = None) -> bool:
-    from stepkeeper.coordinator._async_wait import wait_async, wait_for_either  # asyncio is slow to import
-
-    return await (wait_async(latch, timeout) if other is None else wait_for_either(latch, timeout, other))

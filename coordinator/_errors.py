@@ -31,10 +31,13 @@ def default_clean_types() -> tuple[type[BaseException], ...]:
     return (OutOfRangeError, *_loaded(("tensorflow.python.framework.errors_impl", "OutOfRangeError")))
 
 
+def asyncio_cancellation() -> tuple[type[BaseException], ...]:
+    return _loaded(("asyncio", "CancelledError"))
+
+
 def is_cancellation(error: BaseException) -> bool:
     """Whether `error` only unwinds a task or a generator, and so must be let through."""
-    cancelled = _loaded(("asyncio", "CancelledError"), ("trio", "Cancelled"))
-    return consists_of(error, (GeneratorExit, *cancelled))
+    return consists_of(error, (GeneratorExit, *asyncio_cancellation(), *_loaded(("trio", "Cancelled"))))
 
 
 def interrupt_in(error: BaseException | None) -> KeyboardInterrupt | None:

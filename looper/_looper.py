@@ -10,6 +10,7 @@ from time import monotonic_ns
 from typing import Any
 
 from stepkeeper.coordinator import Coordinator
+from stepkeeper.coordinator._async_wait import shielded, wait_async
 from stepkeeper.coordinator._durations import Duration, nanoseconds, seconds
 from stepkeeper.coordinator._errors import is_cancellation
 from stepkeeper.coordinator._latch import Latch
@@ -79,13 +80,6 @@ def _ask_for_event_loop() -> Generator[None, None, None]:
     yield
 
 
-@functools.cache
-def _async_wait() -> Callable[[Latch, float], Awaitable[bool]]:
-    from stepkeeper.coordinator._async_wait import wait_async  # asyncio is slow to import
-
-    return wait_async
-
-
 class Life:
     """Runs hooks on a schedule until the coordinator stops.
 
@@ -133,7 +127,7 @@ class Life:
         try:
             while not stop.is_set:
                 left = (timer.due - monotonic_ns()) / 1e9
-                if await _async_wait()(stop, left) if self._on_event_loop else stop.wait(left):
+                if await wait_async(stop, left) if self._on_event_loop else stop.wait(left):
                     return
                 if monotonic_ns() < timer.due:
                     continue  # an event loop's timer may round down
@@ -172,9 +166,7 @@ class Life:
             self._on_event_loop = True
             await _ask_for_event_loop()
         if shield:
-            import anyio
-
-            with anyio.CancelScope(shield=True):
+            with shielded():
                 await result
         else:
             await result

@@ -91,3 +91,26 @@ def test_an_error_from_a_join_inside_a_task_group_leaves_the_block_as_it_was():
         asyncio.run(main())
     assert type(caught.value.__context__) is KeyError
     assert not hasattr(caught.value, "__notes__")
+
+
+@pytest.mark.parametrize("library", ["asyncio", "trio"])
+def test_waiting_and_joining_import_nothing_that_a_ctrl_c_could_leave_half_loaded(run_program, library):
+    result = run_program(f"""
+        import sys, {library} as library
+        from stepkeeper import Coordinator, LooperTask
+
+        class Task(LooperTask):
+            async def stop_loop(self):
+                await library.sleep(0)
+
+        async def main():
+            before = set(sys.modules)
+            async with Coordinator() as coord:
+                await Task(coord, 60, coord.request_stop).run()
+                await coord.wait_for_stop_async()
+                await coord.join_async()
+            print(set(sys.modules) - before)
+
+        library.run(main() if library.__name__ == "asyncio" else main)
+    """)
+    assert (result.stdout, result.stderr) == ("set()\n", "")

@@ -238,11 +238,23 @@ def test_a_second_ctrl_c_ends_an_async_program_at_once(start_program, backend, h
         import anyio
         from stepkeeper.coordinator import _exit
 
+        def stand_here():
+            # asyncio itself can lose a task to a second Ctrl-C that lands while its loop is busy.
+            waiters = threading.current_thread()._stepkeeper_member.ended.wakers
+            main_function = lambda: sys._current_frames()[threading.main_thread().ident].f_code.co_name
+            in_grace_period = lambda: any(not isinstance(key, Latch) for key in waiters.copy())
+            while not (in_grace_period() and main_function() in ("select", "get_events")):
+                time.sleep(0.005)
+            print("stopping")
+            time.sleep(600)
+
         async def main():
             async with Coordinator() as coord, anyio.create_task_group():
                 if {handlers}:
                     coord.stop_on_signals()
-                stick(coord)
+                inside = threading.Event()
+                LooperThread.loop(coord, None, lambda: (inside.set(), stand_here()))
+                inside.wait()
                 print("ready")
                 await coord.{wait}()
 

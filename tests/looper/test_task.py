@@ -201,7 +201,7 @@ async def test_a_timer_that_fires_early_causes_no_extra_tick(monkeypatch):
     async def wake_at_once(latch, timeout):
         return latch.is_set
 
-    monkeypatch.setattr(_looper, "_async_wait", lambda: wake_at_once)
+    monkeypatch.setattr(_looper, "wait_async", wake_at_once)
     coord = Coordinator()
     await LooperTask(coord, 0.005, three_ticks([])).run()
     first, _, last = coord.stats.device_step_stats().node_stats
