@@ -84,6 +84,10 @@ class Boundary:
         for job in self.jobs.values():
             job.close()
 
+    def request_save(self) -> None:
+        self.save_requested = True
+        self._pace.alert()
+
     def finish(self) -> None:
         # From the training thread it is immediate, so every rank must call it. From another it is a request.
         self.must_finish |= threading.current_thread() is self._thread

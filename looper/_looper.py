@@ -12,7 +12,7 @@ from typing import Any
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._async_wait import shielded, wait_async
 from stepkeeper.coordinator._durations import Duration, nanoseconds, seconds
-from stepkeeper.coordinator._errors import is_cancellation
+from stepkeeper.coordinator._errors import asyncio_cancellation, is_cancellation
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick
@@ -186,10 +186,9 @@ class Life:
 
 def _is_another_tasks(cancellation: BaseException) -> bool:
     """asyncio also raises CancelledError in a task that merely awaits a cancelled one."""
-    asyncio = sys.modules.get("asyncio")
-    if asyncio is None or not isinstance(cancellation, asyncio.CancelledError):
+    if not isinstance(cancellation, asyncio_cancellation()):
         return False
-    return not asyncio.current_task().cancelling()
+    return not sys.modules["asyncio"].current_task().cancelling()
 
 
 # Common results of a target, which skip the much slower `isawaitable`.

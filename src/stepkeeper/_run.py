@@ -177,8 +177,7 @@ class Run:
         """Save at a coming boundary. Safe from any thread."""
         if self.directory is None:
             raise RuntimeError("this Run has no directory to save in")
-        self._attempt.boundary.save_requested = True
-        self._pace.alert()
+        self._attempt.boundary.request_save()
 
     def request_stop(self) -> None:
         """Save and end the loops at a coming boundary. The run goes on when it is restarted."""

@@ -11,7 +11,6 @@ import click
 from stepkeeper import stats
 from stepkeeper._cli import inspection, status, trace
 from stepkeeper._cli.overview import Overview
-from stepkeeper._cli.slowest import slowest_rank
 from stepkeeper._observe import requests
 from stepkeeper.checkpoint import CheckpointError
 from stepkeeper.stats._atomic import write_atomically
@@ -70,12 +69,14 @@ def write_report(run: Path, output: Path) -> None:
 @click.option("--attempt", type=int, help="Which attempt of RUN. Default: the newest that took a step.")
 def write_trace(source: Path, output: Path, attempt: int | None) -> None:
     """Write a trace for Perfetto. FILE holds a StepStats or TensorFlow's RunMetadata."""
-    overview = Overview(source) if source.is_dir() else None
-    step_stats = trace.gather(overview, attempt) if overview else stats.load(source)
+    if source.is_dir():
+        step_stats, slowest = trace.gather(Overview(source), attempt)
+    else:
+        step_stats, slowest = stats.load(source), None
     stats.save(step_stats, output)
     count = sum(len(device.node_stats) for device in step_stats.dev_stats)
     click.echo(printable(f"wrote {count:,} records to {output}"))
-    if overview and attempt is None and (slowest := slowest_rank(overview)):
+    if slowest and attempt is None:
         click.echo(printable(str(slowest)))
 
 

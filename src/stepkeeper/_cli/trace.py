@@ -2,12 +2,12 @@
 
 from stepkeeper import stats
 from stepkeeper._cli.overview import Overview
-from stepkeeper._cli.slowest import slowest_rank
+from stepkeeper._cli.slowest import Verdict, slowest_rank
 from stepkeeper._observe.folder import RunFolderError
 
 
-def gather(overview: Overview, number: int | None) -> stats.StepStats:
-    """Of attempt `number`, or of the newest that took a step."""
+def gather(overview: Overview, number: int | None) -> tuple[stats.StepStats, Verdict | None]:
+    """Of attempt `number`, or of the newest that took a step; for that one, with its slowest rank."""
     folder = overview.folder
     kept = {each.number: each for each in overview.history.attempts if folder.attempt(each.number).is_dir()}
     attempt = overview.detailed if number is None else kept.get(number)
@@ -23,4 +23,4 @@ def gather(overview: Overview, number: int | None) -> stats.StepStats:
                 merged.dev_stats.append(device)
     if not merged.dev_stats:
         raise RunFolderError(f"attempt {attempt.number} of {str(folder.path)!r} has stored no records")
-    return merged
+    return merged, slowest

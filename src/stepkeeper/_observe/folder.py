@@ -66,6 +66,10 @@ class RunFolder:
         return False
 
 
+def damaged(path: Path, cause: Exception) -> RunFolderError:
+    return RunFolderError(f"{os.fspath(path)!r} is damaged ({cause!r:.200})")
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     text = json.dumps({"format": FORMAT, "version": VERSION, **content}, allow_nan=False)
     write_atomically(path, text.encode())
@@ -76,7 +80,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content: dict[str, Any] = {**json.loads(path.read_bytes())}
         kind, version = content.pop("format"), int(content.pop("version"))
     except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise RunFolderError(f"{os.fspath(path)!r} is damaged ({error!r:.200})") from None
+        raise damaged(path, error) from None
     if kind != FORMAT:
         raise RunFolderError(f"{os.fspath(path)!r} is not a record of a run")
     if version > VERSION:

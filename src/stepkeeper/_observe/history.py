@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from stepkeeper._observe.folder import LaterFormatError, RunFolder, RunFolderError, read_json, write_json
+from stepkeeper._observe.folder import (
+    LaterFormatError,
+    RunFolder,
+    RunFolderError,
+    damaged,
+    read_json,
+    write_json,
+)
 from stepkeeper._observe.records import (
     LOST,
     MALFORMED,
@@ -95,7 +102,7 @@ class History:
             self.earlier = Account(parts, lost_steps, float(earlier["idle_secs"]))
             self.attempts = [AttemptRecord.parse(attempt) for attempt in content["attempts"]]
         except MALFORMED as error:
-            raise RunFolderError(f"{str(folder.history)!r} is damaged ({error!r:.200})") from None
+            raise damaged(folder.history, error) from None
 
     @contextlib.contextmanager
     def _noting_faults(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """One rank's record of one attempt, kept current on disk so that SIGKILL loses only the last seconds."""
 
 import contextlib
+import copy
 import os
 import shutil
 import socket
@@ -11,13 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 from stepkeeper._observe.aside import set_aside
-from stepkeeper._observe.envelope import Envelope
 from stepkeeper._observe.folder import RunFolder, RunFolderError, write_json
 from stepkeeper._observe.history import KILLED, History
 from stepkeeper._observe.kept import newest_records
 from stepkeeper._observe.ledger import Ledger
 from stepkeeper._observe.process import pid_space
-from stepkeeper._observe.records import STEP_TIME_RANGES, AttemptRecord, Ending, Mark, RankRecord
+from stepkeeper._observe.records import AttemptRecord, Ending, Mark, RankRecord
 from stepkeeper.checkpoint._directory import take_lock
 from stepkeeper.coordinator._team import Team
 from stepkeeper.stats import StepStatsCollector, save
@@ -114,7 +114,7 @@ class Journal:
             with lock:
                 record.attempt.now, record.attempt.written = self._ledger.mark(), time.time()
                 record.secs_since_step = time.monotonic() - self._ledger.last_step_end
-                record.step_times = Envelope(STEP_TIME_RANGES).load(self._ledger.step_times.to_json())
+                record.step_times = copy.deepcopy(self._ledger.step_times)
             record.on_training_thread = [
                 row.name
                 for row in record.rows

@@ -90,7 +90,7 @@ class Observer:
             with self._guard("write the run's stats"):
                 self._journal.write_totals()
         if self._inbox:
-            self._inbox.save = self._save
+            self._inbox.save = attempt.boundary.request_save
         attempt.before_abort.append(self._before_abort)
         self._open_display()
         self._ledger.end_start_up()
@@ -227,10 +227,6 @@ class Observer:
 
     def _saved_step(self) -> int | None:
         return self._attempt.keeper.saved_step if self._attempt.keeper else None
-
-    def _save(self) -> None:
-        self._attempt.boundary.save_requested = True
-        self._pace.alert()
 
     def _stop(self) -> None:
         self._attempt.coord._stop.request(STOP_COMMAND)

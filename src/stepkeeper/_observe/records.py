@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from stepkeeper._observe.envelope import Envelope
-from stepkeeper._observe.folder import RunFolderError, read_json
+from stepkeeper._observe.folder import damaged, read_json
 from stepkeeper._observe.gpu import GpuUse
 from stepkeeper.stats import SummaryRow
 
@@ -130,7 +130,6 @@ class RankRecord:
     @classmethod
     def read(cls, path: Path) -> Self:
         content = read_json(path)
-        content.setdefault("gpu", None)
         try:
             record = cls(
                 **{each.name: content[each.name] for each in dataclasses.fields(cls) if each.name in content}
@@ -140,7 +139,7 @@ class RankRecord:
             record.gpu = GpuUse.parse(*content["gpu"]) if content.get("gpu") else None
             record.step_times = Envelope(STEP_TIME_RANGES).load(content["step_times"])
         except MALFORMED as error:
-            raise RunFolderError(f"{str(path)!r} is damaged ({error!r:.200})") from None
+            raise damaged(path, error) from None
         return record
 
 
