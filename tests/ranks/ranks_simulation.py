@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 import threading
 import time
 
@@ -82,6 +83,20 @@ class Rank:
         self.pace.alert()
 
 
+@contextlib.contextmanager
+def patient_threads(size):
+    """Each thread that waits for the GIL wakes once per switch interval, so the interval grows with them.
+
+    At Python's 5 ms, the wake-ups of 1,024 ranks can fill every core, and starve other processes too.
+    """
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(max(usual, size / 1000))
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual)
+
+
 def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=100, whole_runs=False):
     """Each rank's result or error from `program(rank, rng)`. Fails if any rank hangs.
 
@@ -107,11 +122,12 @@ def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=10
             team.leave(error)
 
     threads = [threading.Thread(target=main, args=(number,), daemon=True) for number in range(size)]
-    for thread in threads:
-        thread.start()
     deadline = time.monotonic() + timeout_secs
-    for thread in threads:
-        thread.join(deadline - time.monotonic())
+    with patient_threads(size):
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(deadline - time.monotonic())
     assert not any(thread.is_alive() for thread in threads), f"deadlock with seed {seed} on {size} ranks"
     return results
 
