@@ -77,8 +77,10 @@ async def wait_for_either(latch: Latch, timeout: float | None, other: Latch | No
 
 
 def shielded() -> contextlib.AbstractContextManager[object]:
-    """A block that cancel scopes do not reach into. On asyncio there are none unless anyio is loaded."""
-    scope = getattr(sys.modules.get("anyio" if _asyncio_loop() else "trio"), "CancelScope", None)
+    """A block that cancel scopes do not reach into. On asyncio there are none unless anyio is in use."""
+    # Not anyio itself, which many libraries import, and which would load its backend now.
+    library = "anyio._backends._asyncio" if _asyncio_loop() else "trio"
+    scope = getattr(sys.modules.get(library), "CancelScope", None)
     return scope(shield=True) if scope else contextlib.nullcontext()
 
 

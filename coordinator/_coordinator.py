@@ -160,8 +160,7 @@ class Coordinator:
 
     def raise_requested_exception(self) -> None:
         """Raise the first error that was passed to `request_stop`, if there is one."""
-        if (error := self._stop.claim_error()) is not None:
-            raise error
+        self._stop.raise_error()
 
     def join(
         self,
@@ -261,7 +260,11 @@ class Coordinator:
         # A block that a signal has stopped may still be saving, and the signal may come again.
         if not (self._in_block and self._stop.interruption()):
             self._release_signals()
-        join.conclude(ignore_live)
+        try:
+            join.conclude(ignore_live)
+        except BaseException as error:
+            self._stop.raised_by_join = error
+            raise
 
     def _is_clean(self, error: BaseException) -> bool:
         kinds = _errors.default_clean_types() if self._clean_types is None else self._clean_types
@@ -319,6 +322,8 @@ class Coordinator:
         if self._note_interrupt(interrupt):
             self._stop.interrupts.held = None
             self._release_signals()
+            for task in self._members.on_event_loop_of(threading.get_ident()):
+                task.unshield()
             raise interrupt
         self._stop.interrupts.held = interrupt
 
@@ -340,6 +345,7 @@ class Coordinator:
             self.request_stop()
             return not self._note_cancellation()
         # A task group wraps the error that a `join_async` inside it raises.
+        error = _errors.unwrapped(error, self._stop.raised_by_join)
         if error is None or isinstance(error, SystemExit) or _errors.only_wraps(error, self._stop.errors):
             self.request_stop()
         else:

@@ -67,6 +67,11 @@ def only_wraps(error: BaseException, known: list[BaseException]) -> bool:
     )
 
 
+def unwrapped(error: BaseException | None, known: BaseException | None) -> BaseException | None:
+    """`known` if `error` is a group of nothing else, and otherwise `error`."""
+    return known if error is not None and known is not None and only_wraps(error, [known]) else error
+
+
 def describe(error: BaseException) -> str:
     """The type and message of `error`, also when its `__str__` raises."""
     try:

@@ -17,9 +17,11 @@ from stepkeeper.coordinator._stop import Stop
 # task group is. One that is never started must not hang it.
 START_WINDOW_SECS = 1.0
 SLICE_SECS = 0.01  # a plain thread does not say when it starts, nor any thread when it stops lingering
+LAST_INSTANT_SECS = 0.02  # for a thread that has ended to be gone
 
 # Whoever sent a signal is told what holds things up, once it has taken this long.
 NOTICE_SECS = 5.0
+LATE_SIGNAL_SECS = 0.25  # how often it looks for one after that
 
 Wait = tuple[Latch, float | None, Latch | None]  # the arguments of `Latch.wait`
 
@@ -39,6 +41,7 @@ class Join:
         self._start_deadline = time.monotonic() + START_WINDOW_SECS
         self._deadline: float | None = None
         self._notice_at = math.inf
+        self._last_instant_secs = LAST_INSTANT_SECS
         self._settled: set[Member] = set()  # ended, or out of reach
         self._blocked: list[Member] = []
 
@@ -78,13 +81,7 @@ class Join:
         notes = [member.whereabouts() for member in live]
         self._stop.end_join()
         advice = [self._blocked_message()] if self._blocked else []
-        if (error := self._stop.claim_error(notes + advice)) is not None:
-            context = error.__context__
-            try:
-                raise error
-            finally:
-                # Its own, not whatever our caller is handling. A frozen dataclass refuses plain assignment.
-                BaseException.__setattr__(error, "__context__", context)
+        self._stop.raise_error(notes + advice)
         interrupts = self._stop.interrupts
         if (interrupt := interrupts.held) and threading.current_thread() is threading.main_thread():
             interrupts.held = None
@@ -100,7 +97,7 @@ class Join:
 
     def _wait_for(self, member: Member) -> Wait | None:
         stop = self._stop.requested
-        if not _is_live(member):
+        if not self._is_live(member):
             may_start = not (member.started.is_set or member.ended.is_set or stop.is_set)
             in_time = time.monotonic() < self._start_deadline
             return (member.started, SLICE_SECS, stop) if may_start and in_time else None
@@ -119,8 +116,9 @@ class Join:
         return member.ended, min(self._deadline, self._notice_at) - time.monotonic(), None
 
     def _give_notice(self) -> None:
-        self._notice_at = math.inf
+        self._notice_at = time.monotonic() + LATE_SIGNAL_SECS
         if self._stop.interruption():
+            self._notice_at = math.inf
             event = "waiting for threads to end (a second Ctrl-C quits)"
             log(logging.WARNING, event, threads=_names(self._running()), grace_secs=self._grace_secs)
 
@@ -132,17 +130,21 @@ class Join:
         return self._members.others(callbacks)
 
     def _running(self) -> list[Member]:
-        return [member for member in self._others() if _is_live(member)]
+        return [member for member in self._others() if self._is_live(member)]
+
+    def _is_live(self, member: Member) -> bool:
+        if member.is_running():
+            return True
+        lingers = member.started.is_set and member.lingers(self._last_instant_secs)
+        if lingers:
+            self._last_instant_secs = 0  # or many such threads would add up to more than the grace period
+        return lingers
 
     def _blocked_message(self) -> str:
         return (
             f"join() blocks the event loop that these tasks need in order to end: {_names(self._blocked)}. "
             "Use `await coord.join_async()` or `async with coord:`."
         )
-
-
-def _is_live(member: Member) -> bool:
-    return member.is_running() or (member.started.is_set and member.lingers())
 
 
 def _names(members: list[Member]) -> str:

@@ -16,8 +16,6 @@ from stepkeeper.coordinator._threads import Thread, is_alive, wait_out
 # The looper that the calling code runs in, which must not wait for itself.
 current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)
 
-_LAST_INSTANT_SECS = 0.02
-
 _pid = os.getpid()
 
 
@@ -33,6 +31,7 @@ class Member:
         self.pid = _pid
         self.ident: int | None = None  # of the thread that it runs on
         self.coroutine: Any = None  # what it awaits in, while it runs on an event loop
+        self.shield: Any = None  # the cancel scope around its `stop_loop`
 
     @property
     def owner(self) -> Any:
@@ -53,12 +52,17 @@ class Member:
     def watch(self) -> None:
         """Make sure that `ended` will be set."""
 
-    def lingers(self) -> bool:
-        """Whether a thread that has ended is still alive a moment later, freeing its thread-locals say."""
+    def lingers(self, secs: float) -> bool:
+        """Whether a thread that has ended is still alive `secs` later, freeing its thread-locals say."""
         if not (isinstance(thread := self._owner(), threading.Thread) and thread.is_alive()):
             return False
-        thread.join(_LAST_INSTANT_SECS)
+        thread.join(secs)
         return thread.is_alive()
+
+    def unshield(self) -> None:
+        """Let a task group cancel its `stop_loop`. A scope may be changed only on its own thread."""
+        if self.shield is not None and self.ident == threading.get_ident():
+            self.shield.shield = False
 
     def whereabouts(self) -> str:
         frames = []
@@ -139,9 +143,10 @@ class Members:
         ]
 
     def give_up_on(self, members: Iterable[Member], waited_secs: float) -> None:
-        """Have no later `join` wait for `members` a second time."""
+        """Have no later `join` wait for `members` a second time, nor their task group."""
         for member in members:
             member.waited_secs += waited_secs
+            member.unshield()
             self._members.pop(id(member.owner), None)
 
 

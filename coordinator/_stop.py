@@ -1,10 +1,14 @@
 """The state of one stop, from a coordinator's start or `clear_stop` to the next."""
 
+import logging
+import signal
+import sys
 from collections.abc import Iterable
 
 from stepkeeper.coordinator import _errors
 from stepkeeper.coordinator._interrupts import Interrupts
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._members import Member
 from stepkeeper.coordinator._reasons import StopReason
 
@@ -13,7 +17,7 @@ MAX_TRACEBACK_NOTES = 20
 
 
 class Stop:
-    """Nothing here takes a lock or logs: a signal handler may call it while its own thread holds one."""
+    """Requesting it takes no lock and logs nothing: a signal handler may, while its thread holds a lock."""
 
     def __init__(self) -> None:
         self.requested = Latch()
@@ -21,6 +25,7 @@ class Stop:
         self.next_join = Latch()  # ends the threads behind `stop_after` and `on_stop`
         self.callbacks: list[Member] = []
         self.interrupts = Interrupts()
+        self.raised_by_join: BaseException | None = None
         self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
         self._reasons: dict[int, StopReason] = {}
 
@@ -38,8 +43,12 @@ class Stop:
 
     def interruption(self) -> BaseException | None:
         """What the first signal calls for, if there was one."""
-        signalled = (reason for reason in self._reasons.copy().values() if reason.signum is not None)
-        return next((reason.interruption() for reason in signalled), None)
+        for reason in self._reasons.copy().values():
+            if reason.signum == signal.SIGINT and self.interrupts.first_raised:
+                return self.interrupts.first_raised  # a new one would be counted as a second
+            if reason.signum is not None:
+                return reason.interruption()
+        return None
 
     def request(self, reason: StopReason) -> None:
         self._reasons.setdefault(reason.severity, reason)
@@ -56,6 +65,22 @@ class Stop:
         self.next_join.set()
         self.next_join = Latch()
         self.callbacks = []
+
+    def raise_error(self, notes: Iterable[str] = ()) -> None:
+        """Raise the first error, if there is one. It keeps its context, so the caller's becomes a note."""
+        if not (errors := self.errors):
+            return
+        if (handled := sys.exception()) is not None and self._would_be_lost(handled):
+            notes = [*notes, f"Raised while this error was being handled:\n{_errors.format_error(handled)}"]
+            if isinstance(_first_of(errors), SystemExit):  # whose notes are never printed
+                log(logging.ERROR, "a thread exited while this error was being handled", exc_info=handled)
+        if (error := self.claim_error(notes)) is not None:
+            context = error.__context__
+            try:
+                raise error
+            finally:
+                # A frozen dataclass refuses plain assignment.
+                BaseException.__setattr__(error, "__context__", context)
 
     def claim_error(self, notes: Iterable[str] = ()) -> BaseException | None:
         """The first error, with the later ones and `notes` attached."""
@@ -74,6 +99,14 @@ class Stop:
         claimed = (self.interruption() or first) if _errors.exits_well(first) else first
         _errors.claim(errors)
         return claimed
+
+    def _would_be_lost(self, error: BaseException) -> bool:
+        if id(error) in self._errors or _errors.only_wraps(error, self.errors):
+            return False
+        cause = _errors.unwrapped(error, self.raised_by_join)
+        if isinstance(cause, SystemExit):
+            return isinstance(cause.code, str)
+        return not (_errors.is_cancellation(error) or _errors.interrupt_in(error))
 
 
 def _first_of(errors: list[BaseException]) -> BaseException:

@@ -14,6 +14,7 @@ from stepkeeper.coordinator._async_wait import shielded, wait_async
 from stepkeeper.coordinator._durations import Duration, nanoseconds, seconds
 from stepkeeper.coordinator._errors import asyncio_cancellation, is_cancellation
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._members import current_member
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick
 from stepkeeper.stats._series import BACKLOG, Laps
@@ -117,7 +118,7 @@ class Life:
         finally:
             try:
                 if (result := hooks.stop_loop()) is not None:
-                    await self._settle(result, shield=True)
+                    await self._settle(result, shield=not self._coord._stop.interrupts.twice)
             except BaseException as error:
                 self._fail(error)
 
@@ -165,8 +166,8 @@ class Life:
         if not self._on_event_loop:
             self._on_event_loop = True
             await _ask_for_event_loop()
-        if shield:
-            with shielded():
+        if shield and (member := current_member.get()):
+            with shielded() as member.shield:
                 await result
         else:
             await result

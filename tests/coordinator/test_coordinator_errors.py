@@ -5,6 +5,7 @@ import logging
 import pickle
 import threading
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import structlog
@@ -288,3 +289,36 @@ class NoErrorIsLost(RuleBasedStateMachine, logging.Handler):
 
 
 TestNoErrorIsLost = NoErrorIsLost.TestCase
+
+
+@pytest.mark.parametrize("method", ["join", "raise_requested_exception"])
+@pytest.mark.parametrize("in_block", [False, True])
+def test_the_error_that_the_caller_is_handling_is_shown_and_so_is_the_reported_ones_context(method, in_block):
+    coord = Coordinator()
+
+    def train():
+        with coord.stop_on_exception():
+            try:
+                {}["setting"]
+            except KeyError:
+                raise OSError("pipe closed")  # noqa: B904
+        try:
+            raise ValueError("loss is NaN")
+        finally:
+            getattr(coord, method)()
+
+    with pytest.raises(OSError, match="pipe closed") as caught, coord if in_block else nullcontext():
+        train()
+    shown = _errors.format_error(caught.value)
+    assert shown.count("ValueError: loss is NaN") == shown.count("KeyError: 'setting'") == 1
+
+
+def test_an_exit_does_not_hide_the_error_that_the_caller_is_handling(caplog):
+    coord = Coordinator()
+    coord.request_stop(SystemExit(0))
+    try:
+        raise ValueError("loss is NaN")
+    except ValueError:
+        with pytest.raises(SystemExit):
+            coord.join()
+    assert "ValueError: loss is NaN" in caplog.text

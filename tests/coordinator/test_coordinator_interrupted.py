@@ -96,7 +96,7 @@ def test_an_error_from_a_join_inside_a_task_group_leaves_the_block_as_it_was():
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
 def test_waiting_and_joining_import_nothing_that_a_ctrl_c_could_leave_half_loaded(run_program, library):
     result = run_program(f"""
-        import sys, {library} as library
+        import sys, anyio, {library} as library
         from stepkeeper import Coordinator, LooperTask
 
         class Task(LooperTask):

@@ -246,3 +246,34 @@ def test_join_ends_for_a_process_that_something_else_has_reaped(run_program):
         Coordinator().join([process])
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_threads_that_are_stuck_freeing_their_locals_share_one_last_instant():
+    coord, local, stuck, release = Coordinator(), threading.local(), threading.Semaphore(0), threading.Event()
+    waits = []
+
+    class Connection:
+        def __del__(self):
+            stuck.release()
+            release.wait()
+
+    class Worker(LooperThread):
+        def run_loop(self):
+            local.connection = Connection()
+            all_connected.wait()
+
+        def join(self, timeout=None):
+            waits.append(timeout)
+
+    all_connected = threading.Barrier(5, coord.request_stop)
+    workers = [Worker(coord, None) for _ in range(5)]
+    for worker in workers:
+        worker.start()
+    for _ in workers:
+        stuck.acquire()
+    try:
+        with pytest.raises(RuntimeError, match="Worker " * 4):
+            coord.join(stop_grace_period_secs=0.05)
+    finally:
+        release.set()
+    assert sum(waits) <= 0.02

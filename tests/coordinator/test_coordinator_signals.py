@@ -349,3 +349,43 @@ def test_a_pause_of_the_process_causes_no_burst(run_program):
 def test_signals_at_random_instants_never_hang_or_give_a_wrong_status():
     stress = runpy.run_path(str(Path(__file__).parents[1] / "stress" / "stress_signals.py"))
     assert stress["failures"](runs=20, seed=0) == []
+
+
+def test_a_signal_that_comes_late_in_a_long_join_is_told_what_holds_it_up(start_program):
+    source = """
+        from stepkeeper.coordinator import _join
+
+        def announce(join, give_notice=_join.Join._give_notice):
+            _join.Join._give_notice = give_notice
+            give_notice(join)
+            print("late")
+
+        _join.NOTICE_SECS, _join.Join._give_notice = 0, announce
+        with Coordinator() as coord:
+            coord.stop_on_signals()
+            inside = threading.Event()
+            LooperThread.loop(coord, None, lambda: (inside.set(), time.sleep(600)), name="slow")
+            inside.wait()
+            coord.request_stop()
+            coord.join(stop_grace_period_secs=10)
+    """
+    process = start_program(program(source))
+    send_after(process, "late", signal.SIGTERM)
+    assert "(a second Ctrl-C quits) threads='slow'" in process.stderr.readline()
+
+
+def test_a_dropped_ctrl_c_that_clear_stop_raises_is_not_taken_for_a_second(run_program):
+    source = """
+        import atexit
+
+        class Garbage:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+
+        with Coordinator() as coord:
+            atexit.register(lambda: print("joined:", coord.joined))
+            Garbage()
+            coord.clear_stop()
+    """
+    result = run_program(program(source))
+    assert (result.returncode, result.stdout) == (-signal.SIGINT, "joined: True\n")
