@@ -116,11 +116,12 @@ class Join:
         return member.ended, min(self._deadline, self._notice_at) - time.monotonic(), None
 
     def _give_notice(self) -> None:
-        self._notice_at = time.monotonic() + LATE_SIGNAL_SECS
-        if self._stop.interruption():
-            self._notice_at = math.inf
-            event = "waiting for threads to end (a second Ctrl-C quits)"
-            log(logging.WARNING, event, threads=_names(self._running()), grace_secs=self._grace_secs)
+        if not self._stop.interruption():
+            self._notice_at = time.monotonic() + LATE_SIGNAL_SECS
+            return
+        self._notice_at = math.inf
+        event = "waiting for threads to end (a second Ctrl-C quits)"
+        log(logging.WARNING, event, threads=_names(self._running()), grace_secs=self._grace_secs)
 
     def _is_overdue(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline

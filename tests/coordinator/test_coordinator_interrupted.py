@@ -94,9 +94,12 @@ def test_an_error_from_a_join_inside_a_task_group_leaves_the_block_as_it_was():
 
 
 @pytest.mark.parametrize("library", ["asyncio", "trio"])
-def test_waiting_and_joining_import_nothing_that_a_ctrl_c_could_leave_half_loaded(run_program, library):
+@pytest.mark.parametrize("loaded", ["sys", "sys, anyio"])
+def test_waiting_and_joining_import_nothing_that_a_ctrl_c_could_leave_half_loaded(
+    run_program, library, loaded
+):
     result = run_program(f"""
-        import sys, anyio, {library} as library
+        import {loaded}, {library} as library
         from stepkeeper import Coordinator, LooperTask
 
         class Task(LooperTask):
