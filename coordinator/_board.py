@@ -50,9 +50,20 @@ class Board:
     def has(self, name: str) -> bool:
         return self._store.check([self._prefix + name])
 
-    def post(self, *message: Any) -> None:
-        """Add a small message to the stream that every rank reads, all in the same order."""
-        self._store.set(f"{self._prefix}message/{self.count('messages')}", json.dumps(message).encode())
+    def post(self, *message: Any) -> int:
+        """Add a small message to the stream that every rank reads, all in one order. Returns its number."""
+        number = self.count("messages")
+        self._write(number, message)
+        return number
+
+    def post_past_gaps(self, *message: Any) -> None:
+        """`post`, past the gap that a rank leaves if it dies between taking a number and writing its message.
+
+        A message that is only late may be lost too, so this is for ending the attempt.
+        """
+        for number in range(self.messages_read + 1, self.post(*message)):
+            if not self.has(f"message/{number}"):
+                self._write(number, ("gap",))
 
     def next_message(self) -> Any:
         """Blocks. For one thread only."""
@@ -80,6 +91,9 @@ class Board:
             if len(data) < (part + 1) * _PART_BYTES:
                 break
         return json.loads(data)
+
+    def _write(self, number: int, message: tuple[Any, ...]) -> None:
+        self._store.set(f"{self._prefix}message/{number}", json.dumps(message).encode())
 
 
 def name_attempt(store: Store, rank: int, size: int, timeout_secs: float) -> str:

@@ -31,18 +31,22 @@ class Pulse:
         self._interval = min(timeout_secs / 10, 2) if timeout_secs < float("inf") else timeout_secs
         self._beats = 0
         self._over = Latch()
-        self._threads = [
-            Thread(target, name="stepkeeper-pulse") for target in (self._beat, self._watch_store)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[Thread] = []
+        self._start(self._beat)
+        self._start(self._watch_store)
 
     def hurry(self) -> None:
         self.timeout_secs = min(self.timeout_secs, HURRIED_SECS)
 
     def stop(self) -> None:
         self._over.set()
-        self._threads[0].join(1)
+        for thread in self._threads:
+            thread.join(1)
+
+    def _start(self, target: Callable[[], None]) -> None:
+        thread = Thread(target, name="stepkeeper-pulse")
+        thread.start()
+        self._threads.append(thread)
 
     def _beat(self) -> None:
         def beat() -> int:
@@ -52,7 +56,11 @@ class Pulse:
 
         try:
             if self._stands_still(beat):
-                self._on_silence(f"rank {self._next} has been silent for {self.timeout_secs:g} s")
+                why = f"rank {self._next} has been silent for {self.timeout_secs:g} s"
+                self._start(lambda: self._on_silence(why))
+                # Beat on meanwhile, or the blame would fall on this rank or on the store.
+                while not self._over.wait(self._interval):
+                    beat()
         except Exception as error:
             self._on_lost(f"is gone ({error!s:.200})")
 

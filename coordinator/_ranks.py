@@ -8,6 +8,7 @@ nobody can have passed. No rank waits on another's training thread for that, so 
 """
 
 import contextlib
+import itertools
 import threading
 import time
 from collections import Counter
@@ -52,6 +53,7 @@ class Ranks(Team):
         self._meetings: list[int] = []
         self._failed, self._left = Latch(), Latch()
         self._failure = ""
+        self._roll = 0  # the last roll call that we answered
         self._pulse = Pulse(self._board, rank, size, silence_secs, self._announce, self._lose_store)
         self._listener = Thread(self._listen, name="stepkeeper-ranks")
         self._listener.start()
@@ -88,6 +90,7 @@ class Ranks(Team):
             return board.take(f"{name}/to/{self.rank}") if scatter else decision["value"]
 
     def raise_alarm(self) -> None:
+        self._pulse.hurry()  # the message may never come, if the rank that is to post it has died
         if self._board.count("alarm") == 1:
             self._board.post("alarm")
 
@@ -180,9 +183,10 @@ class Ranks(Team):
                 self._alarmed = True
                 self._pulse.hurry()
                 self._on_alarm()
-            case "failed", ():
-                self._board.count(f"alive/{self.rank}")
-                self._board.count("alive")
+            case "roll call", (roll,):
+                self._roll = roll
+                self._board.count(f"roll/{roll}/from/{self.rank}")
+                self._board.count(f"roll/{roll}/answers")
             case "verdict", (why,):
                 self._fail(why)
                 return False
@@ -207,15 +211,23 @@ class Ranks(Team):
 
     def _announce(self, why: str) -> None:
         """End every rank. The first to say so takes a roll call, since its own error may be only an echo."""
-        board = self._board
         with contextlib.suppress(RankError), self._using_store():
-            if self._failed.is_set or board.count("failures") > 1:
-                return
-            board.post("failed")
-            if not _soon(lambda: board.count("alive", 0) == self.size):
-                silent = [rank for rank in range(self.size) if not board.has(f"alive/{rank}")]
-                why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
-            board.post("verdict", why)
+            for roll in itertools.count():  # another, if the rank that took the last one died over it
+                if self._board.count(f"roll/{roll}/callers") == 1:
+                    if silent := self._call_roll(roll):
+                        why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
+                    self._board.post_past_gaps("verdict", why)
+                    return
+                if self._failed.wait(2 * ROLL_CALL_SECS, self._left) or self._left.is_set:
+                    return
+
+    def _call_roll(self, roll: int) -> list[int]:
+        """The ranks that do not answer."""
+        board = self._board
+        board.post_past_gaps("roll call", roll)
+        if _soon(lambda: board.count(f"roll/{roll}/answers", 0) == self.size):
+            return []
+        return [rank for rank in range(self.size) if not board.has(f"roll/{roll}/from/{rank}")]
 
     def _lose_store(self, how: str) -> None:
         self._fail(f"the process group's store, which rank 0 or its launcher holds, {how}")
@@ -241,7 +253,7 @@ class Ranks(Team):
             with contextlib.suppress(Exception):  # the store may be gone already
                 self._board.count("left")
                 if self.rank == 0:
-                    expected = self._board.count("alive", 0) or self.size
+                    expected = self._board.count(f"roll/{self._roll}/answers", 0) or self.size
                     _soon(lambda: self._board.count("left", 0) >= expected)
 
         # On a thread, since a frozen store would hold this one for ever.

@@ -1,6 +1,7 @@
 """The real protocol and step driver, one thread per rank, on a store in memory with random delays."""
 
 import contextlib
+import math
 import random
 import sys
 import threading
@@ -23,10 +24,13 @@ class Server:
         self.lock = threading.Lock()
         self.operations = 0
 
+    def admit(self, rank, key):
+        """Comes before each change, for a server that plays a fault."""
+
 
 class Client:
-    def __init__(self, server, rng, delay_secs):
-        self.server, self.rng, self.delay_secs = server, rng, delay_secs
+    def __init__(self, server, rank, rng, delay_secs):
+        self.server, self.rank, self.rng, self.delay_secs = server, rank, rng, delay_secs
 
     @contextlib.contextmanager
     def operation(self):
@@ -37,6 +41,7 @@ class Client:
             yield self.server.values
 
     def set(self, key, value):
+        self.server.admit(self.rank, key)
         with self.operation() as values:
             values[key] = value
             if arrived := self.server.waiting.pop(key, None):
@@ -51,6 +56,8 @@ class Client:
         return self.server.values[key]
 
     def add(self, key, amount):
+        if amount:
+            self.server.admit(self.rank, key)
         with self.operation() as values:
             values[key] = values.get(key, 0) + amount
             return values[key]
@@ -60,6 +67,7 @@ class Client:
             return all(key in values for key in keys)
 
     def delete_key(self, key):
+        self.server.admit(self.rank, key)
         with self.operation() as values:
             return values.pop(key, None) is not None
 
@@ -97,7 +105,16 @@ def patient_threads(size):
         sys.setswitchinterval(usual)
 
 
-def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=100, whole_runs=False):
+def simulate(
+    size,
+    program,
+    seed=0,
+    delay_secs=0.0,
+    server=None,
+    timeout_secs=100,
+    whole_runs=False,
+    silence_secs=math.inf,
+):
     """Each rank's result or error from `program(rank, rng)`. Fails if any rank hangs.
 
     With `whole_runs`, the program gets the rank's number and opens a `Run`, whose team is `joined.team`.
@@ -106,8 +123,8 @@ def simulate(size, program, seed=0, delay_secs=0.0, server=None, timeout_secs=10
 
     def main(number):
         rng = random.Random(f"{seed}/{number}")
-        connect = lambda: Client(server, rng, delay_secs)  # noqa: E731
-        team = joined.team = Ranks(connect, number, size, entry_secs=timeout_secs, silence_secs=float("inf"))
+        connect = lambda: Client(server, number, rng, delay_secs)  # noqa: E731
+        team = joined.team = Ranks(connect, number, size, entry_secs=timeout_secs, silence_secs=silence_secs)
         if whole_runs:
             try:
                 results[number] = program(number, rng)
