@@ -52,6 +52,8 @@ class Pulse:
         def beat() -> int:
             self._board.count(f"pulse/{self._rank}")
             self._beats += 1
+            if self._board.count("alarm", 0):  # its message never comes if a rank dies over it
+                self.hurry()
             return self._board.count(f"pulse/{self._next}", 0)
 
         try:

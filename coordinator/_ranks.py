@@ -53,7 +53,6 @@ class Ranks(Team):
         self._meetings: list[int] = []
         self._failed, self._left = Latch(), Latch()
         self._failure = ""
-        self._roll = 0  # the last roll call that we answered
         self._pulse = Pulse(self._board, rank, size, silence_secs, self._announce, self._lose_store)
         self._listener = Thread(self._listen, name="stepkeeper-ranks")
         self._listener.start()
@@ -90,7 +89,6 @@ class Ranks(Team):
             return board.take(f"{name}/to/{self.rank}") if scatter else decision["value"]
 
     def raise_alarm(self) -> None:
-        self._pulse.hurry()  # the message may never come, if the rank that is to post it has died
         if self._board.count("alarm") == 1:
             self._board.post("alarm")
 
@@ -184,7 +182,6 @@ class Ranks(Team):
                 self._pulse.hurry()
                 self._on_alarm()
             case "roll call", (roll,):
-                self._roll = roll
                 self._board.count(f"roll/{roll}/from/{self.rank}")
                 self._board.count(f"roll/{roll}/answers")
             case "verdict", (why,):
@@ -253,7 +250,7 @@ class Ranks(Team):
             with contextlib.suppress(Exception):  # the store may be gone already
                 self._board.count("left")
                 if self.rank == 0:
-                    expected = self._board.count(f"roll/{self._roll}/answers", 0) or self.size
+                    expected = self._board.count("roll/0/answers", 0) or self.size
                     _soon(lambda: self._board.count("left", 0) >= expected)
 
         # On a thread, since a frozen store would hold this one for ever.

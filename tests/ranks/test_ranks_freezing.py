@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from ranks_simulation import Server, simulate
@@ -51,7 +50,7 @@ def what_the_others_hear(changes):
     def program(rank, rng):
         return follow(rank.team) if rank.team.rank else lead(rank.team)
 
-    return simulate(3, program, server=server, silence_secs=5)[1:]
+    return simulate(3, program, server=server, silence_secs=3)[1:]
 
 
 def test_whenever_a_rank_freezes_the_others_end_and_name_it():
@@ -64,21 +63,34 @@ def test_whenever_a_rank_freezes_the_others_end_and_name_it():
     assert causes[-1] == {HEARD}, "the cases end before the verdict"
 
 
-def test_a_rank_that_raises_the_alarm_hurries_even_if_the_first_to_raise_it_froze(monkeypatch):
-    monkeypatch.setattr("stepkeeper.coordinator._pulse.HURRIED_SECS", 2)
+def test_the_verdict_gets_past_a_gap_left_during_the_roll_call():
+    class Gapped(Server):
+        def admit(self, rank, key):
+            if key.endswith("/roll/0/answers"):
+                with self.lock:
+                    self.values[key.replace("roll/0/answers", "messages")] += 1
+
+    def program(rank, rng):
+        if rank.team.rank == 0:
+            raise ValueError("bad batch")
+        rank.team.agree("never", lambda: None, list)
+
+    assert str(simulate(2, program, server=Gapped(), timeout_secs=30)[1]) == HEARD
+
+
+def test_an_alarm_hurries_every_rank_although_the_first_to_raise_it_froze(monkeypatch):
+    monkeypatch.setattr("stepkeeper.coordinator._pulse.HURRIED_SECS", 4)
     server = FreezingServer()
+    others_done = threading.Barrier(2, server.over.set)
 
     def program(rank, rng):
         if rank.team.rank == 0:
             server.left = 1  # enough to be counted as the first, and not to tell anybody
             return rank.team.raise_alarm()
-        while server.left >= 0:
-            time.sleep(0.001)
-        rank.team.raise_alarm()
         try:
             rank.team.agree("never", lambda: None, list)
         finally:
-            server.over.set()
+            others_done.wait()
 
-    heard = str(simulate(2, program, server=server, silence_secs=60)[1])
-    assert heard == f"{FROZEN}. Before that, rank 0 has been silent for 2 s"
+    heard = simulate(3, program, server=server, silence_secs=30)[1:]
+    assert list(map(str, heard)) == [f"{FROZEN}. Before that, rank 0 has been silent for 4 s"] * 2
