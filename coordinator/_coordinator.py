@@ -47,7 +47,7 @@ class Coordinator:
             if not (isinstance(kind, type) and issubclass(kind, BaseException)):
                 raise TypeError(f"clean_stop_exception_types must hold exception classes; got {kind!r}")
         self.stats = StepStatsCollector() if stats is None else stats
-        self._stop = Stop()
+        self._stop = Stop(self._clean_types)
         self._members = Members()
         self._in_block = False
         self._listener: _signals.Listener | None = None
@@ -108,7 +108,7 @@ class Coordinator:
         if not stop.requested.is_set:
             stop.joined = False
             return
-        self._stop = Stop()
+        self._stop = Stop(self._clean_types)
         for error in stop.errors:
             if _errors.unclaimed.pop(id(error), None) is not None:
                 log(logging.ERROR, "clear_stop dropped an error that nobody joined for", exc_info=error)
@@ -263,12 +263,11 @@ class Coordinator:
         try:
             join.conclude(ignore_live)
         except BaseException as error:
-            self._stop.raised_by_join = error
+            self._stop.last_raised = error
             raise
 
     def _is_clean(self, error: BaseException) -> bool:
-        kinds = _errors.default_clean_types() if self._clean_types is None else self._clean_types
-        return _errors.consists_of(error, kinds)
+        return _errors.is_clean(error, self._clean_types)
 
     def _report(self, error: BaseException, event: str, **fields: object) -> None:
         """`request_stop(error)` and a log line. The stop comes first, since a log handler may block."""
@@ -344,8 +343,8 @@ class Coordinator:
         if error is not None and _errors.is_cancellation(error):
             self.request_stop()
             return not self._note_cancellation()
-        # A task group wraps the error that a `join_async` inside it raises.
-        error = _errors.unwrapped(error, self._stop.raised_by_join)
+        # A task group wraps the error that a call of ours raises inside it.
+        error = _errors.unwrapped(error, self._stop.last_raised)
         if error is None or isinstance(error, SystemExit) or _errors.only_wraps(error, self._stop.errors):
             self.request_stop()
         else:

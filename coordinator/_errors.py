@@ -27,8 +27,11 @@ def _loaded(*names: tuple[str, str]) -> tuple[type[BaseException], ...]:
     return tuple(kind for kind in found if kind is not None)
 
 
-def default_clean_types() -> tuple[type[BaseException], ...]:
-    return (OutOfRangeError, *_loaded(("tensorflow.python.framework.errors_impl", "OutOfRangeError")))
+def is_clean(error: BaseException, kinds: tuple[type[BaseException], ...] | None) -> bool:
+    """Whether `error` is a clean stop, for a coordinator with these `clean_stop_exception_types`."""
+    if kinds is None:
+        kinds = (OutOfRangeError, *_loaded(("tensorflow.python.framework.errors_impl", "OutOfRangeError")))
+    return consists_of(error, kinds)
 
 
 def asyncio_cancellation() -> tuple[type[BaseException], ...]:

@@ -19,13 +19,15 @@ MAX_TRACEBACK_NOTES = 20
 class Stop:
     """Requesting it takes no lock and logs nothing: a signal handler may, while its thread holds a lock."""
 
-    def __init__(self) -> None:
+    def __init__(self, clean_types: tuple[type[BaseException], ...] | None) -> None:
         self.requested = Latch()
         self.joined = False
         self.next_join = Latch()  # ends the threads behind `stop_after` and `on_stop`
         self.callbacks: list[Member] = []
         self.interrupts = Interrupts()
-        self.raised_by_join: BaseException | None = None
+        self.last_raised: BaseException | None = None
+        self._clean_types = clean_types
+        self._noted = 0  # how many later errors are notes on the first already
         self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
         self._reasons: dict[int, StopReason] = {}
 
@@ -70,12 +72,16 @@ class Stop:
         """Raise the first error, if there is one. It keeps its context, so the caller's becomes a note."""
         if not (errors := self.errors):
             return
-        if (handled := sys.exception()) is not None and self._would_be_lost(handled):
-            notes = [*notes, f"Raised while this error was being handled:\n{_errors.format_error(handled)}"]
-            if isinstance(_first_of(errors), SystemExit):  # whose notes are never printed
-                log(logging.ERROR, "a thread exited while this error was being handled", exc_info=handled)
+        first, failure = _first_of(errors), self._callers_failure()
+        if failure is not None and _errors.exits_well(first):  # raising it would end the failure in status 0
+            _errors.claim(errors)
+            return
+        if failure is not None and _has_something_to_say(failure):
+            notes = [*notes, f"Raised while this error was being handled:\n{_errors.format_error(failure)}"]
+            if isinstance(first, SystemExit):  # whose notes are never printed
+                log(logging.ERROR, "a thread exited while this error was being handled", exc_info=failure)
         if (error := self.claim_error(notes)) is not None:
-            context = error.__context__
+            self.last_raised, context = error, error.__context__
             try:
                 raise error
             finally:
@@ -93,20 +99,29 @@ class Stop:
             if number <= MAX_TRACEBACK_NOTES
             else f"Later error {number}: {_errors.describe(error)}"
             for number, error in enumerate((error for error in errors if error is not first), 1)
-            if id(error) in _errors.unclaimed
+            if number > self._noted
         ]
         _errors.add_notes(first, [*later, *notes])
+        self._noted = len(errors) - 1
         claimed = (self.interruption() or first) if _errors.exits_well(first) else first
         _errors.claim(errors)
         return claimed
 
-    def _would_be_lost(self, error: BaseException) -> bool:
-        if id(error) in self._errors or _errors.only_wraps(error, self.errors):
-            return False
-        cause = _errors.unwrapped(error, self.raised_by_join)
-        if isinstance(cause, SystemExit):
-            return isinstance(cause.code, str)
-        return not (_errors.is_cancellation(error) or _errors.interrupt_in(error))
+    def _callers_failure(self) -> BaseException | None:
+        """The exception being handled, unless it is no failure, or has been reported."""
+        error = sys.exception()
+        if error is None or id(error) in self._errors or _errors.only_wraps(error, self.errors):
+            return None
+        if _errors.exits_well(error) or _errors.is_cancellation(error):
+            return None
+        cause = _errors.unwrapped(error, self.last_raised)
+        if cause is not error and isinstance(cause, SystemExit):  # to be raised again, out of its group
+            return None
+        return None if _errors.is_clean(error, self._clean_types) else error
+
+
+def _has_something_to_say(error: BaseException) -> bool:
+    return isinstance(error.code, str) if isinstance(error, SystemExit) else not _errors.interrupt_in(error)
 
 
 def _first_of(errors: list[BaseException]) -> BaseException:

@@ -315,10 +315,61 @@ def test_the_error_that_the_caller_is_handling_is_shown_and_so_is_the_reported_o
 
 def test_an_exit_does_not_hide_the_error_that_the_caller_is_handling(caplog):
     coord = Coordinator()
-    coord.request_stop(SystemExit(0))
+    coord.request_stop(SystemExit(2))
     try:
         raise ValueError("loss is NaN")
     except ValueError:
-        with pytest.raises(SystemExit):
+        with pytest.raises(SystemExit, match="2"):
             coord.join()
     assert "ValueError: loss is NaN" in caplog.text
+
+
+def end_with(error, coord, way):
+    if way == "block":
+        with coord:
+            raise error
+    else:
+        try:
+            raise error
+        finally:
+            getattr(coord, way)()
+
+
+WAYS = pytest.mark.parametrize("way", ["block", "join", "raise_requested_exception"])
+
+
+@WAYS
+@pytest.mark.parametrize("kind", [ValueError, SystemExit, KeyboardInterrupt])
+@pytest.mark.parametrize("argument", [3, "bad config"])
+def test_a_looper_that_exits_well_does_not_turn_the_callers_failure_into_success(way, kind, argument):
+    coord, failure, success = Coordinator(), kind(argument), SystemExit()
+    coord.request_stop(success)
+    with pytest.raises(BaseException) as caught:  # noqa: PT011
+        end_with(failure, coord, way)
+    assert caught.value is failure
+    assert id(success) not in _errors.unclaimed
+
+
+@WAYS
+@pytest.mark.parametrize("ending", [OutOfRangeError, SystemExit])
+def test_an_exit_is_raised_in_silence_over_a_clean_end(way, ending, caplog):
+    coord, success = Coordinator(), SystemExit()
+    coord.request_stop(success)
+    with pytest.raises(SystemExit) as caught:
+        end_with(ending(), coord, way)
+    assert caught.value is success
+    assert caplog.text == ""
+
+
+@WAYS
+def test_an_error_that_request_stop_raised_after_a_join_is_shown_once_by_the_next(way):
+    coord, late = Coordinator(), ValueError("the last save failed")
+    coord.request_stop(OSError("pipe closed"))
+    with pytest.raises(OSError, match="pipe closed"):
+        coord.join()
+    with pytest.raises(ValueError, match="last save"):
+        coord.request_stop(late)
+    for _ in range(2):
+        with pytest.raises(OSError, match="pipe closed") as caught:
+            end_with(late, coord, way)
+        assert notes_of(caught.value).count("ValueError: the last save failed") == 1

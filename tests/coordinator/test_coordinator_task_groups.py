@@ -39,13 +39,17 @@ def test_a_stuck_task_is_a_bare_runtime_error_that_shows_where_it_stands(backend
         run_in_group(backend, start, stop_grace_period_secs=0.05)
 
 
-def test_a_signal_sets_the_status_although_a_looper_exits_well(backend, caplog):
+@pytest.mark.parametrize("before_the_join", [False, True])
+def test_a_signal_sets_the_status_although_a_looper_exits_well(backend, before_the_join, caplog):
     async def start(coord, tasks):
         coord.stop_on_signals()
         looper = LooperThread(coord, 60)
         looper.stop_loop = sys.exit
         looper.start()
         signal.raise_signal(signal.SIGTERM)
+        if before_the_join:
+            looper.join()
+            coord.raise_requested_exception()
 
     with pytest.raises(Preempted, match="status 143"):
         run_in_group(backend, start)
