@@ -10,6 +10,7 @@ from typing import Any
 
 from stepkeeper.coordinator._interrupts import second_interrupt
 from stepkeeper.coordinator._log import log
+from stepkeeper.coordinator._reasons import StopReason
 
 DEFAULT_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)
@@ -51,6 +52,20 @@ class Listener:
             for signum in self.signals:
                 if not _listening_to(signum):
                     _restore(signum)
+
+
+class Holdover(Listener):
+    """Notes the signals of `listener` until it is closed itself. Not Ctrl-C, which must still get out."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        super().__init__(self._note)
+        self.interruption: BaseException | None = None  # what the first of them calls for
+        self.signals = listener.signals - {signal.SIGINT} if listener else set()
+        _listeners[self] = None
+
+    def _note(self, signum: int) -> bool:
+        self.interruption = self.interruption or StopReason.for_signal(signum).interruption()
+        return False
 
 
 class _Handler:

@@ -18,6 +18,7 @@ from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._durations import seconds as to_seconds
 from stepkeeper.coordinator._limits import slurm_time_left
+from stepkeeper.coordinator._signals import Holdover
 from stepkeeper.coordinator._torch_team import current_team
 from stepkeeper.looper._job import Period, Sequel, UserJob, whole_number
 from stepkeeper.looper._looper import name_of
@@ -223,6 +224,8 @@ class Run:
         return driver
 
     def _close(self, attempt: Attempt, error: BaseException | None) -> None:
+        # Once one rank has exited, a launcher signals the others, which may not have written their ending.
+        late = Holdover(self.coord._listener)
         try:
             attempt.close(error)
         except BaseException as raised:
@@ -230,7 +233,12 @@ class Run:
             raise
         finally:
             self._open = None
-            self._observer.close(error)
+            try:
+                self._observer.close(error)
+            finally:
+                late.close()
+        if error is None and late.interruption:
+            raise late.interruption
 
     def _free_name(self, name: str, is_chosen: bool) -> str:
         taken = {*self._attempt.boundary.jobs, *OWN_RECORDS}

@@ -211,3 +211,32 @@ def test_a_slow_step_shows_even_if_its_record_was_dropped(capacity):
     steps, mean, _, high = ledger.step_times.points()
     assert (len(steps), high.max(), mean.sum()) == (200, 1, pytest.approx(1 + 199e-6))
     assert abs(steps[high.argmax()] - 120) <= (0 if capacity == 1000 else 25)
+
+
+@pytest.mark.parametrize(
+    ("act", "kind", "status"),
+    [
+        ("pass", "finished", 143),
+        ("1 / 0", "error", 1),
+        ("signal.raise_signal(signal.SIGHUP)", "signal", 129),
+    ],
+)
+def test_a_sigterm_while_the_ending_is_written_loses_nothing(tmp_path, run_program, act, kind, status):
+    source = f"""
+        import atexit, signal, sys
+        from stepkeeper import Run
+        from stepkeeper._observe.observer import Observer
+
+        def close(observer, error, close=Observer.close):
+            signal.raise_signal(signal.SIGTERM)  # as torchrun does, once another rank has exited
+            close(observer, error)
+
+        Observer.close = close
+        atexit.register(lambda: print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL))
+        with Run(sys.argv[1]) as run:
+            for step in run.steps(2):
+                {act}
+    """
+    result = run_program(source, str(tmp_path))
+    assert (result.returncode, result.stdout) == (status, "True\n"), result.stderr
+    assert status_of(tmp_path)["ending"]["kind"] == kind

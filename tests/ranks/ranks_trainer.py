@@ -100,12 +100,15 @@ def main():
     state = {"model": model, "optimizer": optimizer, "own": torch.tensor(float(RANK)), "evaluated": []}
     directory = Path(OPTIONS["folder"], f"run-{RANK}" if OPTIONS.get("unshared") else "run")
     run = Run(directory, state, progress=False, **OPTIONS.get("run", {}))
+    # Once one rank has exited, the launcher signals the others, which may not have reported yet.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         with run:
             train(run, model, optimizer, loader)
     except BaseException as error:
         notes = getattr(error, "__notes__", [])
         report("ended", step=run.step, error="\n".join([f"{type(error).__name__}: {error}", *notes]))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         raise
     moments = [moment for each in optimizer.state.values() for moment in each.values()]
     bits = {
