@@ -211,20 +211,20 @@ class Ranks(Team):
         with contextlib.suppress(RankError), self._using_store():
             for roll in itertools.count():  # another, if the rank that took the last one died over it
                 if self._board.count(f"roll/{roll}/callers") == 1:
-                    if silent := self._call_roll(roll):
-                        why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
-                    self._board.post_past_gaps("verdict", why)
+                    self._call_roll(roll, why)
                     return
                 if self._failed.wait(2 * ROLL_CALL_SECS, self._left) or self._left.is_set:
                     return
 
-    def _call_roll(self, roll: int) -> list[int]:
-        """The ranks that do not answer."""
+    def _call_roll(self, roll: int, why: str) -> None:
+        """Post the verdict: `why`, after the names of any ranks that do not answer."""
         board = self._board
         board.post_past_gaps("roll call", roll)
-        if _soon(lambda: board.count(f"roll/{roll}/answers", 0) == self.size):
-            return []
-        return [rank for rank in range(self.size) if not board.has(f"roll/{roll}/from/{rank}")]
+        all_answered = _soon(lambda: board.count(f"roll/{roll}/answers", 0) == self.size)
+        unsure = () if all_answered else range(self.size)
+        if silent := [rank for rank in unsure if not board.has(f"roll/{roll}/from/{rank}")]:
+            why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
+        board.post_past_gaps("verdict", why)
 
     def _lose_store(self, how: str) -> None:
         self._fail(f"the process group's store, which rank 0 or its launcher holds, {how}")
@@ -250,6 +250,7 @@ class Ranks(Team):
             with contextlib.suppress(Exception):  # the store may be gone already
                 self._board.count("left")
                 if self.rank == 0:
+                    # The first roll call will do: counting a rank that died since only prolongs the wait.
                     expected = self._board.count("roll/0/answers", 0) or self.size
                     _soon(lambda: self._board.count("left", 0) >= expected)
 

@@ -28,7 +28,7 @@ def signal_once(folder, parallel, rng):
                     rng.choice([*pids, launch.launchers[-1].pid]), rng.choice([signal.SIGTERM, signal.SIGHUP])
                 )
         endings = launch.wait_for_exit_of(pids)
-    # A signal after the run has been left meets the default handler, and that rank reports nothing.
+    # A SIGHUP after the run has been left meets the default handler, and that rank reports nothing.
     errors = {each["error"] for each in endings}
     if len(launch.events("trained")) == 2 and (len(endings) < 2 or len(errors) > 1):
         return None
