@@ -50,6 +50,7 @@ class Coordinator:
         self._stop = Stop(self._clean_types)
         self._members = Members()
         self._in_block = False
+        self._is_leaving = False  # the block's own `join` is under way
         self._listener: _signals.Listener | None = None
 
     @property
@@ -59,11 +60,14 @@ class Coordinator:
     @property
     def errors(self) -> list[BaseException]:
         """Every error reported since the last `clear_stop`, in order."""
-        return self._stop.errors
+        errors = self._stop.errors
+        _errors.note_looked_at(errors)
+        return errors
 
     @property
     def stop_reason(self) -> StopReason | None:
         """Why it stopped. An error outranks a signal, and a signal outranks a request."""
+        _errors.note_looked_at(self._stop.errors)
         return self._stop.reason
 
     def request_stop(self, ex: BaseException | ExcInfo | None = None) -> None:
@@ -172,6 +176,9 @@ class Coordinator:
 
         After a stop they have `stop_grace_period_secs` to end. Any that outlive it are a `RuntimeError`,
         or a note on the first error, that shows where each is standing.
+
+        With no error, it raises what a handled signal calls for: `Preempted` or `KeyboardInterrupt`.
+        Inside `with coord:` that is left to the end of the block.
         """
         join = None
         try:
@@ -262,6 +269,8 @@ class Coordinator:
             self._release_signals()
         try:
             join.conclude(ignore_live)
+            if not (self._in_block or self._is_leaving):
+                self._stop.raise_for_handled_signal()
         except BaseException as error:
             self._stop.last_raised = error
             raise
@@ -287,6 +296,7 @@ class Coordinator:
     def _on_handled_signal(self, signum: int) -> bool:
         interrupts = self._stop.interrupts
         interrupts.handled += signum == signal.SIGINT
+        self._stop.signal_is_unraised = True
         self._on_signal(signum)
         return signum == signal.SIGINT and interrupts.handled > 1
 
@@ -296,6 +306,7 @@ class Coordinator:
 
     def _end_block(self) -> None:
         try:
+            self._is_leaving = self._stop.signal_is_unraised = False
             self._release_signals()
         finally:
             _dropped.close(self)
@@ -337,7 +348,7 @@ class Coordinator:
 
     def _leave(self, error: BaseException | None) -> bool:
         """Request the stop that leaving a `with` block calls for, and return whether to join."""
-        self._in_block = False
+        self._in_block, self._is_leaving = False, True
         if interrupt := _errors.interrupt_in(error):
             return not self._note_interrupt(interrupt)
         if error is not None and _errors.is_cancellation(error):

@@ -10,6 +10,19 @@ from stepkeeper.coordinator._reasons import OutOfRangeError
 # Reported errors that no caller has been handed yet, by id. Printed at exit.
 unclaimed: dict[int, BaseException] = {}
 
+_LOOKED_AT = "_stepkeeper_looked_at"
+
+
+def note_looked_at(errors: Iterable[BaseException]) -> None:
+    """The program has read `errors`, so its exit status is its own to choose."""
+    for error in errors:
+        vars(error)[_LOOKED_AT] = True
+
+
+def fails_the_exit(error: BaseException) -> bool:
+    """Whether an error that is still unclaimed must keep the program from exiting with status 0."""
+    return _LOOKED_AT not in vars(error) and not exits_well(error)
+
 
 def claim(errors: list[BaseException]) -> None:
     """Take `errors` off `unclaimed`. Interrupted, it leaves them on."""

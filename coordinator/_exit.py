@@ -1,4 +1,4 @@
-"""Interpreter exit: loopers get a bounded time to end their tick, and no error goes unseen."""
+"""Interpreter exit: loopers get a bounded time to end their tick, and no error passes for success."""
 
 import atexit
 import contextlib
@@ -38,9 +38,35 @@ def finish() -> None:
             if not member.ended.wait(deadline - member.waited_secs - time.monotonic()):
                 print(f"stepkeeper: exiting while {member.whereabouts()}", file=sys.stderr)
     finally:
-        for key in list(_errors.unclaimed):
-            error = _errors.format_error(_errors.unclaimed.pop(key))
-            print(f"stepkeeper: nobody joined the coordinator for this error:\n{error}", file=sys.stderr)
+        errors = [_errors.unclaimed.pop(key) for key in list(_errors.unclaimed)]
+        if any(map(_errors.fails_the_exit, errors)):
+            _fail_the_exit()
+        for text in map(_errors.format_error, errors):
+            print(f"stepkeeper: nobody joined the coordinator for this error:\n{text}", file=sys.stderr)
+
+
+def _fail_the_exit() -> None:
+    """Make the status 1, once all else that an exit does has been done. Python has no call for that."""
+    if _armed_in_child:
+        sys.modules["multiprocessing.util"].Finalize(None, _leave_child, exitpriority=-100)
+        return
+    import ctypes
+
+    # The C library calls this after Python has run every exit handler and flushed every file.
+    libc = ctypes.CDLL(None)
+    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
+
+
+def _leave_child() -> None:
+    """The rest of a multiprocessing child's exit, which never reaches the C library's handlers."""
+    if (error := sys.exception()) is not None and not _errors.exits_well(error):
+        return  # the child is failing already, and has yet to print why
+    try:
+        threading._shutdown()  # type: ignore[attr-defined]
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
 
 
 def _forget_parent() -> None:

@@ -1,5 +1,6 @@
 """The library's log: structlog, onto the standard logger "stepkeeper" unless the user has set it up."""
 
+import concurrent.futures.thread  # noqa: F401 (see `_importing`)
 import contextlib
 import logging
 import os
@@ -12,6 +13,8 @@ from stepkeeper.stats._text import printable
 _standard = logging.getLogger("stepkeeper")
 
 # A child forked while another thread is importing a module would wait for that import for ever.
+# A module with a pair of fork hooks must be loaded beforehand, as concurrent.futures.thread is above:
+# one that registers them while a fork waits here has its `after` hook called without its `before`.
 _importing = threading.RLock()
 os.register_at_fork(
     before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release

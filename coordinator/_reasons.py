@@ -4,9 +4,13 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["requested", "time_limit", "signal", "stalled", "error"]
+Kind = Literal["requested", "time_limit", "command", "signal", "stalled", "error"]
 
-_SEVERITY = {"requested": 0, "time_limit": 0, "signal": 1, "stalled": 2, "error": 3}
+_SEVERITY = {"requested": 0, "time_limit": 0, "command": 1, "signal": 2, "stalled": 3, "error": 4}
+
+# The statuses of a run that ends early with no signal. 75, EX_TEMPFAIL, asks to be started again.
+# `stepkeeper stop` gives the status of Ctrl-C, since a person asked.
+EARLY_END_STATUS = {"time_limit": 75, "command": 128 + signal.SIGINT}
 
 
 class OutOfRangeError(Exception):

@@ -26,6 +26,7 @@ class Stop:
         self.callbacks: list[Member] = []
         self.interrupts = Interrupts()
         self.last_raised: BaseException | None = None
+        self.signal_is_unraised = False  # our handler has taken one, and nothing has been raised for it
         self._clean_types = clean_types
         self._noted = 0  # how many later errors are notes on the first already
         self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
@@ -87,6 +88,14 @@ class Stop:
             finally:
                 # A frozen dataclass refuses plain assignment.
                 BaseException.__setattr__(error, "__context__", context)
+
+    def raise_for_handled_signal(self) -> None:
+        """Raise what the signal calls for, once, unless the caller is failing already."""
+        is_unraised, self.signal_is_unraised = self.signal_is_unraised, False
+        if not is_unraised or self.interrupts.twice or self._callers_failure() is not None:
+            return
+        if interruption := self.interruption():
+            raise interruption
 
     def claim_error(self, notes: Iterable[str] = ()) -> BaseException | None:
         """The first error, with the later ones and `notes` attached."""

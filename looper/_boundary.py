@@ -7,14 +7,13 @@ from time import monotonic_ns
 from typing import Any
 
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason
+from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._team import RankError, Team
 from stepkeeper.looper._job import SLOW_NS, Job, Period, UserJob
 from stepkeeper.looper._meeting import Wish, merge
 from stepkeeper.looper._pace import NEVER, Pace
 from stepkeeper.looper._saver import Hold, Saver
 from stepkeeper.looper._tick import Tick
-
-TIME_LIMIT_STATUS = 75  # EX_TEMPFAIL: try again later
 
 CHECKPOINT = "checkpoint"
 EPOCH_END = "epoch_end"  # the code below the batch loop
@@ -117,7 +116,7 @@ class Boundary:
         return [*self.jobs.values(), self._checkpoint] if self._checkpoint else list(self.jobs.values())
 
     def _wants_meeting(self) -> bool:
-        local, now = self._coord.stop_reason, monotonic_ns()
+        local, now = self._coord._stop.reason, monotonic_ns()
         return (
             (local is not None and (self.reason is None or local.severity > self.reason.severity))
             or self.save_requested
@@ -149,7 +148,7 @@ class Boundary:
             self._complete(place)
 
     def _wish(self, place: str) -> Wish:
-        now, reason, jobs = monotonic_ns(), self._coord.stop_reason, self._all_jobs()
+        now, reason, jobs = monotonic_ns(), self._coord._stop.reason, self._all_jobs()
         times = {job.name: job.tick.last_ns for job in self.jobs.values()}
         times[EPOCH_END] = self.epoch_end.last_ns
         return Wish(
@@ -209,7 +208,7 @@ class Boundary:
         self.reason = reason
         if reason.kind != "error":
             self._coord._stop.request(reason)
-        elif not self._coord.errors:
+        elif not self._coord._stop.errors:
             self._coord._stop.fail(RankError(reason.detail))
 
     def _is_ready(self, job: Job, place: str) -> bool:
@@ -284,6 +283,6 @@ class Boundary:
     def _exception(self) -> BaseException | None:
         if self.reason is None or self.reason.kind == "requested":
             return None
-        if self.reason.kind == "time_limit":
-            return Preempted(TIME_LIMIT_STATUS, self.reason.detail)
+        if status := EARLY_END_STATUS.get(self.reason.kind):
+            return Preempted(status, self.reason.detail)
         return self._coord._stop.claim_error() if self.reason.kind == "error" else self.reason.interruption()

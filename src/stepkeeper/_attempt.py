@@ -22,9 +22,10 @@ from stepkeeper.checkpoint._workers import unshield_workers
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
+from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._team import Team
 from stepkeeper.coordinator._threads import Thread
-from stepkeeper.looper._boundary import TIME_LIMIT_STATUS, Boundary
+from stepkeeper.looper._boundary import Boundary
 from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._steps import StepDriver
@@ -179,7 +180,7 @@ class Attempt:
             boundary.cross("the end of the run", final=True, run_owed=self.driver.has_begun)
         except Preempted as preempted:
             # Training had ended by itself, unless the user's loop ended it on hearing of the limit.
-            if preempted.code != TIME_LIMIT_STATUS or self.told_to_stop:
+            if preempted.code not in EARLY_END_STATUS.values() or self.told_to_stop:
                 raise
 
     def _finish_background_work(self, surprise: BaseException | None) -> None:

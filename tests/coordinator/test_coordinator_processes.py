@@ -136,9 +136,9 @@ def test_a_forked_child_has_the_old_handlers_and_none_of_the_parents_errors(run_
             assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGTERM
         if not (pid := os.fork()):
             sys.exit()
-        os.waitpid(pid, 0)
+        print(os.waitpid(pid, 0)[1])
     """)
-    assert result.returncode == 0, result.stderr
+    assert (result.stdout, result.returncode) == ("0\n", 1), result.stderr
     assert result.stderr.count("the parent's") == 1
 
 
@@ -163,5 +163,69 @@ def test_a_multiprocessing_child_ends_its_loopers_and_can_be_joined(run_program,
             coord.join([process])
             print(process.exitcode)
     """)
-    assert result.stdout == "tidied\n0\n"
+    assert result.stdout == "tidied\n1\n"
     assert result.stderr.count("nobody joined") == 1
+
+
+@pytest.mark.parametrize(
+    ("then", "status"),
+    [
+        ("", 1),
+        ("coord.should_stop()", 1),
+        ("sys.exit(0)", 1),
+        ("coord.errors", 0),
+        ("coord.stop_reason", 0),
+        ("coord.errors and sys.exit(3)", 3),
+        ("coord.clear_stop()", 0),
+    ],
+)
+def test_an_error_that_nobody_joined_for_or_looked_at_fails_the_program(run_program, tmp_path, then, status):
+    result = run_program(f"""
+        import atexit, sys
+        atexit.register(print, "an earlier exit handler")
+        from stepkeeper import Coordinator
+
+        never_closed = open("results.txt", "w")
+        never_closed.write("still in the buffer")
+        coord = Coordinator()
+        with coord.stop_on_exception():
+            misspelt_name
+        {then}
+    """)
+    assert (result.returncode, result.stdout) == (status, "an earlier exit handler\n")
+    assert (tmp_path / "results.txt").read_text() == "still in the buffer"
+
+
+def test_a_child_that_fails_by_itself_still_prints_why(run_program):
+    result = run_program("""
+        import multiprocessing
+        from stepkeeper import Coordinator
+
+        def child():
+            Coordinator().request_stop(ValueError("forgotten"))
+            raise KeyError("its own")
+
+        multiprocessing.get_context("fork").Process(target=child).start()
+    """)
+    assert "ValueError: forgotten" in result.stderr
+    assert "KeyError: 'its own'" in result.stderr
+
+
+def test_no_module_that_we_import_late_brings_a_pair_of_fork_hooks(run_program):
+    """A fork that waits for such an import would release a lock that it never took."""
+    result = run_program("""
+        import os, sys, threading
+        from stepkeeper import Run
+
+        def register(register=os.register_at_fork, **hooks):
+            if "before" in hooks and threading.current_thread() is not threading.main_thread():
+                print(sys._getframe(1).f_globals["__name__"])
+            register(**hooks)
+
+        os.register_at_fork = register
+        with Run("run", save_every_steps=2, progress=True) as run:
+            run.every(lambda step: 0, steps=2, then=lambda _: run.log(late=1))
+            for step in run.steps(6):
+                run.log(loss=1.0)
+    """)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr

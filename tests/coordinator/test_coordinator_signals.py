@@ -164,7 +164,7 @@ def test_the_program_runs_where_a_signal_is_ignored_missing_or_out_of_reach(run_
 
 def test_a_signal_that_lands_on_another_thread_wakes_the_main_thread(run_program):
     source = """
-        import asyncio
+        import asyncio, contextlib
 
         def signal_this_thread():
             time.sleep(0.05)
@@ -175,7 +175,8 @@ def test_a_signal_that_lands_on_another_thread_wakes_the_main_thread(run_program
             coord.stop_on_signals(signal.SIGTERM)
             LooperThread.loop(coord, 600, signal_this_thread)
             print(wait(coord))
-            coord.join()
+            with contextlib.suppress(Preempted):
+                coord.join()
     """
     assert run_program(program(source)).stdout == "True\nTrue\n"
 
@@ -389,3 +390,34 @@ def test_a_dropped_ctrl_c_that_clear_stop_raises_is_not_taken_for_a_second(run_p
     """
     result = run_program(program(source))
     assert (result.returncode, result.stdout) == (-signal.SIGINT, "joined: True\n")
+
+
+SIGNALLED = """
+import asyncio
+coord = Coordinator()
+coord.stop_on_signals()
+Tidy(coord, 600).start()
+signal.raise_signal(getattr(signal, sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("join", ["coord.join()", "asyncio.run(coord.join_async())"])
+@pytest.mark.parametrize(("name", "status"), [("SIGTERM", 143), ("SIGINT", -signal.SIGINT)])
+def test_a_plain_join_raises_after_a_handled_signal(run_program, join, name, status):
+    result = run_program(program(f"{SIGNALLED}{join}\nprint('complete')"), name)
+    assert (result.returncode, result.stdout) == (status, "tidied\n")
+
+
+@pytest.mark.parametrize(
+    ("rest", "status", "printed"),
+    [
+        ("try: coord.join()\nexcept Preempted: coord.join(); print('handled')", 0, "handled"),
+        ("try: 1 / 0\nfinally: coord.join()", 1, "ZeroDivisionError"),
+        ("with coord: coord.join(); print('saved')", 143, "saved"),
+    ],
+    ids=["once", "never over an error", "at the end of a block"],
+)
+def test_when_join_raises_for_a_signal(run_program, rest, status, printed):
+    result = run_program(program(SIGNALLED + rest), "SIGTERM")
+    assert result.returncode == status
+    assert printed in result.stdout + result.stderr

@@ -109,7 +109,7 @@ def ask_to_save(run: Path, wait: bool) -> None:
 @_run
 @click.option("--wait", is_flag=True, help="Return once the run has ended.")
 def ask_to_stop(run: Path, wait: bool) -> None:
-    """Ask RUN to save and exit with status 75."""
+    """Ask RUN to save and exit with status 130."""
     _, number = _ask(run, "stop")
     if wait:
         attempts = _wait(run, number, lambda: False).history.attempts

@@ -25,7 +25,7 @@ from stepkeeper._observe.screen import Screen, is_terminal
 from stepkeeper._observe.ticker import Ticker
 from stepkeeper.coordinator import Preempted, StopReason, _errors
 from stepkeeper.coordinator._log import log
-from stepkeeper.looper._boundary import TIME_LIMIT_STATUS
+from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 
 _FILES_SECS = 0.5
 _DISPLAY_SECS = 0.2
@@ -183,7 +183,7 @@ class Observer:
 
     def _keep_user_informed(self) -> None:
         self._show_progress()
-        reason = self._attempt.coord.stop_reason
+        reason = self._attempt.coord._stop.reason
         if self._leads and reason and reason.kind == "signal" and self._attempt.boundary.reason is None:
             self._ticks_since_signal += 1
             if self._ticks_since_signal == 2:  # a quick step has ended by now, and needs no such line
@@ -219,7 +219,7 @@ class Observer:
     def _refresh(self, record: RankRecord) -> None:
         record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
         record.total_steps, record.steps_per_sec = self._attempt.driver.total_steps, self._steps_per_sec
-        keeper, reason = self._attempt.keeper, self._attempt.coord.stop_reason
+        keeper, reason = self._attempt.keeper, self._attempt.coord._stop.reason
         record.attempt.saved_step = self._saved_step()
         record.best_step = keeper._best[0] if keeper and keeper._best else None
         record.stopping = (reason.detail[:_MAX_DETAIL] or "request_stop()") if reason else None
@@ -246,7 +246,8 @@ def _ending(error: BaseException | None, agreed: StopReason | None) -> Ending:
         case None:
             return Ending("requested" if agreed and agreed.kind == "requested" else "finished")
         case Preempted():
-            return Ending("time_limit" if error.code == TIME_LIMIT_STATUS else "signal", error.detail)
+            kinds = (kind for kind, status in EARLY_END_STATUS.items() if status == error.code)
+            return Ending(next(kinds, "signal"), error.detail)
         case KeyboardInterrupt():
             return Ending("signal", "SIGINT")
         case SystemExit():

@@ -52,6 +52,7 @@ class Ending(NamedTuple):
             "finished": "finished",
             "requested": "stopped on request",
             "time_limit": f"stopped: {detail}",
+            "command": f"stopped: {detail}",
             "killed": "killed, with no ending recorded",
             "stalled": f"stalled: {detail}",
             "error": f"failed with {detail}",

@@ -13,7 +13,7 @@ from stepkeeper._observe.folder import VERSION, RunFolder
 from stepkeeper.coordinator import StopReason
 from stepkeeper.looper._pace import Pace
 
-STOP_COMMAND = StopReason("time_limit", "asked by `stepkeeper stop`")
+STOP_COMMAND = StopReason("command", "asked by `stepkeeper stop`")
 
 _NAME = re.compile(rf"(save|stop)\.v{VERSION}\.(\w+)\.\w+")
 
