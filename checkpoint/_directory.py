@@ -1,29 +1,38 @@
 """The directory of checkpoints. Every change is a rename, so a checkpoint is whole or absent.
 
-step-N             committed
-.partial-step-N    being written
-.replaced-step-N   the earlier step-N while its successor moves in; it counts as long as that is absent
-.deleting-step-N   being deleted
-damaged-step-N, rewound-step-N   set aside, and never deleted
+step-N               committed
+.partial-step-N.X    being written. No X is used twice: an NFS client may still resolve a name after a rename
+.replaced-step-N     the earlier step-N while its successor moves in; it counts as long as that is absent
+.deleting-step-N.X   being deleted
+damaged-step-N, diverged-step-N, rewound-step-N   set aside, and never deleted
 """
 
+import contextlib
+import errno
 import itertools
 import json
+import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable
+import stat
+import uuid
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from stepkeeper.checkpoint import _manifest
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._lease import Lease
 from stepkeeper.checkpoint._parallel import in_parallel
 from stepkeeper.checkpoint._tensor_file import is_ours
+from stepkeeper.coordinator._errors import describe
+from stepkeeper.coordinator._log import log
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+]+:")
-_FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)")
+_FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)(\.[0-9a-f]{32})?")
 
+# What a file system answers that cannot sync a folder at all.
+_NO_FOLDER_SYNC = (errno.EINVAL, errno.EBADF, errno.EOPNOTSUPP, errno.ENOSYS)
 
 Identity = tuple[int, int]
 
@@ -46,31 +55,11 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise
     finally:
         os.close(descriptor)
-
-
-def take_lock(file: Path, guarded: Path, wait_secs: float = 0) -> Any:
-    """Lock `file`, making its folders durably if they are missing.
-
-    The system drops the lock with its holder, so a file left behind by a killed run means nothing.
-    """
-    import filelock  # slow to import, and readers need none
-
-    missing = list(itertools.takewhile(lambda folder: not folder.exists(), file.parents))
-    file.parent.mkdir(parents=True, exist_ok=True)
-    sync(*(folder.parent for folder in missing))
-    lock = filelock.FileLock(file, timeout=wait_secs, thread_local=False)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise CheckpointError(
-            f"another run is writing to {str(guarded)!r}: stop it, or give this one its own directory"
-        ) from None
-    except KeyboardInterrupt:
-        lock.release()
-        raise
-    return lock
 
 
 class Directory:
@@ -83,126 +72,153 @@ class Directory:
                 f"checkpoints cannot be kept at {scheme}//...: mount the store as a file system that has "
                 "atomic renames, or copy finished checkpoints there"
             )
-        self._lock: Any = None
+        self.lease = Lease(self.path)
+        self._has_warned = False
 
-    def committed(self, above: int = -1) -> dict[int, Path]:
-        """Each checkpoint's folder, in order of step. The one definition of "committed"."""
+    def committed(self, above: int = -1, vouched_for: Container[str] = ()) -> dict[int, Path]:
+        """Each checkpoint's folder, in order of step. The one definition of "committed".
+
+        The folders whose names are in `vouched_for` are not opened.
+        """
         while True:
             found: dict[int, Path] = {}
             for prefix, step, folder in self._folders():
                 if step > above and (prefix == "" or (prefix == ".replaced-" and step not in found)):
-                    identity = identity_of(folder)
-                    if _holds_a_checkpoint(folder):
+                    identity = None if folder.name in vouched_for else identity_of(folder)
+                    if folder.name in vouched_for or holds_a_checkpoint(folder):
                         found[step] = folder
                     elif identity is None or identity != identity_of(folder):
                         break  # the writer has moved it, and this listing may lack its successor
             else:
                 return dict(sorted(found.items()))
 
+    def being_written(self) -> dict[int, Path]:
+        return {step: folder for prefix, step, folder in self._folders() if prefix == ".partial-"}
+
     def set_aside_as(self, why: str) -> list[Path]:
         return sorted(self.path.glob(f"{why}-step-*"))
 
     @property
     def is_claimed(self) -> bool:
-        return self._lock is not None and self._lock.is_locked  # it is not, in a forked child
+        return self.lease.is_held
 
     def claim(self) -> None:
         """Become the one writer, and finish whatever a killed one left half done."""
-        lock = None
         try:
-            lock = take_lock(self.path / ".lock", self.path)
+            missing = list(
+                itertools.takewhile(lambda each: not each.exists(), [self.path, *self.path.parents])
+            )
+            self.path.mkdir(parents=True, exist_ok=True)
+            sync(*(folder.parent for folder in missing))
+            self.lease.acquire()
             self.recover()
-            self.stage(0).rmdir()
         except BaseException as error:
-            if lock:
-                lock.release()
+            self.lease.release()
             if isinstance(error, OSError):
                 error.add_note(f"Checkpoints cannot be written to {str(self.path)!r}.")
             raise
-        self._lock = lock
 
     def release(self) -> None:
-        lock, self._lock = self._lock, None
-        if lock is not None:
-            lock.release()
-
-    def staging(self, step: int) -> Path:
-        return self.path / f".partial-step-{step}"
+        self.lease.release()
 
     def stage(self, step: int) -> Path:
-        self.discard(step)
-        self.staging(step).mkdir()
-        return self.staging(step)
+        self.lease.check()
+        staging = self.path / f".partial-step-{step}.{uuid.uuid4().hex}"
+        staging.mkdir()
+        return staging
 
-    def discard(self, step: int) -> None:
-        shutil.rmtree(self.staging(step), ignore_errors=True)
-
-    def commit(self, step: int, unsynced: Iterable[str]) -> None:
-        """Make the staged folder durable, with its files `unsynced`, and then the checkpoint of `step`."""
-        staging = self.staging(step)
+    def commit(self, staging: Path, step: int, unsynced: Iterable[str]) -> Path:
+        """Make `staging` durable, with its files `unsynced`, and then the checkpoint of `step`."""
         final, replaced = self.path / f"step-{step}", self.path / f".replaced-step-{step}"
         sync(*(staging / name for name in unsynced), staging)
-        if _has_foreign_manifest(final) and not _holds_a_checkpoint(final):
+        if _has_foreign_manifest(final) and not holds_a_checkpoint(final):
             raise CheckpointError(f"{str(final)!r} belongs to another program: move it away")
         # Asked first, since a checkpoint of a later format is refused, not replaced.
         old_files = _our_files(final) if final.is_dir() else None
+        self.lease.check()
         if old_files is not None:
             final.rename(replaced)
         staging.rename(final)
         sync(self.path)
         if old_files is not None:
-            self._dispose(replaced, step, old_files)
+            self.delete(replaced, step, old_files)
+        return final
 
-    def delete(self, step: int, files: Iterable[str]) -> None:
-        self._dispose(self.path / f"step-{step}", step, files)
+    def delete(self, folder: Path, step: int, files: Iterable[str] | None) -> bool:
+        """Delete our files in `folder`, and return whether that worked. If not, `recover` tries again."""
+        with self.tidying():
+            names = _our_files(folder) if files is None else files
+            self.lease.check()
+            trash = folder.rename(self.path / f".deleting-step-{step}.{uuid.uuid4().hex}")
+            sync(self.path)  # or a power cut could bring the folder back without its files
+            self._empty(trash, step, names)
+            return True
+        return False
 
-    def set_aside(self, step: int, why: str) -> Path:
+    def set_aside(self, folder: Path, step: int, why: str) -> Path:
         names = (f"{why}-step-{step}" + (f".{count}" if count else "") for count in itertools.count())
         target = next(self.path / name for name in names if not os.path.lexists(self.path / name))
-        (self.path / f"step-{step}").rename(target)
+        self.lease.check()
+        folder.rename(target)
         sync(self.path)
         return target
+
+    def recover(self) -> None:
+        """Finish or undo whatever a failed or killed write left half done, as far as the disk allows."""
+        folders = []
+        with self.tidying():
+            folders = [each for each in sorted(self._folders()) if each[0]]
+        for prefix, step, folder in folders:
+            with self.tidying():
+                self.lease.check()
+                if prefix == ".partial-":
+                    shutil.rmtree(folder, ignore_errors=True)
+                elif prefix == ".deleting-":
+                    self._empty(folder, step, _our_files(folder))
+                elif (self.path / f"step-{step}").exists():
+                    self.delete(folder, step, None)
+                else:
+                    folder.rename(self.path / f"step-{step}")
+
+    @contextlib.contextmanager
+    def tidying(self) -> Iterator[None]:
+        """For work that only frees room. Its failure loses nothing, so it must not fail a save."""
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                event = f"could not tidy {str(self.path)!r}; the next save tries again"
+                log(logging.WARNING, event, error=describe(error))
 
     def _folders(self) -> list[tuple[str, int, Path]]:
         try:
             names = os.listdir(self.path)
         except FileNotFoundError:
             return []
+        matches = filter(None, map(_FOLDER.fullmatch, names))
         return [
-            (match[1], int(match[2]), self.path / match[0])
-            for match in map(_FOLDER.fullmatch, names)
-            if match
+            (match[1], int(match[2]), self.path / match[0]) for match in matches if match[1] or not match[3]
         ]
 
-    def recover(self) -> None:
-        """Finish or undo whatever a failed or killed write left half done."""
-        # Deletions first: disposing of a replaced folder uses their name.
-        for prefix, step, folder in sorted(self._folders()):
-            if prefix == ".partial-":
-                self.discard(step)
-            elif prefix == ".replaced-" and not (self.path / f"step-{step}").exists():
-                folder.rename(self.path / f"step-{step}")
-            elif prefix:
-                self._dispose(folder, step, _our_files(folder))
-
-    def _dispose(self, folder: Path, step: int, files: Iterable[str]) -> None:
-        """Delete our files in `folder`. Any of the user's end up in step-N again."""
-        trash = self.path / f".deleting-step-{step}"
-        if folder != trash:
-            folder.rename(trash)
-            sync(self.path)  # or a power cut could bring the folder back without its files
+    def _empty(self, trash: Path, step: int, files: Iterable[str]) -> None:
+        """Delete our files in `trash`. Any of the user's end up in step-N again."""
         if trash.is_symlink():
             return trash.unlink()
         for name in (*files, _manifest.NAME):
             (trash / name).unlink(missing_ok=True)
-        for foreign in list(trash.iterdir()):
+        left = list(trash.iterdir())
+        # NFS keeps a deleted file under such a name until its last reader has closed it.
+        users = [path for path in left if not path.name.startswith(".nfs")]
+        for path in users:
             home = self.path / f"step-{step}"
             home.mkdir(exist_ok=True)
-            name = foreign.name
+            name = path.name
             while os.path.lexists(home / name):
                 name += "~"
-            foreign.rename(home / name)
-        trash.rmdir()
+            path.rename(home / name)
+        if users == left:
+            trash.rmdir()
 
 
 def _our_files(folder: Path) -> list[str]:
@@ -226,7 +242,7 @@ def _has_foreign_manifest(folder: Path) -> bool:
     return isinstance(content, dict) and bool(content) and not {"checksum", "state"} <= content.keys()
 
 
-def _holds_a_checkpoint(folder: Path) -> bool:
+def holds_a_checkpoint(folder: Path) -> bool:
     """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
     if os.path.lexists(folder / _manifest.NAME) and not _has_foreign_manifest(folder):
         return True

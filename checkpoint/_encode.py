@@ -41,6 +41,7 @@ class Leaf(NamedTuple):
     shape: Shape
     shard: Shard | None
     adapter: Adapter
+    element: str | None = None  # the real dtype, also of one stored as bytes; None for plain values
 
 
 class Entry(NamedTuple):
@@ -125,7 +126,7 @@ class _Encoder:
             node = {"type": name, "items": self._items(list(value), path)}
             return node | {"maxlen": value.maxlen} if kind is collections.deque else node
         if kind is bytearray or (kind is bytes and len(value) > _LONG):
-            return {"type": "buffer", "as": name, "data": self._node(np.frombuffer(value, np.uint8), path)}
+            return {"type": "buffer", "as": name, "data": self._packed(np.frombuffer(value, np.uint8), path)}
         if kind in CODEC_NAMES:
             return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
         return None
@@ -156,8 +157,14 @@ class _Encoder:
         kinds = set(map(type, items)) if len(items) > _LONG else None
         if kinds == {float} or (kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**63):
             numbers = np.array(items, np.float64 if kinds == {float} else np.int64)
-            return {"type": "buffer", "as": "list", "data": self._node(numbers, path)}
+            return {"type": "buffer", "as": "list", "data": self._packed(numbers, path)}
         return [self._node(item, (*path, index)) for index, item in enumerate(items)]
+
+    def _packed(self, values: Any, path: Path) -> Any:
+        """Plain values that are an array only because they are many. A NaN among them is no divergence."""
+        node = self._node(values, path)
+        self._leaves[-1] = self._leaves[-1]._replace(element=None)
+        return node
 
     def _mapping(self, mapping: Any, path: Path) -> Node:
         node: Node = {
@@ -181,7 +188,8 @@ class _Encoder:
         tied = self._tied.get(identity) if shard is None else None
         if tied is None:
             tied = self._tied[identity] = self._name, self._new_key(path), array
-            self._leaves.append(Leaf(tied[1], dtype, shape, shard, adapter))
+            element = details.get("dtype", dtype) if details else dtype
+            self._leaves.append(Leaf(tied[1], dtype, shape, shard, adapter, element))
             self._sources.append(source)
         node = {"type": adapter.library, "key": tied[1]}
         if tied[0] != self._name:

@@ -8,7 +8,7 @@ import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -22,9 +22,15 @@ VERSION = 1
 MAX_BYTES = 1 << 30
 _MAX_AXES = 64
 
+# The name under which a checkpoint of a Run holds the run's own state.
+RUN_STATE_NAME = "stepkeeper"
+
 # Each file has one checksum per this many bytes, so that all cores can share the work, and each
 # chunk is hashed while it is still in the cache.
 CHUNK_BYTES = 2 << 20
+
+# The long lists come last, from here on, so that the head can be parsed without them.
+_LISTS = ',\n"files": ['
 
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}\.safetensors", re.ASCII)
 
@@ -50,6 +56,37 @@ class Tree:
     tree: Any
 
 
+class Kept(NamedTuple):
+    """A reason to keep the checkpoint of `step`. The best has the rule that chose it."""
+
+    step: int
+    why: str
+    metric: str = ""
+    mode: str = ""
+
+
+class NotFinite(NamedTuple):
+    """An array that holds infinity (`worst` is 1) or NaN (2)."""
+
+    name: str
+    key: str
+    element: str
+    worst: int
+
+
+class Divergence(NamedTuple):
+    array: str
+    value: str  # "NaN" or "infinity"
+    since: int  # the step of the first checkpoint that had diverged
+    sound_step: int  # of the last one that had not
+
+    def __str__(self) -> str:
+        return (
+            f"{self.array!r} holds {self.value}, which it did not at step {self.sound_step:,}. "
+            f"That checkpoint is kept: go back to it with resume={self.sound_step}"
+        )
+
+
 @dataclass(frozen=True)
 class Manifest:
     step: int
@@ -58,17 +95,22 @@ class Manifest:
     metrics: dict[str, float]
     files: list[File]
     state: list[Tree]
+    # None in a checkpoint of release 0.1, which recorded neither.
+    kept: list[Kept] | None = None
+    not_finite: list[NotFinite] | None = None
+    diverged: Divergence | None = None
 
     def to_bytes(self) -> bytes:
         metrics = {
             name: value if math.isfinite(value) else str(value) for name, value in self.metrics.items()
         }
-        head = json.dumps({"step": self.step, "time": self.time, "ranks": self.ranks, "metrics": metrics})
+        head = {"step": self.step, "time": self.time, "ranks": self.ranks, "metrics": metrics}
+        head |= {"kept": self.kept, "not_finite": self.not_finite, "diverged": self.diverged}
         # Part by part, since each call holds the GIL throughout.
         files, state = (
             ",\n".join(_dumps(vars(part)) for part in parts) for parts in (self.files, self.state)
         )
-        body = f'{head[1:-1]},\n"files": [\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
+        body = f'{json.dumps(head)[1:-1]}{_LISTS}\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
         data = _first_line(body) + body
         if len(data) > MAX_BYTES:
             raise CheckpointError("the state's plain values take over 1 GiB: keep them in arrays or bytes")
@@ -104,11 +146,27 @@ def damaged(folder: Path, cause: str) -> DamagedCheckpointError:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    return _decode(folder, _read_bytes(folder), with_lists=True)
+
+
+def read_head(folder: Path) -> Manifest:
+    """The manifest, checked whole, but perhaps without `files` and `state`, which are slow to parse."""
+    return _decode(folder, _read_bytes(folder), with_lists=False)
+
+
+def _read_bytes(folder: Path) -> bytes:
     descriptor, size = open_inside(folder, NAME)
     with open(descriptor, "rb") as file:
         if size > MAX_BYTES:
             raise damaged(folder, f"{NAME} is larger than 1 GiB")
-        data = file.read()
+        return file.read()
+
+
+def _decode(folder: Path, data: bytes, with_lists: bool) -> Manifest:
+    first_line, newline, body = data.partition(b"\n")
+    is_intact = first_line + newline == _first_line(body)
+    if is_intact and not with_lists and (lists := data.find(_LISTS.encode())) >= 0:
+        data = data[:lists] + b', "files": [], "state": []}'
     try:
         content = json.loads(data)
         # The version comes before the checksum: a later format may be checked in another way.
@@ -117,8 +175,7 @@ def read_manifest(folder: Path) -> Manifest:
                 f"the checkpoint {str(folder)!r} has format version {content['version']}, and this "
                 f"stepkeeper reads up to version {VERSION}: upgrade stepkeeper"
             )
-        first_line, newline, body = data.partition(b"\n")
-        if first_line + newline != _first_line(body):
+        if not is_intact:
             raise damaged(folder, f"{NAME} does not match its checksum")
         return _parse(content)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
@@ -128,7 +185,18 @@ def read_manifest(folder: Path) -> Manifest:
 def _parse(content: Any) -> Manifest:
     metrics = {name: float(value) for name, value in content["metrics"].items()}
     files, state = [File(**each) for each in content["files"]], [Tree(**each) for each in content["state"]]
-    manifest = Manifest(content["step"], float(content["time"]), content["ranks"], metrics, files, state)
+    kept, not_finite, diverged = (content.get(name) for name in ("kept", "not_finite", "diverged"))
+    manifest = Manifest(
+        content["step"],
+        float(content["time"]),
+        content["ranks"],
+        metrics,
+        files,
+        state,
+        None if kept is None else [_record(Kept, row) for row in kept],
+        None if not_finite is None else [_record(NotFinite, row) for row in not_finite],
+        None if diverged is None else _record(Divergence, diverged),
+    )
     _require(_are_counts([manifest.step, manifest.ranks]) and manifest.ranks > 0, "step or ranks")
     parts: list[File | Tree] = [*files, *state]
     for part in parts:
@@ -137,6 +205,12 @@ def _parse(content: Any) -> Manifest:
         _check_file(file)
     _require(len({file.file for file in files}) == len(files), "list of files")
     return manifest
+
+
+def _record(kind: Any, row: Any) -> Any:
+    record = kind(*row)
+    _require(list(map(type, record)) == list(kind.__annotations__.values()), kind.__name__)
+    return record
 
 
 def _check_file(file: File) -> None:

@@ -4,12 +4,14 @@ The user's code above a loop runs again on a resume. So that it draws what it dr
 are noted at the start of each stretch that is repeated, set back for it, and then set forward.
 """
 
+import copy
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from stepkeeper.checkpoint._encode import encode
+from stepkeeper.checkpoint._fetch_undo import FetchUndo
 from stepkeeper.checkpoint._loader import Loader, fingerprint
 from stepkeeper.checkpoint._streams import States, Streams, same, set_states, states_of
 from stepkeeper.checkpoint._workers import shield_workers
@@ -42,6 +44,11 @@ class DataPosition:
         # What a checkpoint knows of the loader: see `_loader_state`.
         self._of_loader: dict[str, Any] = _unused_loader()
         self._resumed: dict[str, Any] | None = None  # until training is back where it was
+        # What is needed to save a place from before a fetch that failed: see `undo_failed_fetch`.
+        self._fetch = FetchUndo()
+        self._loader_mark: tuple[Any, int] | None = None  # a state of the loader, and `taken` at that time
+        self._before_pass: dict[str, Any] | None = None  # `_loader_state()`, while a pass is being opened
+        self._undone: dict[str, Any] | None = None
         shield_workers()  # torchdata's loader, if it is in the state, starts them as soon as that is read
 
     @property
@@ -51,6 +58,32 @@ class DataPosition:
     def state(self) -> dict[str, Any]:
         if self._resumed is not None and self.is_mid_epoch:
             return self._resumed
+        if self._undone is not None:
+            return self._undone
+        loader = self._loader_state()
+        if self._phase == OPEN and self._loader and self._loader.stateful:
+            self._loader_mark = copy.deepcopy(loader["state"]), self.taken
+        return self._state_with(loader)
+
+    def undoable(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The same batches, of a pass that has just begun, fetched so that `undo_failed_fetch` can work."""
+        own = self._loader and self._loader.stateful
+        self._loader_mark = (copy.deepcopy(own.get()), self.taken) if own and self._phase == OPEN else None
+        return self._fetch.watching(batches, self._random_states)
+
+    def undo_failed_fetch(self) -> bool:
+        """The loader has raised. Make `state` give the place before that, and return whether it can."""
+        if self._before_pass is not None and self._at_epoch is not None:
+            self._undone = self._state_with(self._before_pass) | {"now": self._at_epoch}
+        elif self._phase == OPEN and self._loader and self._resumed is None:
+            # A loader's own state may have moved past the batch that failed, so use an earlier one.
+            state, taken = self._loader_mark or (None, 0)
+            streams, own = self._fetch.before or self._random_states()
+            loader = self._of_loader | {"now": own, "state": state, "state_at": taken}
+            self._undone = self._state_with(loader) | {"now": streams}
+        return self._undone is not None
+
+    def _state_with(self, loader: dict[str, Any]) -> dict[str, Any]:
         mid_epoch = self._phase != FRESH
         return {
             "looped": self._has_begun,
@@ -60,8 +93,11 @@ class DataPosition:
             "at_entry": self._at_entry if self._has_begun else None,
             "at_epoch": self._at_epoch if mid_epoch else None,
             "at_pass": self._at_pass if self._phase == OPEN else None,
-            "loader": self._loader_state(),
+            "loader": loader,
         }
+
+    def _random_states(self) -> tuple[States, States]:
+        return self._streams.capture(), states_of(self._loader.all_generators if self._loader else {})
 
     def resume(self, state: dict[str, Any]) -> None:
         self._resumed, self._of_loader = state, state["loader"]
@@ -77,7 +113,7 @@ class DataPosition:
 
     def close(self) -> None:
         """Let go of the loader, which may have workers."""
-        self._loader = None
+        self._loader = self._loader_mark = None
 
     def begin_loop(self, again: bool) -> None:
         """An outermost loop starts. With `again`, it ended before the checkpoint, and a later one resumes."""
@@ -100,6 +136,7 @@ class DataPosition:
 
     def end_epoch(self) -> None:
         self._phase, self.taken, self._resumed = FRESH, 0, None
+        self._before_pass = self._undone = None
 
     def end_pass(self) -> None:
         self._phase = DONE
@@ -111,7 +148,9 @@ class DataPosition:
         opened.set_epoch(epoch)
         resumed = self._resumed if self.is_mid_epoch else None
         if resumed is None:
+            self._before_pass = self._loader_state().copy()
             batches = self._start(opened)
+            self._before_pass = None
         elif resumed["phase"] == DONE:
             batches, self.taken = iter(()), resumed["taken"]
         elif (batches := self._replay(opened, resumed, interrupted)) is None:  # type: ignore[assignment]
@@ -126,8 +165,8 @@ class DataPosition:
         """`origin`, `at_pass` and `now` are its generators when first seen, when this pass began, and now."""
         if self._loader is None:
             return self._of_loader
-        own = self._loader.stateful
-        return self._of_loader | {"now": states_of(self._loader.all_generators), "state": own and own.get()}
+        own, now = self._loader.stateful, states_of(self._loader.all_generators)
+        return self._of_loader | {"now": now, "state": own and own.get(), "state_at": self.taken}
 
     def _start(self, loader: Loader) -> Iterator[Any]:
         known = self._of_loader
@@ -189,10 +228,11 @@ class DataPosition:
         self._streams.restore(resumed["at_pass"])
         set_states(loader.generators, known["at_pass"])
         skip = resumed["taken"]
-        if loader.stateful and known["state"] is not None:
+        has_state = loader.stateful is not None and known["state"] is not None
+        if loader.stateful and has_state:
             loader.stateful.set(known["state"])
-            skip = 0
-        batches = self._noting_first(iter(loader.loader)) if skip else iter(loader.loader)
+            skip -= known.get("state_at", skip)
+        batches = self._noting_first(iter(loader.loader)) if skip and not has_state else iter(loader.loader)
         for count in range(skip):
             if interrupted():
                 return None

@@ -9,6 +9,7 @@ from typing import Any
 from stepkeeper.checkpoint._decode import plan_restore
 from stepkeeper.checkpoint._directory import Directory, Identity, identity_of
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._location import readable
 from stepkeeper.checkpoint._manifest import damaged
 from stepkeeper.checkpoint._reader import Reader
 from stepkeeper.coordinator._log import log
@@ -82,14 +83,14 @@ class Restorer:
     def _choose(
         self, step: int | None, faults: dict[int, tuple[Identity | None, str]]
     ) -> tuple[int, str] | None:
-        committed = self._directory.committed()
+        committed = readable(self._directory)
         where = repr(str(self._directory.path))
         if step is not None and step not in committed:
             raise CheckpointError(
                 f"there is no checkpoint of step {step} in {where}; it has {list(committed)}"
             )
         if untried := [each for each in committed if each not in faults and step in (None, each)]:
-            return untried[-1], committed[untried[-1]].name
+            return untried[-1], str(committed[untried[-1]].relative_to(self._directory.path))
         if step is not None:
             raise DamagedCheckpointError(faults[step][1])
         causes = [fault for _, fault in faults.values()]

@@ -1,25 +1,31 @@
 """From a snapshot to a committed checkpoint, on one rank or many."""
 
-import contextlib
-import logging
+import errno
+import os
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from stepkeeper.checkpoint import _manifest
 from stepkeeper.checkpoint._arena import Bytes, Layout, Region
+from stepkeeper.checkpoint._committer import Committer, Standing
 from stepkeeper.checkpoint._directory import Directory, sync
-from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._manifest import File, Manifest, Tree
-from stepkeeper.checkpoint._retention import Retention
+from stepkeeper.checkpoint._divergence import merge_ranks
+from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._manifest import File, Manifest, NotFinite, Tree
+from stepkeeper.checkpoint._not_finite import scan
+from stepkeeper.checkpoint._retry import LASTING_SECS, Retry
 from stepkeeper.checkpoint._sharing import Assignment, Inventory, assign, file_stems, merge_trees
 from stepkeeper.checkpoint._tensor_file import header_for, write_files
-from stepkeeper.coordinator._log import log
-from stepkeeper.coordinator._team import Team
+from stepkeeper.coordinator._errors import describe
+from stepkeeper.coordinator._team import RankError, Team
+
+# What the ranks agree to do after a try that failed.
+_GIVE_UP, _TRY_NOW, _TRY_LATER = "give up", "try now", "try later"
 
 
 @dataclass
@@ -27,7 +33,7 @@ class Snapshot:
     """A copy of the state at one step, which training can no longer change."""
 
     step: int
-    metrics: dict[str, float]
+    metrics: dict[str, float] | None  # None keeps those of a checkpoint that it replaces
     trees: dict[str, Any]
     regions: dict[str, Region]
     wait_for_gpus: Callable[[], None]  # until then the regions lack what is on its way from a GPU
@@ -40,37 +46,84 @@ class Snapshot:
 
 
 class Writer:
-    """Every rank writes its files. Rank 0, which holds the directory, commits and applies retention."""
+    """Every rank writes its files. Rank 0, which holds the directory, commits them."""
 
-    def __init__(self, directory: Directory, retention: Retention, team: Team) -> None:
-        self._directory = directory
-        self._retention = retention
-        self._team = team
-        # Remembered, because building or parsing these for thousands of arrays would hold the GIL.
+    def __init__(self, directory: Directory, committer: Committer, retry: Retry, team: Team) -> None:
+        self._directory, self._committer, self._retry, self._team = directory, committer, retry, team
+        # Remembered, because building these for thousands of arrays would hold the GIL.
         self._tables: weakref.WeakKeyDictionary[Layout, tuple[list[Any], bytes]] = weakref.WeakKeyDictionary()
-        self._known: dict[tuple[int, int], tuple[dict[str, float], list[str]]] = {}
 
-    def write(self, snapshot: Snapshot) -> None:
+    def write(self, snapshot: Snapshot) -> Standing | None:
+        """Try until the checkpoint is committed. Returns None if it was dropped for a newer snapshot."""
+        retry = self._retry
         try:
-            assignments = self._team.agree(
+            while True:
+                retry.begin_try(snapshot.nbytes)
+                try:
+                    standing = self._try(snapshot)
+                except Exception as error:
+                    verdict, description = self._agree_on(error)
+                    if verdict == _GIVE_UP:
+                        raise
+                else:
+                    retry.note_success()
+                    return standing
+                if verdict == _TRY_LATER:
+                    retry.note_failure(description)
+                    if self._team.agree("write", retry.pause, any):
+                        return None
+        except BaseException:
+            retry.note_end()
+            raise
+
+    def _try(self, snapshot: Snapshot) -> Standing:
+        try:
+            staging, assignments = self._team.agree(
                 "write",
                 lambda: [snapshot.step, self._inventory(snapshot)],
                 lambda each: self._begin(snapshot, each),
                 scatter=True,
             )
-            self._team.agree(
+            folder = self._directory.path / staging
+            standing = self._team.agree(
                 "write",
-                lambda: [
-                    self._write_part(snapshot, [Assignment(*each) for each in assignments]),
-                    snapshot.trees,
-                ],
-                lambda parts: self._commit(snapshot, parts),
+                lambda: self._write_part(snapshot, folder, [Assignment(*each) for each in assignments]),
+                lambda parts: self._commit(snapshot, folder, parts),
             )
         except BaseException:
             if self._team.rank == 0:
-                with contextlib.suppress(OSError):  # the first error is the one to report
-                    self._directory.recover()
+                self._committer.abandon()
             raise
+        return Standing.parse(*standing)
+
+    def _agree_on(self, error: Exception) -> tuple[str, str]:
+        """Only the rank that met an error knows its kind. The others have a RankError that tells of it."""
+        account = {
+            "text": describe(error)[:500]
+            if self._team.size == 1
+            else f"rank {self._team.rank}: {error!r:.500}",
+            "is_disk": isinstance(error, OSError),
+            "is_fatal": not isinstance(error, OSError | RankError),
+            "is_full": isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT),
+            "is_out_of_time": self._retry.is_out_of_time,
+        }
+        try:
+            verdict, description = self._team.agree("write", lambda: account, self._judge)
+        except RankError:
+            return _GIVE_UP, ""
+        return verdict, description
+
+    def _judge(self, accounts: list[dict[str, Any]]) -> tuple[str, str]:
+        def on_any_rank(flag: str) -> bool:
+            return any(account[flag] for account in accounts)
+
+        if on_any_rank("is_fatal") or not on_any_rank("is_disk"):
+            return _GIVE_UP, ""
+        is_lasting = self._retry.failing_secs >= LASTING_SECS or on_any_rank("is_out_of_time")
+        if on_any_rank("is_full") and self._committer.make_room(is_lasting):
+            return _TRY_NOW, ""
+        text = next(account["text"] for account in accounts if account["is_disk"])
+        return _GIVE_UP if on_any_rank("is_out_of_time") else _TRY_LATER, text
 
     def _inventory(self, snapshot: Snapshot) -> Inventory | None:
         snapshot.wait_for_gpus()  # here, so that all ranks hear of a failure
@@ -86,30 +139,35 @@ class Writer:
                 inventory[name].append((digest.hexdigest(), len(data)))
         return inventory
 
-    def _begin(self, snapshot: Snapshot, proposals: list[Any]) -> list[list[Assignment]]:
+    def _begin(self, snapshot: Snapshot, proposals: list[Any]) -> list[tuple[str, list[Assignment]]]:
+        """For each rank, the name of the folder to write to and its files there."""
         steps = [step for step, _ in proposals]
         if len(set(steps)) > 1:
             raise CheckpointError(f"the ranks are saving different steps: {steps}")
-        self._directory.stage(snapshot.step)
+        staging = self._directory.stage(snapshot.step).name
         if self._team.size > 1:
-            return assign([inventory for _, inventory in proposals])
+            return [(staging, own) for own in assign([inventory for _, inventory in proposals])]
         stems = file_stems(snapshot.regions)
-        return [[Assignment(f"{stem}.safetensors", name, None, None) for name, stem in stems.items()]]
+        return [
+            (staging, [Assignment(f"{stem}.safetensors", name, None, None) for name, stem in stems.items()])
+        ]
 
-    def _write_part(self, snapshot: Snapshot, assignments: list[Assignment]) -> list[dict[str, Any]]:
-        staging = self._directory.staging(snapshot.step)
+    def _write_part(self, snapshot: Snapshot, staging: Path, assignments: list[Assignment]) -> dict[str, Any]:
         contents = [self._contents(snapshot.regions[each.name], each.positions) for each in assignments]
         checksums = write_files(
             {staging / each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
         )
+        # Before the sync, so that the disk works meanwhile.
+        not_finite = [(name, *found) for name, region in snapshot.regions.items() for found in scan(region)]
         if self._team.size > 1:  # a lone rank syncs its files together with the manifest
             sync(*(staging / each.file for each in assignments))
         if snapshot.before_commit:
             snapshot.before_commit()
-        return [
+        files = [
             vars(File(each.file, each.name, each.ranks, sum(map(len, pieces)), sums, rows))
             for each, (rows, pieces), sums in zip(assignments, contents, checksums, strict=True)
         ]
+        return {"files": files, "trees": snapshot.trees, "not_finite": not_finite}
 
     def _contents(self, region: Region, positions: list[int] | None) -> tuple[list[Any], list[bytes | Bytes]]:
         """One file's rows for the manifest, and its pieces."""
@@ -125,31 +183,25 @@ class Writer:
         data = [region.memory[slice(*layout.spans[layout.order[position]])] for position in positions]
         return rows, [header_for(rows), *data]
 
-    def _commit(self, snapshot: Snapshot, parts: list[Any]) -> None:
-        files = [File(**file) for own, _ in parts for file in own]
-        trees = [Tree(*each) for each in merge_trees([own for _, own in parts])]
-        manifest = Manifest(snapshot.step, time.time(), len(parts), snapshot.metrics, files, trees)
-        (self._directory.staging(snapshot.step) / _manifest.NAME).write_bytes(manifest.to_bytes())
+    def _commit(self, snapshot: Snapshot, staging: Path, parts: list[dict[str, Any]]) -> Standing:
+        files = [File(**file) for part in parts for file in part["files"]]
+        for file in files:
+            _check_arrival(staging / file.file, file.size)
+        trees = [Tree(*each) for each in merge_trees([part["trees"] for part in parts])]
+        not_finite = merge_ranks(NotFinite(*row) for part in parts for row in part["not_finite"])
+        draft = Manifest(snapshot.step, time.time(), len(parts), {}, files, trees, [], not_finite)
         unsynced = [file.file for file in files] if self._team.size == 1 else []
-        self._directory.commit(snapshot.step, [*unsynced, _manifest.NAME])
-        self._apply_retention(manifest)
+        return self._committer.commit(staging, draft, snapshot.metrics, unsynced)
 
-    def _apply_retention(self, newest: Manifest) -> None:
-        if self._retention.keep is None:
-            return
-        known = {}
-        for step, folder in self._directory.committed().items():
-            identity = step, folder.stat().st_ino
-            try:
-                if identity not in self._known or step == newest.step:
-                    manifest = newest if step == newest.step else _manifest.read_manifest(folder)
-                    self._known[identity] = manifest.metrics, [file.file for file in manifest.files]
-                known[identity] = self._known[identity]
-            except DamagedCheckpointError as error:
-                log(logging.WARNING, str(error), moved_to=self._directory.set_aside(step, "damaged").name)
-            except CheckpointError:
-                continue  # of a later format, and so not ours to delete
-        self._known = known
-        by_step = {step: facts for (step, _), facts in known.items()}
-        for step in self._retention.surplus({step: metrics for step, (metrics, _) in by_step.items()}):
-            self._directory.delete(step, by_step[step][1])
+
+def _check_arrival(path: Path, size: int) -> None:
+    """A rank's word is not enough: its file system may have put the file somewhere else."""
+    descriptor = os.open(path, os.O_RDONLY)  # on NFS, only opening a file gives its present size
+    try:
+        found = os.fstat(descriptor).st_size
+    finally:
+        os.close(descriptor)
+    if found != size:
+        raise OSError(
+            errno.EIO, f"the file has {found:,} bytes, not the {size:,} that were written", str(path)
+        )

@@ -52,7 +52,6 @@ class Ranks(Team):
         self._released.set()
         self._meetings: list[int] = []
         self._failed, self._left = Latch(), Latch()
-        self._failure = ""
         self._pulse = Pulse(self._board, rank, size, silence_secs, self._announce, self._lose_store)
         self._listener = Thread(self._listen, name="stepkeeper-ranks")
         self._listener.start()
@@ -92,6 +91,11 @@ class Ranks(Team):
         if self._board.count("alarm") == 1:
             self._board.post("alarm")
 
+    def all_reach(self, point: str) -> bool:
+        with self._using_store():
+            self._board.count(f"reach/{point}")
+            return _soon(lambda: self._board.count(f"reach/{point}", 0) >= self.size)
+
     def call_meeting(self) -> bool:
         # Read first: if this round ends meanwhile, its meeting is still ahead of us.
         current = self._round
@@ -105,7 +109,7 @@ class Ranks(Team):
     def meeting_due(self, boundary: int) -> bool:
         self._released.wait(None, self._failed)
         if self._failed.is_set:
-            raise RankError(self._failure)
+            raise RankError(self.verdict)
         due = False
         while self._meetings and self._meetings[0] <= boundary:
             due = bool(self._meetings.pop(0))
@@ -121,8 +125,8 @@ class Ranks(Team):
             else:
                 own = f"rank {self.rank} failed: {_errors.describe(error):.2000}"
                 self._announce(own)
-                if self._failed.wait(2 * ROLL_CALL_SECS) and self._failure not in (own, str(error)):
-                    _errors.add_notes(error, [self._failure])
+                if self._failed.wait(2 * ROLL_CALL_SECS) and self.verdict not in (own, str(error)):
+                    _errors.add_notes(error, [self.verdict])
         finally:
             self._left.set()
             self._pulse.stop()
@@ -154,7 +158,7 @@ class Ranks(Team):
         slot = self._slots.setdefault((kind, name), _Slot())
         if not slot.wait(timeout, self._failed):
             raise RankError(
-                self._failure
+                self.verdict
                 or f"waited {timeout:g} s for the other ranks. During training, all must call run.every "
                 "at the same step, and all must log the keep_best metric if it is logged inside a step"
             )
@@ -232,7 +236,7 @@ class Ranks(Team):
     def _fail(self, why: str) -> None:
         if self._failed.is_set or self._left.is_set:
             return
-        self._failure = why
+        self.verdict = why
         self._failed.set()
         if self._pace:
             self._pace.alert()
@@ -262,12 +266,12 @@ class Ranks(Team):
     @contextlib.contextmanager
     def _using_store(self) -> Iterator[None]:
         if self._failed.is_set:
-            raise RankError(self._failure)
+            raise RankError(self.verdict)
         try:
             yield
         except RuntimeError as error:
             self._lose_store(f"is gone ({error!s:.200})")
-            raise RankError(self._failure) from None
+            raise RankError(self.verdict) from None
 
 
 def _outcome(function: Callable[[], Any], rank: int) -> tuple[dict[str, Any], BaseException | None]:

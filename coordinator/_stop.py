@@ -10,7 +10,7 @@ from stepkeeper.coordinator._interrupts import Interrupts
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._members import Member
-from stepkeeper.coordinator._reasons import StopReason
+from stepkeeper.coordinator._reasons import REQUESTED, StopReason
 
 # Later errors past this many are named in a note without their tracebacks.
 MAX_TRACEBACK_NOTES = 20
@@ -62,6 +62,13 @@ class Stop:
             # No call in between, so neither a signal nor another thread can come between these.
             self._errors[key] = _errors.unclaimed[key] = error
         self.requested.set()
+
+    def forget(self, errors: list[BaseException]) -> None:
+        """The program has handled `errors`, so nothing raises them again. The stop stands."""
+        self.request(REQUESTED)
+        for error in errors:
+            self._errors.pop(id(error), None)
+        self._noted = 0
 
     def end_join(self) -> None:
         self.joined = True

@@ -24,6 +24,7 @@ class Team:
 
     rank = 0
     size = 1
+    verdict = ""  # once the team has failed, which rank was first to fail, and why
 
     def agree(
         self,
@@ -53,6 +54,10 @@ class Team:
     def raise_alarm(self) -> None:
         """Tell every rank at once, not at a boundary, that the run is about to be ended."""
         self._on_alarm()
+
+    def all_reach(self, point: str) -> bool:
+        """Whether every rank says this within seconds. Unlike `agree`, it is no fault if one does not."""
+        return True
 
     def call_meeting(self) -> bool:
         """Ask that all ranks meet at one boundary. Return whether that is the present one."""

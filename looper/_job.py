@@ -1,5 +1,6 @@
 """Work that runs on the training thread between steps."""
 
+import logging
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, Protocol
@@ -8,13 +9,21 @@ from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._durations import Duration, nanoseconds
 from stepkeeper.coordinator._durations import seconds as to_seconds
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick
 
+WAIT = "/wait"  # after a job's name, for the time that it waits for its own background work
+
 # Work that took this long last time may outlast a grace period next time.
 SLOW_NS = 10**9
+
+# A `then` is named once it has held things up for this long, or twice as long as its last call took.
+OVERDUE_SECS = 10.0
+# A run that is being ended waits this long for one, or again twice its last call. Launchers allow 30 s.
+LAST_CALL_SECS = 20.0
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -45,16 +54,24 @@ class Job:
     """
 
     def __init__(
-        self, name: str, period: Period, pace: Pace, coord: Coordinator, busy: Callable[[], bool]
+        self,
+        name: str,
+        period: Period,
+        pace: Pace,
+        coord: Coordinator,
+        busy: Callable[[], bool],
+        milestones: int | None = None,
     ) -> None:
+        """`milestones` is a second number of steps at whose multiples it is due."""
         self.name = name
         self.period = period
         self.is_busy = busy
-        self.by_steps = Schedule.after(period.steps, pace.step) if period.steps else None
-        self._by_epochs = Schedule.after(period.epochs, pace.epoch) if period.epochs else None
+        self.by_steps = [Schedule.after(steps, pace.step) for steps in (period.steps, milestones) if steps]
+        self._by_epochs = [Schedule.after(period.epochs, pace.epoch)] if period.epochs else []
         interval = period.nanoseconds
         self.timer = None if interval is None else Schedule(interval, first=monotonic_ns() + interval)
         self.tick = Tick(coord.stats.series(name), self.timer, coord._is_clean)
+        self.waits = Tick(coord.stats.series(name + WAIT), None, coord._is_clean)
         self.owed = False
         self.late = False
         self.put_off = False  # because it was busy on some rank
@@ -62,10 +79,11 @@ class Job:
 
     def count(self, pace: Pace) -> bool:
         """Become owed if a count has come due, and return whether all ranks know that it is to run."""
-        for schedule, position in ((self.by_steps, pace.step), (self._by_epochs, pace.epoch)):
-            if schedule and position >= schedule.due:
-                schedule.advance(position)
-                self.owed = True
+        for schedules, position in ((self.by_steps, pace.step), (self._by_epochs, pace.epoch)):
+            for schedule in schedules:
+                if position >= schedule.due:
+                    schedule.advance(position)
+                    self.owed = True
         return self.owed or (self.late and not self.put_off)
 
     def is_due_by_time(self, now: int) -> bool:
@@ -106,6 +124,9 @@ class Sequel:
         self.done = Latch()
         self.done.set()
 
+    def allowance_secs(self, least_secs: float) -> float:
+        return max(least_secs, 2 * (self._tick.last_ns or 0) / 1e9)
+
     def start(self, value: Any) -> int:
         """Return the bytes copied."""
         snapshot, nbytes = self._copy(value)
@@ -143,9 +164,26 @@ class UserJob(Job):
         self._work = work  # None on a rank that the job is not for
         self._sequel = sequel
 
-    def wait(self) -> None:
-        if self._sequel:
-            self._sequel.done.wait()
+    def wait(self, alarm: Latch, is_named: bool) -> None:
+        """Wait for the last `then` or the `alarm`. Unless it `is_named` already, only until it is overdue."""
+        if not self._sequel or self._sequel.done.is_set:
+            return
+        secs = None if is_named else self._sequel.allowance_secs(OVERDUE_SECS)
+        with self.waits:
+            has_ended = self._sequel.done.wait(secs, alarm)
+        if not (has_ended or alarm.is_set):
+            log(logging.WARNING, f"the `then` of job {self.name!r} has held up the run for {secs:.0f} s")
+
+    def wait_at_exit(self, waited_secs: float) -> None:
+        """Give the last `then` a bounded time, of which the other jobs have used `waited_secs`."""
+        if not self._sequel:
+            return
+        secs = self._sequel.allowance_secs(LAST_CALL_SECS) - waited_secs
+        if not self._sequel.done.wait(min(secs, SLOW_NS / 1e9)) and secs > SLOW_NS / 1e9:
+            log(logging.WARNING, f"waiting up to {secs:.0f} s for the `then` of job {self.name!r}")
+            self._sequel.done.wait(secs - SLOW_NS / 1e9)
+        if not self._sequel.done.is_set:
+            log(logging.ERROR, f"the `then` of job {self.name!r} has not returned, and is left unfinished")
 
     def close(self) -> None:
         self._work = self._sequel = None
@@ -156,7 +194,6 @@ class UserJob(Job):
             self.tick.last_ns = 0
             return self.pass_over()
         with self.tick:
-            self.wait()
             value = self._work(step)
             if self._sequel:
                 self.tick.nbytes = self._sequel.start(value)

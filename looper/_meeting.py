@@ -15,7 +15,9 @@ class Wish(NamedTuple):
     save: bool
     finish: bool
     rescued: bool  # the held snapshot is being written
-    unsaved: bool  # the last write failed
+    unsaved: bool  # the last write failed, or was dropped
+    failed: bool  # a write was given up, which ends the run
+    torn: bool  # the state may hold half a step
     best: float | None
     late: list[str]
     busy: list[str]
@@ -44,7 +46,7 @@ def merge(proposals: list[Any]) -> Wish:
         "reason": _gravest(wishes),
         "best": next((wish.best for wish in wishes if wish.best is not None), None),
     }
-    for flag in ("save", "finish", "rescued", "unsaved"):
+    for flag in ("save", "finish", "rescued", "unsaved", "failed", "torn"):
         merged[flag] = any(getattr(wish, flag) for wish in wishes)
     for names in ("late", "busy", "slow", "untimed"):
         merged[names] = sorted({name for wish in wishes for name in getattr(wish, names)})

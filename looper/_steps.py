@@ -1,18 +1,22 @@
 """The step driver: the loops that users write their `for` over."""
 
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
-from itertools import islice
+from itertools import chain, islice
 from time import monotonic_ns
+from types import FrameType
 from typing import Any, Protocol
 
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
+from stepkeeper.looper._leaving import Leaving, Loop, place_of
 from stepkeeper.looper._pace import NEVER, Pace
 from stepkeeper.stats._gpu_memory import GpuMemory
 from stepkeeper.stats._series import BACKLOG, Laps
 
-Loop = Generator[Any, None, None]
+Steps = Generator[Any, None, None]
 
 
 class Position(Protocol):
@@ -36,12 +40,16 @@ class Position(Protocol):
 
     def end_pass(self) -> None: ...
 
+    def undoable(self, batches: Iterator[Any]) -> Iterator[Any]: ...
+
+    def undo_failed_fetch(self) -> bool: ...
+
 
 class StepDriver:
     """Counts and records steps and epochs, and stops at the boundary whenever the pace says so.
 
-    A generator cannot tell `break` from an error: both close it. So the step that is cut short counts as
-    done and nothing is saved until a later boundary, or until the block is left without an error.
+    A step that `break` cuts short is done, and a snapshot is held from there. One that an error cuts short
+    counts as done only if the program trains on, and nothing is saved until it has ended another.
     """
 
     def __init__(self, pace: Pace, boundary: Boundary, position: Position, coord: Coordinator) -> None:
@@ -50,8 +58,11 @@ class StepDriver:
         self._laps = Laps(self._step_series)
         self._laps.restart()
         self.gpu_memory = GpuMemory(self._step_series)
-        self._open: dict[str, weakref.ref[Loop]] = {}  # weak, or `break` would not close them
+        self._open: dict[str, weakref.ref[Steps]] = {}  # weak, or `break` would not close them
         self._cut_short: tuple[int, int] | None = None
+        self._leaving: Leaving | None = None  # how a `for` over one of the loops last ended early
+        self._deferred: BaseException | None = None  # raised where a loop was closed, and so could not pass
+        self._thread = threading.current_thread()
         self._passes = 0  # in this epoch
         self._pass_is_whole = True
         self._below_loop = False
@@ -62,6 +73,10 @@ class StepDriver:
     def has_begun(self) -> bool:
         """Whether training is where a checkpoint left it, or further."""
         return not self._position.is_mid_epoch
+
+    @property
+    def was_stopped_in_mid_epoch(self) -> bool:
+        return self._boundary.stopped_at is not None and not self._pass_is_whole
 
     def steps(self, total: int | None) -> Loop:
         return self._tracked("steps", self._steps(NEVER if total is None else total))
@@ -101,11 +116,13 @@ class StepDriver:
         """Close any loop that the user's code still refers to."""
         for kind in ("steps", "epochs"):
             self._close(kind)
-        self._settle_cut_short(failed)
+        self._settle_cut_short(failed or self._boundary.errors.is_torn)
         self._laps.close()
+        if not failed:
+            self._raise_deferred()
 
-    def _tracked(self, kind: str, body: Loop) -> Loop:
-        def track() -> Loop:
+    def _tracked(self, kind: str, body: Steps) -> Loop:
+        def track() -> Steps:
             if "steps" in self._open or kind in self._open:
                 raise RuntimeError(
                     "another of this run's loops is still open. Only run.steps or run.batches inside "
@@ -115,19 +132,65 @@ class StepDriver:
             self._pace.has_looped = True
             try:
                 yield from body
+            except GeneratorExit:
+                self._hold_if_left_by_break(kind, sys._getframe().f_back)
+                raise
             finally:
                 del self._open[kind]
 
         loop = track()
         reference = weakref.ref(loop)
-        return loop
+        return Loop(loop, lambda leaving: self._note_leaving(kind, leaving))
+
+    def _note_leaving(self, kind: str, leaving: Leaving) -> None:
+        self._leaving = leaving
+        # What a boundary raises passes through the outer loop too, and finds the state whole.
+        if leaving.by_error and self._boundary.raised is None:
+            if kind == "steps" or not self._passes:
+                self._boundary.errors.note_failure(f"step {self._pace.step:,}", is_step=True)
+            else:
+                self._boundary.errors.note_failure(f"epoch {self._pace.epoch:,}")
+            self._pace.alert()
+
+    def _hold_if_left_by_break(self, kind: str, closer: FrameType | None) -> None:
+        """A loop that a variable holds is closed later than its `break`, when the state has moved on."""
+        leaving, self._leaving = self._leaving, None
+        if leaving is None or not leaving.by_break or threading.current_thread() is not self._thread:
+            return
+        if place_of(closer) != leaving.place:
+            return
+        try:
+            if kind == "epochs":
+                self._close("steps")
+            self._settle_cut_short(failed=False)
+            if kind == "steps" and "epochs" in self._open:
+                self._go_below_break()
+            else:
+                self._boundary.hold_after_break(is_outermost=True)
+        except BaseException as error:
+            self._deferred = error
+            self._pace.alert()
+
+    def _go_below_break(self) -> None:
+        self._boundary.hold_after_break(is_outermost=False)
+        self._go_below_loop()
+
+    def _go_below_loop(self) -> None:
+        self._below_loop = True
+        self._boundary.epoch_end.__enter__()
+
+    def _raise_deferred(self) -> None:
+        error, self._deferred = self._deferred, None
+        if error is not None:
+            raise error
 
     def _close(self, kind: str) -> None:
         if (reference := self._open.get(kind)) and (loop := reference()):
             loop.close()
 
     def _cross(self, place: str, **options: bool) -> bool:
-        self._settle_cut_short(failed=False)
+        self._raise_deferred()
+        self._settle_cut_short(failed=options.get("final", False) and self._boundary.errors.is_torn)
         if len(self._data_series.spans) > BACKLOG:
             self._data_series.fold()
             self._step_series.fold()
@@ -148,11 +211,13 @@ class StepDriver:
         self._cut_short = start, monotonic_ns()
         self._pace.step += 1
 
-    def _steps(self, total: int) -> Loop:
+    def _steps(self, total: int) -> Steps:
         pace, laps = self._pace, self._laps
         mark, now = laps.marks.append, monotonic_ns
         if nested := "epochs" in self._open:
             self._begin_pass((), None)
+            if self._resumes_below_break():
+                return
         else:
             self.total_steps = None if total == NEVER else total
             self._position.begin_loop(again=total < pace.step)
@@ -176,7 +241,7 @@ class StepDriver:
         else:
             self._cross("the end of the steps", final=True, run_owed=total >= pace.step)
 
-    def _epochs(self, total: int) -> Loop:
+    def _epochs(self, total: int) -> Steps:
         pace, position = self._pace, self._position
         self._total_epochs = total
         position.begin_loop(again=total < pace.epoch + position.is_mid_epoch)
@@ -189,7 +254,8 @@ class StepDriver:
                 yield pace.epoch
             except GeneratorExit:
                 self._count_whole_epoch_as_step(start)
-                if self._pass_is_whole and self._boundary.stopped_at is None:
+                has_failed = self._boundary.errors.is_torn or self._boundary.raised is not None
+                if self._pass_is_whole and self._boundary.stopped_at is None and not has_failed:
                     self._end_epoch()
                 raise
             self._count_whole_epoch_as_step(start)
@@ -219,10 +285,26 @@ class StepDriver:
                 "Chain the training loaders into one, and iterate over a validation loader directly"
             )
         self._passes, self._pass_is_whole = 1, False
-        batches = self._position.begin_pass(loader, self._pace.epoch, self._is_interrupted)
+        try:
+            batches = self._position.begin_pass(loader, self._pace.epoch, self._is_interrupted)
+        except Exception:
+            self._save_after_loader_error()
+            raise
         if isinstance(loader, Sized) and group is not None:
             self._estimate_total(loader, group)
         return batches
+
+    def _resumes_below_break(self) -> bool:
+        """The checkpoint is of the moment when `break` left this pass, so leave it again."""
+        if not self._boundary.is_below_break or self._position.is_mid_epoch:
+            return False
+        self._go_below_break()
+        return True
+
+    def _save_after_loader_error(self) -> None:
+        if self._boundary.hold and self._position.undo_failed_fetch():
+            self._boundary.save_before_raising()
+        self._boundary.errors.note_failure("the loader", sys.exception())
 
     def _is_interrupted(self) -> bool:
         # With other ranks the stop has to be agreed first, at the boundary that follows the replay.
@@ -242,37 +324,44 @@ class StepDriver:
             self._position.end_pass()
         if hold and self._boundary.stopped_at is None:
             self._boundary.hold_through_epoch_end()
-            self._below_loop = True
-            self._boundary.epoch_end.__enter__()
+            self._go_below_loop()
 
-    def _only_pass(self, loader: Iterable[Any], group: int | None) -> Loop:
+    def _only_pass(self, loader: Iterable[Any], group: int | None) -> Steps:
         for _ in self._epochs(1):
             yield from self._pass(loader, group, hold=False)
 
-    def _pass(self, loader: Iterable[Any], group: int | None, hold: bool) -> Loop:
+    def _pass(self, loader: Iterable[Any], group: int | None, hold: bool) -> Steps:
         pace, position, now, thread = self._pace, self._position, monotonic_ns, self._laps.thread
         is_replay, asked = position.is_mid_epoch, now()
         batches = self._begin_pass(loader, group or 1)
         opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
+        if self._resumes_below_break():
+            return
         if group:
             batches = iter(lambda source=batches: list(islice(source, group)), [])  # type: ignore[misc]
+        batches = position.undoable(batches) if self._boundary.hold else chain(batches)
         waits, steps = self._data_series.spans, self._step_series.spans
         ending = self._cross("the start of the batches", meet=True, run_owed=not position.is_mid_epoch)
-        asked = now() - opening
-        for batch in () if ending else batches:
-            start = now()
-            waits += (asked, start, thread)
-            position.taken += len(batch) if group else 1
+        while not ending:
+            asked, opening = now() - opening, 0
             try:
-                yield batch
+                for batch in batches:
+                    start = now()
+                    waits += (asked, start, thread)
+                    position.taken += len(batch) if group else 1
+                    yield batch
+                    pace.step += 1
+                    asked = now()
+                    steps += (start, asked, thread)
+                    if asked >= pace.alarm_ns or pace.step >= pace.due_step:
+                        break
+                else:
+                    break
             except GeneratorExit:
                 self._cut(start)
                 raise
-            pace.step += 1
-            asked = now()
-            steps += (start, asked, thread)
-            if asked >= pace.alarm_ns or pace.step >= pace.due_step:
-                if ending := self._cross(STEP_END):
-                    break
-                asked = now()
+            except Exception:
+                self._save_after_loader_error()
+                raise
+            ending = self._cross(STEP_END)
         self._end_pass(whole=not ending, hold=hold)

@@ -1,12 +1,17 @@
 import itertools
+import os
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import traceback
 
 import pytest
 from hypothesis import settings
+
+from stepkeeper.checkpoint import _retry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -108,3 +113,46 @@ def at_every_instant(monkeypatch):
                 return
 
     return sweep
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """A write that fails is given up at once."""
+    monkeypatch.setattr(_retry, "TRAINING_PATIENCE_SECS", 0)
+    monkeypatch.setattr(_retry, "WAITING_PATIENCE_SECS", 0)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """`tmp_path`, as a file system of 1 MiB."""
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a tmpfs is not allowed here")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+class Disk:
+    """Plays a fault on the writes of checkpoints' arrays, or on every `fsync`."""
+
+    def __init__(self, monkeypatch):
+        self.error = None  # an errno
+        self.failures = 0
+        self.thawed = threading.Event()
+        self.thawed.set()
+        pwrite, fsync = os.pwrite, os.fsync
+
+        def write(*args):
+            if code := self.error:
+                self.failures += 1
+                raise OSError(code, os.strerror(code))
+            return pwrite(*args)
+
+        monkeypatch.setattr(os, "pwrite", write)
+        monkeypatch.setattr(os, "fsync", lambda descriptor: self.thawed.wait() and fsync(descriptor))
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    yield (disk := Disk(monkeypatch))
+    disk.thawed.set()

@@ -9,8 +9,10 @@ import time
 from collections.abc import Callable, MutableMapping
 from typing import Any, NoReturn
 
-from stepkeeper._keeper import OWN_NAME, Keeper
+from stepkeeper._keeper import Keeper
+from stepkeeper._nesting import Nesting
 from stepkeeper.checkpoint import Checkpointer
+from stepkeeper.checkpoint._manifest import RUN_STATE_NAME
 from stepkeeper.checkpoint._position import DataPosition
 from stepkeeper.checkpoint._streams import Streams
 from stepkeeper.checkpoint._torch_training import (
@@ -23,6 +25,7 @@ from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
+from stepkeeper.coordinator._signals import Listener
 from stepkeeper.coordinator._team import Team
 from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._boundary import Boundary
@@ -45,39 +48,62 @@ class Attempt:
     ) -> None:
         self.pace, self.coord, self.team = pace, coord, team
         self._state = state
-        self._checkpointer = checkpointer
+        self.checkpointer = checkpointer
         self._is_open = False
         self._over = Latch()
         self._training_thread = threading.get_native_id()
         self.keeper: Keeper | None = None
         self.resumed: dict[str, Any] | None = None  # the run's own state from the checkpoint
         self.told_to_stop = False
+        self.nesting = Nesting(self)
         # Called when the process is about to end without leaving the `with` block.
         self.before_abort: list[Callable[[StopReason], None]] = []
 
+    @property
+    def has_unsaved_steps(self) -> bool:
+        if not (self._is_open and self.keeper and self.boundary.hold):
+            return False
+        return self.pace.step > self.keeper.handed_over_step and not self.boundary.hold.is_open
+
+    def request_save(self) -> None:
+        if self._is_open and self.boundary.hold and not self.boundary.hold.is_open:
+            self.boundary.request_save()
+
+    def stop_on_signals(self) -> None:
+        def on_signal(signum: int) -> bool:
+            return False if self._runs_on_for_outer() else self.coord._on_handled_signal(signum)
+
+        if self.nesting.is_nested and self.coord._listener is None:
+            self.coord._listener = Listener(on_signal)
+        self.coord.stop_on_signals()
+
     def open(self, resume: bool | int, save_every: Period) -> None:
         pace, coord = self.pace, self.coord
-        streams = Streams({**self._state, OWN_NAME: loader_generators() if self._checkpointer else None})
+        streams = Streams({**self._state, RUN_STATE_NAME: loader_generators() if self.checkpointer else None})
         self._position = position = DataPosition(streams, coord.stats)
-        if self._checkpointer:
+        if self.checkpointer:
             if self.team.size > 1:
                 settle_buckets(self._state)
-            self.keeper = Keeper(self._checkpointer, self._state, pace, position, coord, self.team)
+            self.keeper = Keeper(self.checkpointer, self._state, pace, position, coord, self.team)
             with (
                 coord.stats.span("restore"),
                 reporting_overridden_settings(self._state if self.team.rank == 0 else {}),
             ):
                 self.resumed = self.keeper.open(resume)
-        self.boundary = Boundary(pace, coord, self.team, self.keeper, save_every, streams.apart)
+        milestones = self.checkpointer._retention.every if self.checkpointer else None
+        self.boundary = Boundary(pace, coord, self.team, self.keeper, save_every, streams.apart, milestones)
         if self.resumed:
             self.boundary.resume(self.resumed["jobs"])
         self.driver = StepDriver(pace, self.boundary, position, coord)
-        on_alarm = self.boundary.hold.on_alarm if self.boundary.hold else lambda: None
-        self.team.attach(pace, on_alarm, lambda why: self.abort(StopReason("error", why), 1))
+        self.team.attach(pace, self.boundary.on_alarm, lambda why: self.abort(StopReason("error", why), 1))
         self._listen_for_stop()
         self._is_open = True
 
-    def keep_time_limit(self, deadline: float, limit_secs: float) -> None:
+    def keep_time_limit(self, deadline: float, limit_secs: float, is_slurms: bool) -> None:
+        def request(reason: StopReason) -> None:
+            if not (is_slurms and self._runs_on_for_outer()):
+                self.coord._stop.request(reason)
+
         def needed_secs() -> float:
             longest = {row.name: row.max_secs for row in self.coord.stats.summary()}
             step = longest.get("step", 0) + longest.get("data", 0)
@@ -89,7 +115,9 @@ class Attempt:
                 needed = min(needed, max(limit_secs / 2, steps * step))
             return needed + min(limit_secs / 20, 10)
 
-        _limits.keep_time_limit(deadline, needed_secs, self.coord._stop.request, self._over)
+        if self.keeper:
+            self.keeper.deadline = deadline
+        _limits.keep_time_limit(deadline, needed_secs, request, self._over)
 
     def keep_watch(self, timeout_secs: float) -> None:
         def last_progress_ns() -> int:
@@ -98,8 +126,8 @@ class Attempt:
 
         def on_stall(reason: StopReason) -> None:
             _limits.print_all_stacks()
-            if self._checkpointer:
-                self._checkpointer._written.wait(_LAST_WRITE_SECS)
+            if self.checkpointer:
+                self.checkpointer._written.wait(_LAST_WRITE_SECS)
             self.team.leave(TimeoutError(reason.detail))
             self.abort(reason, _limits.STALLED_STATUS)
 
@@ -109,8 +137,8 @@ class Attempt:
         """End the process from another thread, because the training thread will not come back."""
         try:
             log(logging.ERROR, f"{reason.detail}; exiting with status {status}", step=self.pace.step)
-            if self._checkpointer:
-                self._checkpointer._written.wait(_LAST_WRITE_SECS)
+            if self.checkpointer:
+                self.checkpointer._written.wait(_LAST_WRITE_SECS)
             for call in self.before_abort:
                 call(reason)
             sys.stdout.flush()
@@ -140,6 +168,13 @@ class Attempt:
         if outcome is not error and outcome is not None:
             raise outcome
 
+    def _runs_on_for_outer(self) -> bool:
+        """A stop has come that an outer run hears too. If that must end its step first, save and go on."""
+        if not self.nesting.must_run_on:
+            return False
+        self.request_save()
+        return True
+
     def _let_go(self, failed: bool) -> None:
         """The parts refer to one another, so whatever they held would live until a garbage collection."""
         self._over.set()
@@ -150,7 +185,9 @@ class Attempt:
             self._alarm.join(1)
             self._position.close()
             self.boundary.close()
-        unshield_workers(end_them=failed)
+        self.nesting.close()
+        if not self.nesting.is_nested:  # an outer run still needs its workers
+            unshield_workers(end_them=failed)
 
     def _listen_for_stop(self) -> None:
         stop, urgent = self.coord._stop, Latch()
@@ -186,20 +223,32 @@ class Attempt:
     def _finish_background_work(self, surprise: BaseException | None) -> None:
         """`surprise` is an error that the other ranks have not agreed on."""
         try:
+            if self._is_open and surprise is not None:
+                # Every rank writes a snapshot that it holds, and no write waits long for a rank that is dead.
+                self.boundary.on_alarm()
+                with contextlib.suppress(Exception):
+                    self.team.raise_alarm()
             if self._is_open and self.boundary.hold:
                 self.boundary.hold.close()
-            if self._is_open and surprise is not None:
-                with contextlib.suppress(Exception):
-                    self.team.raise_alarm()  # so that a write does not wait long for a rank that is dead
             if self.keeper:
-                self.keeper.wait(None if self.team.size == 1 or surprise is None else _LAST_WRITE_SECS)
+                self._finish_write(self.keeper, is_agreed=self.team.size == 1 or surprise is None)
             self.team.leave(surprise)
             if self._is_open and not self.coord._stop.interrupts.twice:
+                start = time.monotonic()
                 for job in self.boundary.jobs.values():
-                    job.wait()
+                    job.wait_at_exit(time.monotonic() - start)
         finally:
             if self.keeper:
                 self.keeper.close()
+                if self.keeper.failure is not None:  # no boundary is left to raise it
+                    self.coord._stop.fail(self.keeper.failure)
+                    self.keeper.failure = None
+
+    def _finish_write(self, keeper: Keeper, is_agreed: bool) -> None:
+        keeper.begin_last_save(self.coord._stop.reason)
+        if self.coord._stop.interrupts.twice:
+            keeper.retry.give_up_after(0)
+        keeper.wait(None if is_agreed else _LAST_WRITE_SECS)
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
 from stepkeeper._attempt import Attempt
-from stepkeeper._keeper import OWN_NAME
 from stepkeeper._observe.observer import Observer
 from stepkeeper._observe.spans import OWN_RECORDS, UserSpans
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._encode import check_names
+from stepkeeper.checkpoint._location import RUN_SUBFOLDER
+from stepkeeper.checkpoint._manifest import RUN_STATE_NAME
 from stepkeeper.checkpoint._result_copy import ResultCopier
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._durations import Duration
@@ -34,6 +35,20 @@ class Run:
 
     Entering it restores `state` from the newest checkpoint in `directory`. Inside, loop over `steps`, or
     over `epochs` and `batches`, or call `end_step`. With no directory nothing is saved.
+
+    Args:
+        directory: the run's folder, with its checkpoints in `checkpoints/`.
+        state: names, and what to save under them. It is restored in place.
+        save_every_secs, save_every_steps: a save is due by each of them; None turns one off.
+        keep: how many of the newest checkpoints stay; None keeps each for good.
+        keep_best: a logged metric and "min" or "max". A better value saves, and the best checkpoint stays.
+        keep_every: each step that is a multiple of it is saved, and stays for good.
+        resume: False refuses a folder that has checkpoints. A step rewinds to it, once.
+        time_limit_secs: the run saves and exits with status 75 ahead of it. By default, Slurm's.
+        step_timeout_secs: the process exits with status 124 if nothing ends for this long.
+        allocator: which jobs' snapshots reuse one buffer.
+        progress: True shows a bar and False nothing. By default, a bar on a terminal.
+        coord: a coordinator to share with loopers. Leaving the block stops and joins it.
     """
 
     def __init__(
@@ -45,6 +60,7 @@ class Run:
         save_every_steps: int | None = None,
         keep: int | None = 3,
         keep_best: tuple[str, str] | None = None,
+        keep_every: int | None = None,
         resume: bool | int = True,
         time_limit_secs: Duration | None = None,
         step_timeout_secs: Duration | None = None,
@@ -54,10 +70,12 @@ class Run:
     ) -> None:
         self.state: MutableMapping[str, Any] = {} if state is None else state
         check_names(self.state)
-        if OWN_NAME in self.state:
-            raise ValueError(f"the name {OWN_NAME!r} holds the run's own state; choose another for yours")
-        if directory is None and (self.state or keep_best or not isinstance(resume, bool)):
-            raise ValueError("state, keep_best and resume=<step> need a directory to keep checkpoints in")
+        if RUN_STATE_NAME in self.state:
+            raise ValueError(f"the name {RUN_STATE_NAME!r} holds the run's own state; choose another")
+        if directory is None and (self.state or keep_best or keep_every or not isinstance(resume, bool)):
+            raise ValueError(
+                "state, keep_best, keep_every and resume=<step> need a directory for checkpoints"
+            )
         if coord is not None and not isinstance(coord, Coordinator):
             raise TypeError(f"coord must be a stepkeeper Coordinator; got {coord!r}")
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
@@ -68,13 +86,18 @@ class Run:
         self._checkpointer = None
         if self.directory:
             self._checkpointer = Checkpointer(
-                self.directory / "checkpoints", keep=keep, keep_best=keep_best, allocator=allocator
+                self.directory / RUN_SUBFOLDER,
+                keep=keep,
+                keep_best=keep_best,
+                keep_every=keep_every,
+                allocator=allocator,
             )
         self._save_every = Period(save_every_steps, save_every_secs, None, prefix="save_every_")
         self._resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
         self._limit_secs = (
             slurm_time_left() if time_limit_secs is None else to_seconds(time_limit_secs, "time_limit_secs")
         )
+        self._limit_is_slurms = time_limit_secs is None
         self._created = time.monotonic()
         self._timeout_secs = (
             None if step_timeout_secs is None else to_seconds(step_timeout_secs, "step_timeout_secs")
@@ -102,12 +125,14 @@ class Run:
         attempt = Attempt(self._pace, self.coord, current_team(), self.state, self._checkpointer)
         self._observer = Observer(attempt, self.directory, self._progress)
         try:
-            self.coord.stop_on_signals()
+            attempt.stop_on_signals()
             self._observer.before_restore()
             attempt.open(self._resume, self._save_every)
             self._observer.after_restore()
             if self._limit_secs is not None:
-                attempt.keep_time_limit(self._created + self._limit_secs, self._limit_secs)
+                attempt.keep_time_limit(
+                    self._created + self._limit_secs, self._limit_secs, self._limit_is_slurms
+                )
             if self._timeout_secs is not None:
                 attempt.keep_watch(self._timeout_secs)
         except BaseException as error:
@@ -237,7 +262,7 @@ class Run:
                 self._observer.close(error)
             finally:
                 late.close()
-        if error is None and late.interruption:
+        if error is None and late.interruption and not attempt.nesting.must_run_on:
             raise late.interruption
 
     def _free_name(self, name: str, is_chosen: bool) -> str:

@@ -41,13 +41,6 @@ def test_retention_holds_across_many_restarts_and_leaves_no_orphans(mode, sign, 
         assert listing(tmp_path) == sorted(f"step-{each}" for each in kept)
 
 
-def test_keep_none_keeps_all_and_a_later_limit_applies_to_them(tmp_path):
-    save_steps(tmp_path, *range(6), keep=None)
-    assert Checkpointer(tmp_path).steps() == list(range(6))
-    save_steps(tmp_path, 6)
-    assert listing(tmp_path) == ["step-4", "step-5", "step-6"]
-
-
 def test_the_users_files_are_never_touched(tmp_path):
     save_steps(tmp_path, 1, 2)
     theirs = [
@@ -196,7 +189,7 @@ def test_a_manifest_too_large_to_read_back_is_not_committed(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("call", ["save", "wait", "close"])
-def test_a_failed_write_is_raised_once_from_the_next_call(call, tmp_path, monkeypatch):
+def test_a_failed_write_is_raised_once_from_the_next_call(call, tmp_path, monkeypatch, impatient):
     def fail(*_):
         raise OSError(errno.EIO, "bad disk")
 

@@ -3,7 +3,7 @@
 import errno
 import itertools
 import os
-import shutil
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -16,6 +16,10 @@ from stepkeeper.checkpoint import Checkpointer, CheckpointError
 from stepkeeper.checkpoint._reader import Reader
 
 DISK_CALLS = ("mkdir", "open", "pwrite", "fsync", "rename", "unlink", "rmdir")
+
+
+def without_suffix(name):
+    return re.sub(r"\.[0-9a-f]{32}$", "", name)
 
 
 @pytest.fixture(autouse=True)
@@ -61,7 +65,7 @@ def test_a_kill_at_any_stage_loses_nothing_and_the_next_writer_tidies_up(step, s
     assert result.returncode == 0, result.stderr
     seen, newest = set(), []
     for folder in sorted((tmp_path / "killed").iterdir(), key=lambda path: int(path.name)):
-        seen.update(listing(folder))
+        seen.update(map(without_suffix, listing(folder)))
         newest.append(restored_step(Checkpointer(folder)))
         Reader(Checkpointer(folder)._directory.committed()[newest[-1]]).verify()
         save_steps(folder, 3, keep=1)
@@ -72,7 +76,7 @@ def test_a_kill_at_any_stage_loses_nothing_and_the_next_writer_tidies_up(step, s
 
 
 @pytest.mark.parametrize("step", [1, 2])
-def test_an_error_at_any_stage_is_raised_and_the_same_writer_recovers(step, tmp_path, monkeypatch):
+def test_an_error_at_any_stage_costs_no_checkpoint_and_leaves_no_orphan(step, tmp_path, monkeypatch):
     def failing(function, calls, last):
         def call(*args, **kwargs):
             if next(calls) == last:
@@ -81,28 +85,22 @@ def test_an_error_at_any_stage_is_raised_and_the_same_writer_recovers(step, tmp_
 
         return call
 
-    raised = 0
     for last in itertools.count():
         folder, calls = tmp_path / str(last), itertools.count()
         with Checkpointer(folder, keep=1) as checkpointer:
-            checkpointer.save(1, state_at(1))
+            checkpointer.save(1, state_at(0))
             checkpointer.wait()
             with monkeypatch.context() as patch:
                 for name in DISK_CALLS:
                     patch.setattr(os, name, failing(getattr(os, name), calls, last))
                 checkpointer.save(step, state_at(step))
-                checkpointer._written.wait()
-            try:
                 checkpointer.wait()
-                assert restored_step(checkpointer) == step
-            except OSError:
-                raised += 1
-                assert restored_step(checkpointer) in (1, step)
+            assert restored_step(checkpointer) == step
             checkpointer.save(3, state_at(3))
         assert listing(folder) == ["step-3"]
         if next(calls) <= last:
             break
-    assert raised >= last - 2 > 15
+    assert last > 17
 
 
 def test_each_change_is_durable_before_anything_depends_on_it(tmp_path, monkeypatch):
@@ -122,8 +120,8 @@ def test_each_change_is_durable_before_anything_depends_on_it(tmp_path, monkeypa
 
     save_steps(tmp_path, 1)
     record("fsync", lambda descriptor: os.fstat(descriptor).st_ino)
-    record("rename", lambda path: Path(path).name)
-    record("unlink", lambda path: Path(path).parent.name)
+    record("rename", lambda path: without_suffix(Path(path).name))
+    record("unlink", lambda path: without_suffix(Path(path).parent.name))
     save_steps(tmp_path, 2, keep=1)
     commit = events.index(("rename", ".partial-step-2"))
     written = [tmp_path / "step-2", *(tmp_path / "step-2").iterdir()]
@@ -138,16 +136,14 @@ def test_a_run_survives_random_kills(run_program):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path]
-    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("mounting a tmpfs is not allowed here")
-    yield tmp_path
-    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+def test_nothing_that_matters_is_lost_to_restarts_divergence_errors_and_kills(run_program):
+    result = run_program(
+        (Path(__file__).parents[1] / "stress" / "stress_keeping.py").read_text(), "--lives", 12
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_a_full_disk_keeps_the_last_checkpoint_and_gets_its_space_back(small_disk):
+def test_a_full_disk_keeps_the_last_checkpoint_and_gets_its_space_back(small_disk, impatient):
     save_steps(small_disk, 1, keep=1)
     with pytest.raises(OSError, match=r"(?s)No space left.*Writing step 2"):
         save(small_disk, {"w": np.ones(1 << 20)}, step=2)
@@ -160,10 +156,12 @@ def test_a_failed_write_that_nobody_waits_for_is_printed_at_exit(tmp_path, run_p
     save_steps(tmp_path / "run", 1)
     result = run_program("""
         import resource, numpy as np
-        from stepkeeper.checkpoint import Checkpointer
+        from stepkeeper.checkpoint import Checkpointer, _retry
+        _retry.WAITING_PATIENCE_SECS = 0
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         Checkpointer("run", keep=1).save(2, {"w": np.ones(100_000)})
     """)
+    assert result.returncode == 1
     assert "OSError: [Errno 27] File too large\nWriting step 2" in result.stderr
     assert listing(tmp_path / "run") == ["step-1"]
 

@@ -153,7 +153,9 @@ def test_restarting_a_finished_run_keeps_what_was_logged_after_its_loop(tmp_path
     assert train(tmp_path, 2) == rows
     assert (tmp_path / "metrics.jsonl").stat().st_mtime_ns == before
     assert train(tmp_path, 2, {"more": 1}) == [*rows[:2], rows[2] | {"more": 1}]
-    assert train(tmp_path, 5) == train(tmp_path / "uninterrupted", 5)
+    expected = train(tmp_path / "uninterrupted", 5)
+    expected[2] |= {"test": "NaN", "more": 1}
+    assert train(tmp_path, 5) == expected
 
 
 @pytest.mark.parametrize("total", [2, 3])

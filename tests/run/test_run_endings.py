@@ -100,7 +100,7 @@ def test_a_step_that_raises_saves_nothing_new(tmp_path):
     assert [(row.count, row.errors) for row in run.stats.summary() if row.name == "step"] == [(7, 1)]
 
 
-def test_a_job_that_raises_saves_nothing_new(tmp_path):
+def test_a_quick_job_that_raises_saves_nothing_new(tmp_path):
     with pytest.raises(ZeroDivisionError), Run(tmp_path, {"count": 0}, save_every_steps=2) as run:  # noqa: PT012
         run.every(lambda step: 1 / (step - 6), steps=3)
         count(run, 10)
@@ -136,6 +136,8 @@ def test_a_failed_write_is_raised_from_the_loop_and_the_last_checkpoint_stands(r
     result = run_program("""
         import resource, signal, numpy as np
         from stepkeeper import Run
+        from stepkeeper.checkpoint import _retry
+        _retry.WAITING_PATIENCE_SECS = 0
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         with Run("run", {"count": 0, "weights": np.zeros(1 << 18)}, save_every_steps=2) as run:
             for step in run.steps(2):

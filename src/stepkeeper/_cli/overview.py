@@ -9,10 +9,14 @@ from typing import Literal
 
 from stepkeeper._observe.folder import RunFolder, RunFolderError
 from stepkeeper._observe.history import KILLED, History
-from stepkeeper._observe.process import is_alive, pid_space
-from stepkeeper._observe.records import TRAINING, AttemptRecord, RankRecord
+from stepkeeper._observe.records import RANK_ERROR, TRAINING, AttemptRecord, Ending, RankRecord
 from stepkeeper._observe.requests import STOP_COMMAND, is_asked_to_stop
+from stepkeeper.checkpoint import CheckpointError
 from stepkeeper.checkpoint._directory import Directory
+from stepkeeper.checkpoint._manifest import Divergence, read_head
+from stepkeeper.checkpoint._retry import STALL_SECS
+from stepkeeper.coordinator._process import is_alive, pid_space
+from stepkeeper.stats._summary import format_secs
 
 # Far longer than the time between two heartbeats, to allow for cached files and clocks that differ.
 SILENT_SECS = 90
@@ -32,7 +36,9 @@ class Overview:
             is_locked = self._read()  # it may have recorded its ending, and gone, since the first reading
         if self.state == "killed":
             self.last.ending = KILLED
-        self.checkpoints = list(Directory(folder.checkpoints).committed())
+        self._directory = Directory(folder.checkpoints)
+        self._committed = self._directory.committed()
+        self.checkpoints = list(self._committed)
         # What was saved is not lost by moving the checkpoints elsewhere.
         entered = self.history.last_entered
         saved_step = max([*self.checkpoints, (entered and entered.saved_step) or 0])
@@ -65,6 +71,38 @@ class Overview:
         if is_asked_to_stop(self.folder, self.last.token):
             return STOP_COMMAND.detail
         return None if self.last.first_step is None else self.newest.stopping
+
+    @functools.cached_property
+    def diverged(self) -> Divergence | None:
+        """Of the newest checkpoint."""
+        with contextlib.suppress(CheckpointError, OSError):  # `inspect` is there to name damage
+            return read_head(self._committed[self.checkpoints[-1]]).diverged if self.checkpoints else None
+        return None
+
+    @property
+    def disk_trouble(self) -> str | None:
+        """A stalled disk may also keep the run from saying so, and then only its files show it."""
+        if self.last.ending or self.last.first_step is None:
+            return None
+        if self.newest.disk_trouble:
+            return self.newest.disk_trouble
+        for step, folder in self._directory.being_written().items():
+            with contextlib.suppress(FileNotFoundError):  # it has ended meanwhile
+                changed = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
+                if min(time.time() - changed, self.silent_secs) >= STALL_SECS:
+                    secs = format_secs(round(time.time() - changed))
+                    return f"the write of step {step:,} has stood still for {secs}"
+        return None
+
+    @functools.cached_property
+    def ending(self) -> Ending | None:
+        """Of the last attempt. If rank 0 was killed before it could name a rank that failed, that one's."""
+        if self.last.ending == KILLED and self.detailed is self.last:
+            for rank, record in self.ranks.items():
+                own = record.attempt.ending
+                if own and own.kind in ("error", "stalled") and not own.blames_a_rank:
+                    return Ending("error", f"{RANK_ERROR}rank {rank} failed: {own.detail}")
+        return self.last.ending
 
     @property
     def silent_secs(self) -> float:

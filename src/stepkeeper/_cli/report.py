@@ -31,7 +31,7 @@ _MAX_ROWS = 200
 
 def page(overview: Overview) -> str:
     template = string.Template((resources.files(__package__) / "report.html").read_text(encoding="utf-8"))
-    facts = "".join(f"<dt>{name}<dd>{_text(text)}" for name, text in status.facts(overview).items())
+    facts = "".join(_fact(name, text) for name, text in status.facts(overview).items())
     resumed_at = sorted({each.first_step for each in overview.history.attempts if each.first_step})
     sections = [
         _wall_time(overview),
@@ -43,6 +43,11 @@ def page(overview: Overview) -> str:
     ]
     title = _text(overview.folder.path.resolve().name)
     return template.substitute(title=title, facts=facts, sections="\n".join(sections), plotly=get_plotlyjs())
+
+
+def _fact(name: str, text: str) -> str:
+    start = "<dd class=bad>" if name in ("disk", "diverged") else "<dd>"
+    return f"<dt>{name}{start}{_text(text)}"
 
 
 def _wall_time(overview: Overview) -> str:
@@ -71,7 +76,7 @@ def _curves(overview: Overview, resumed_at: Sequence[int]) -> str:
         plot = plots.curve(envelope, resumed_at, 220, in_secs)
         return f"<figure><figcaption>{_text(name)}{note}</figcaption>{plot}</figure>"
 
-    curves, left_out = read_curves(overview.folder.metrics)
+    curves, left_out = read_curves(overview.folder.metrics, overview.newest.latest)
     figures = [figure("time per step", overview.lead.step_times, in_secs=True)]
     figures += [figure(name, envelope) for name, envelope in curves.items()]
     more = f" Another {left_out:,} metrics are in metrics.jsonl." if left_out else ""

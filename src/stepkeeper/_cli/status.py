@@ -25,7 +25,7 @@ def as_json(overview: Overview) -> dict[str, Any]:
     return {
         "version": VERSION,
         "state": overview.state,
-        "ending": overview.last.ending and overview.last.ending._asdict(),
+        "ending": overview.ending and overview.ending._asdict(),
         "updated": overview.last.updated,
         "step": overview.step,
         "epoch": overview.newest.epoch,
@@ -36,6 +36,8 @@ def as_json(overview: Overview) -> dict[str, Any]:
         "metrics": overview.newest.latest,
         "checkpoints": overview.checkpoints,
         "best_step": overview.newest.best_step,
+        "diverged": overview.diverged and overview.diverged._asdict(),
+        "disk_trouble": overview.disk_trouble,
         "wall_secs": overview.account.secs,
         "parts": {name: secs for name, secs, _ in overview.parts()},
         "largest_loss": loss and loss[0],
@@ -69,9 +71,12 @@ def as_text(overview: Overview) -> str:
 
 def facts(overview: Overview) -> dict[str, str]:
     """The head of both the status and the report."""
+    diverged = overview.diverged
     found = {
         "state": _state(overview),
         "stopping": overview.stopping or "",
+        "disk": overview.disk_trouble or "",
+        "diverged": f"by step {diverged.since:,}: {diverged}" if diverged else "",
         "other ranks": _other_endings(overview),
         "progress": _progress(overview),
         "metrics": "  ".join(
@@ -135,10 +140,13 @@ def _progress(overview: Overview) -> str:
 
 def _checkpoints(overview: Overview) -> str:
     steps, best = overview.checkpoints, overview.newest.best_step
-    shown = [
-        f"{step} (best)" if step == best else str(step) if step in steps[-_SHOWN:] else "..."
-        for step in steps
-    ]
+    labels = {step: str(step) for step in steps[-_SHOWN:]}
+    if overview.diverged:
+        labels |= {step: f"{step} (diverged)" for step in labels if step > overview.diverged.sound_step}
+        labels[overview.diverged.sound_step] = str(overview.diverged.sound_step)
+    if best is not None:
+        labels[best] = f"{best} (best)"
+    shown = [labels.get(step, "...") for step in steps]
     return ", ".join(text for text, _ in itertools.groupby(shown)) or "none"
 
 
@@ -149,7 +157,8 @@ def _state(overview: Overview) -> str:
         return f"{doing} on {last.host}, pid {last.pid}; heard from {ago} ago"
     if overview.state == "silent":
         return f"silent for {ago} on {last.host}, pid {last.pid}: frozen, or killed on another machine"
-    return f"{last.ending}; {'last heard from ' * (overview.state == 'killed')}{format_time(last.updated)}"
+    when = "last heard from " * (overview.state == "killed") + format_time(last.updated)
+    return f"{overview.ending}; {when}"
 
 
 def _other_endings(overview: Overview) -> str:

@@ -2,20 +2,22 @@
 
 metrics.jsonl, tensorboard/          what was logged
 stats/history.json                   the attempts before the newest
+stats/closing-row.json               what was logged after the loop, for a run that is extended
 stats/attempt-N/rank-R.json, .binpb  a rank's totals, and its newest records
-stats/.lock                          held by rank 0 from entering the run to recording its ending
+stats/attempt-N/.TOKEN               shows each rank that this is still the folder which it entered
 requests/                            what `stepkeeper save` and `stop` ask of the live attempt
 rewound-metrics-N.jsonl              rows that a rewind replaced
 earlier-run-N/                       the files of a run whose checkpoints were taken away
 """
 
-import fcntl
 import json
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from stepkeeper.checkpoint._lease import is_locked
+from stepkeeper.checkpoint._location import RUN_SUBFOLDER
 from stepkeeper.stats._atomic import write_atomically
 
 FORMAT = "stepkeeper-run"
@@ -33,16 +35,19 @@ class LaterFormatError(RunFolderError):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = path / "checkpoints"
+        self.checkpoints = path / RUN_SUBFOLDER
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.requests = path / "requests"
         self.stats = path / "stats"
+        self.closing_row = self.stats / "closing-row.json"
         self.history = self.stats / "history.json"
-        self.lock = self.stats / ".lock"
 
     def attempt(self, number: int) -> Path:
         return self.stats / f"attempt-{number}"
+
+    def token(self, number: int, token: str) -> Path:
+        return self.attempt(number) / f".{token}"
 
     def totals(self, number: int, rank: int) -> Path:
         return self.attempt(number) / f"rank-{rank}.json"
@@ -56,14 +61,7 @@ class RunFolder:
 
     def is_locked(self) -> bool:
         """Whether a process holds the folder. Not every file system shows this to other machines."""
-        try:
-            with self.lock.open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except OSError:  # no such file, or a file system without locks
-            pass
-        return False
+        return is_locked(self.checkpoints)
 
 
 def damaged(path: Path, cause: Exception) -> RunFolderError:

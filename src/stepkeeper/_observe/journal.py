@@ -9,16 +9,16 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
 
+from stepkeeper._entry import claim_folder
 from stepkeeper._observe.aside import set_aside
 from stepkeeper._observe.folder import RunFolder, RunFolderError, write_json
 from stepkeeper._observe.history import KILLED, History
 from stepkeeper._observe.kept import newest_records
 from stepkeeper._observe.ledger import Ledger
-from stepkeeper._observe.process import pid_space
 from stepkeeper._observe.records import AttemptRecord, Ending, Mark, RankRecord
-from stepkeeper.checkpoint._directory import take_lock
+from stepkeeper.checkpoint import Checkpointer
+from stepkeeper.coordinator._process import pid_space
 from stepkeeper.coordinator._team import Team
 from stepkeeper.stats import StepStatsCollector, save
 from stepkeeper.stats._collector import CPU
@@ -31,8 +31,6 @@ _YOUNG_SECS = 120.0
 # Besides the present one, this many attempts that took a step keep their details.
 _DETAILED_ATTEMPTS = 2
 _MAX_SAVES = 8
-# A reader holds the lock for an instant, to see whether anyone else does.
-_LOCK_WAIT_SECS = 0.5
 
 
 class _Cadence:
@@ -51,9 +49,16 @@ class _Cadence:
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, team: Team, stats: StepStatsCollector, ledger: Ledger) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        checkpointer: Checkpointer,
+        team: Team,
+        stats: StepStatsCollector,
+        ledger: Ledger,
+    ) -> None:
         self._folder, self._team, self._stats, self._ledger = folder, team, stats, ledger
-        self._lock: Any = None
+        self._checkpointer = checkpointer
         self._writing = threading.RLock()
         self._writing_records = threading.Lock()  # apart, because a commit waits for the other
         self._before: AttemptRecord | None = None
@@ -102,8 +107,7 @@ class Journal:
     def release(self) -> None:
         with self._writing:
             self.record = None
-            if self._lock:
-                self._lock.release()
+            self._checkpointer._directory.release()
 
     def write_totals(self) -> None:
         with self._writing:
@@ -120,18 +124,23 @@ class Journal:
                 for row in record.rows
                 if row.device == CPU and self._stats.series(row.name).last_end_ns(self._training_thread)
             ]
+            self._check_folder(record.attempt)
             write_json(self._folder.totals(record.attempt.number, self._team.rank), record.to_json())
 
     def _write_records(self) -> None:
         with self._writing_records:
             if record := self.record:
-                save(
-                    newest_records(self._stats), self._folder.records(record.attempt.number, self._team.rank)
-                )
+                newest = newest_records(self._stats)
+                self._check_folder(record.attempt)
+                save(newest, self._folder.records(record.attempt.number, self._team.rank))
+
+    def _check_folder(self, attempt: AttemptRecord) -> None:
+        """A folder that was deleted and made anew has another run's attempt of the same number."""
+        self._folder.token(attempt.number, attempt.token).stat()
 
     def _claim(self) -> tuple[int, str, float]:
         folder = self._folder
-        self._take_lock()
+        self._take_folder()
         history = History.read(folder)
         attempts, self._before = history.attempts, history.last_entered
         if attempts:
@@ -147,11 +156,14 @@ class Journal:
             with contextlib.suppress(RunFolderError, OSError):
                 self._ledger.step_times = RankRecord.read(folder.totals(old, 0)).step_times
         folder.attempt(number).mkdir()
-        return number, uuid.uuid4().hex, attempts[-1].updated if attempts else 0
+        token = uuid.uuid4().hex
+        folder.token(number, token).touch()
+        return number, token, attempts[-1].updated if attempts else 0
 
-    def _take_lock(self) -> None:
+    def _take_folder(self) -> None:
+        claim_folder(self._checkpointer)
         try:
-            self._lock = take_lock(self._folder.lock, self._folder.path, _LOCK_WAIT_SECS)
+            self._folder.stats.mkdir(exist_ok=True)
         except OSError as error:
             error.add_note(f"The run's files cannot be written to {str(self._folder.path)!r}.")
             raise

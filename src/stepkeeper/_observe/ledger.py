@@ -22,6 +22,7 @@ from stepkeeper._observe.records import (
 )
 from stepkeeper._observe.spans import DATA_SPAN
 from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
+from stepkeeper.looper._job import WAIT
 from stepkeeper.looper._pace import Pace
 from stepkeeper.stats import StepStatsCollector
 from stepkeeper.stats._series import END, START, THREAD, Records, Series, lock
@@ -34,6 +35,7 @@ _PARTS = {
     EPOCH_END: EPOCH_END_PART,
     CHECKPOINT: STALLS,
     f"{CHECKPOINT}/hold": STALLS,
+    CHECKPOINT + WAIT: STALLS,
 }
 
 _first_run = threading.Lock()
@@ -71,12 +73,13 @@ class Ledger:
         self._next_step = step
         self.step_times.cut(step)
 
-    def add_job(self, name: str) -> None:
+    def add_job(self, job: str) -> None:
         with lock:
-            series = self._stats.series(name)
-            series.fold()
-            self._seen[name] = series.count, series.total_ns, series.max_ns
-            self._parts[name] = JOB + name
+            for name in (job, job + WAIT):
+                series = self._stats.series(name)
+                series.fold()
+                self._seen[name] = series.count, series.total_ns, series.max_ns
+                self._parts[name] = JOB + job
 
     def end_start_up(self) -> None:
         """All the time so far that is in no other part was start-up. A later call moves its end."""

@@ -10,9 +10,11 @@ from collections.abc import Callable
 from time import time
 from typing import Any, Protocol
 
+from stepkeeper._observe.closing_row import read_closing_row, write_closing_row
 from stepkeeper._observe.events import EventFile
 from stepkeeper._observe.folder import VERSION, RunFolder
-from stepkeeper._observe.metrics_file import RESERVED, MetricsFile, Row
+from stepkeeper._observe.headlines import by_importance
+from stepkeeper._observe.metrics_file import RESERVED, MetricsFile, Row, unspelled
 from stepkeeper._scalars import Number, Pending, capture
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.looper._pace import NEVER, Pace
@@ -47,16 +49,17 @@ class _Outlet:
         self._cut_at: int | None = first_step
         self._rows: list[Row] = []
 
-    def write(self, rows: list[Row]) -> None:
+    def write(self, rows: list[Row], check_folder: Callable[[], None]) -> None:
         self._rows += rows
         try:
+            check_folder()
             if self._cut_at is not None:
                 self.sink.cut(self._cut_at)
                 self._cut_at = None
             if self._rows:
                 self.sink.append(self._rows)
                 self._rows = []
-        except OSError:
+        except Exception:
             if sum(map(len, self._rows)) > MAX_UNWRITTEN:
                 del self._rows[: len(self._rows) // 2]
             raise
@@ -65,8 +68,8 @@ class _Outlet:
 class Metrics:
     """A step's row stays open until `run.step` moves on, so a checkpoint carries the open row with it.
 
-    The files are left alone until the run gets past the step that it resumed from: a finished run that is
-    started again keeps what it logged after its loop.
+    The files are left alone until the run gets past the step that it resumed from, or ends with another row
+    for that step than they have.
     """
 
     def __init__(
@@ -74,8 +77,12 @@ class Metrics:
         pace: Pace,
         folder: RunFolder | None,
         guard: Callable[[str], contextlib.AbstractContextManager[None]],
+        check_folder: Callable[[], None],
+        best_name: str | None,
     ) -> None:
-        self._pace, self._guard = pace, guard
+        """`guard` keeps an error from ending the run. `check_folder` raises once the folder is not ours."""
+        self._folder, self._best_name = folder, best_name
+        self._pace, self._guard, self._check_folder = pace, guard, check_folder
         self._first_step = self._least_step = self._snapshot_step = pace.step
         self._noted_below = pace.step  # the rows before this step are in `latest`
         self._file = folder and MetricsFile(folder.metrics)
@@ -90,16 +97,21 @@ class Metrics:
         self.latest: dict[str, Number] = {}
 
     def resume(self, state: dict[str, Any] | None) -> None:
-        if not state:
-            return
-        self.latest = dict(state["latest"])
-        # The rows that were still on their way at the snapshot had reached the file by its commit.
-        since = state.get("noted_below", self._first_step)
-        rows = self._stored_from(since, min(max(self._first_step - since, 0), 2 * MAX_WAITING))
-        self._note_latest([row for row in rows if row["step"] < self._first_step])
-        if state["open"]:
-            self._rows.append(tuple(state["open"]))
-            self._note_latest([state["open"][2]])
+        """`state` is the checkpoint's, if there is one."""
+        step, when = self._first_step, time()
+        values: dict[str, Any] = {}
+        if state:
+            self.latest = dict(state["latest"])
+            # The rows that were still on their way at the snapshot had reached the file by its commit.
+            since = state.get("noted_below", step)
+            rows = self._stored_from(since, min(max(step - since, 0), 2 * MAX_WAITING))
+            self._note_latest([row for row in rows if row["step"] < step])
+            step, when, values = state["open"] or (step, when, values)
+        closing = self._closing_row()
+        values = values | {name: value for name, value in closing.items() if name not in RESERVED}
+        if values:
+            self._rows.append((step, closing.get("wall_time", when), values))
+            self._note_latest([values])
 
     def log(self, values: dict[str, Any]) -> None:
         """Take over `values`, whose items are replaced by copies."""
@@ -143,8 +155,31 @@ class Metrics:
         if row := self._open_row():
             self._note_latest([row[2]])
 
-    def close(self) -> None:
+    def close(self, is_row_final: bool) -> None:
+        """`is_row_final` says that a restart goes on from this step, and will not log its open row again."""
+        if is_row_final and (row := self._open_row()):
+            self._keep_closing_row(_as_row(row))
         self._write_rows_below(NEVER, durably=True)
+
+    def _closing_row(self) -> Row:
+        """What an earlier attempt logged at the first step of this one, after its last checkpoint."""
+        step, row = self._first_step, None
+        if self._folder:
+            with self._guard("read the metrics"):
+                row = read_closing_row(self._folder)
+        if row is None:  # the file's last row is all there is to go by
+            stored = self._stored_from(step, 2)
+            row = stored[0] if [each["step"] for each in stored] == [step] else {"step": step}
+            self._keep_closing_row(row)
+        elif row["step"] > step:  # the run has gone back, and may come to that step again
+            self._keep_closing_row({"step": step})
+        return row if row["step"] == step else {}
+
+    def _keep_closing_row(self, row: Row) -> None:
+        if self._folder:
+            with self._guard("write the metrics"):
+                self._check_folder()
+                write_closing_row(self._folder, row)
 
     def _open_row(self) -> _Gathered | None:
         with _lock:
@@ -171,17 +206,15 @@ class Metrics:
         for _, _, values in closed:
             self._settle(values)  # with no lock held, so that a hung device holds up no checkpoint
         with self._writing:
-            rows = [
-                {"step": at, "wall_time": round(when, 3), **values} for at, when, values in self._take(step)
-            ]
-            is_new = self._least_step != self._first_step or (step == NEVER and self._complete_only_row(rows))
+            rows = list(map(_as_row, self._take(step)))
+            is_new = self._least_step != self._first_step or (step == NEVER and self._differs_from_file(rows))
             self._note_latest(rows)
             self._noted_below = rows[-1]["step"] + 1 if rows else self._noted_below
             if not is_new:
                 return
             for outlet in self._outlets:
                 with self._guard("write the metrics"):
-                    outlet.write(rows)
+                    outlet.write(rows, self._check_folder)
                     if durably:
                         outlet.sink.sync()
 
@@ -199,22 +232,21 @@ class Metrics:
             newest.update(row)
         with _lock:
             latest = self.latest | newest
-            self.latest = dict([item for item in latest.items() if item[0] not in RESERVED][:MAX_LATEST])
+            names = [name for name in latest if name not in RESERVED]
+            if len(names) > len(self.latest):
+                names = by_importance(names, self._best_name)[:MAX_LATEST]
+            self.latest = {name: latest[name] for name in names}
 
     def _stored_from(self, step: int, count: int) -> list[Row]:
         with self._guard("read the metrics"):
             rows = self._file.first_rows_from(step, count) if self._file else []
-            return [{name: float(x) if type(x) is str else x for name, x in row.items()} for row in rows]
+            return list(map(unspelled, rows))
         return []
 
-    def _complete_only_row(self, rows: list[Row]) -> bool:
-        """No step was taken: add to `rows` what was logged when the run last ended here. Is any new?"""
+    def _differs_from_file(self, rows: list[Row]) -> bool:
+        """No step was taken, so `rows` is all that the file should have from the first step on."""
         stored = self._stored_from(self._first_step, 2)
-        if [row["step"] for row in stored] != [self._first_step]:
-            return bool(rows or stored)
-        earlier = stored[0]
-        rows[:] = [earlier | (rows[0] if rows else {}) | {"wall_time": earlier.get("wall_time", time())}]
-        return repr(rows[0]) != repr(earlier)  # NaN equals nothing
+        return repr(stored) != repr(rows)  # NaN equals nothing
 
     def _wait_for_writer(self) -> None:
         if os.getpid() != self._pid:  # a forked child has no writer
@@ -224,3 +256,8 @@ class Metrics:
         if self._waiting > MAX_WAITING:
             self.wake_writer()
             drained.wait()
+
+
+def _as_row(gathered: _Gathered) -> Row:
+    step, when, values = gathered
+    return {"step": step, "wall_time": round(when, 3), **values}

@@ -1,6 +1,10 @@
-"""metrics.jsonl: one line of strict JSON per step, in rising order of step."""
+"""metrics.jsonl: one line of strict JSON per step, in rising order of step.
+
+An editor may have saved it since, with other line ends, blanks or a byte-order mark. It reads the same.
+"""
 
 import bisect
+import codecs
 import itertools
 import json
 import logging
@@ -21,9 +25,11 @@ Row = dict[str, Any]  # "step", "wall_time", then the metrics
 
 RESERVED = frozenset({"step", "wall_time"})
 
-_WHOLE_LINE = re.compile(rb'\{"step": ([0-9]+), [^\0]*\}\r?\n')
+_WHOLE_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{"step": ([0-9]+), [^\0]*\}\s*')
 _START = b'{"step": 0, "wall_time": '
 _CHUNK_BYTES = 4 << 20
+_PROBE_BYTES = 1 << 13
+_SPELLINGS = ("NaN", "Infinity", "-Infinity")
 
 _strict = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
@@ -31,6 +37,12 @@ _strict = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 def spelled(values: dict[str, Number]) -> dict[str, Number | str]:
     """JSON has no NaN or infinity. Python's `float` and JavaScript's `Number` both read these strings."""
     return {name: value if math.isfinite(value) else json.dumps(value) for name, value in values.items()}
+
+
+def unspelled(values: dict[str, Any]) -> dict[str, Number]:
+    """Undoes `spelled`. What an edit has left that is no number is passed over."""
+    numbers = {name: float(value) if value in _SPELLINGS else value for name, value in values.items()}
+    return {name: value for name, value in numbers.items() if isinstance(value, int | float)}
 
 
 class MetricsFile:
@@ -43,11 +55,15 @@ class MetricsFile:
         self._is_synced = True
 
     def cut(self, step: int) -> None:
-        """Drop the rows from `step` on, and a torn last line."""
+        """Drop the rows from `step` on, and a torn last line. Any other line stays."""
         self._is_ours = is_ours(self._path)
         if self._is_ours:
             with self._path.open("r+b") as file:
-                file.truncate(_end_of_rows_before(file, step))
+                end = _end_of_rows_before(file, step)
+                kept = [line for line in _lines_from(file, end) if _outlives_cut(line, step)]
+                file.seek(end)
+                file.writelines(kept)
+                file.truncate()
             self._is_synced = False
 
     def append(self, rows: list[Row]) -> None:
@@ -61,8 +77,13 @@ class MetricsFile:
                 self._torn_at = file.tell()
             else:
                 file.truncate(self._torn_at)
-            file.write(data)
+            file.write(data if self._ends_a_line(self._torn_at) else b"\n" + data)
         self._torn_at = None
+
+    def _ends_a_line(self, offset: int) -> bool:
+        with self._path.open("rb") as file:
+            file.seek(max(offset - 1, 0))
+            return offset == 0 or file.read(1) in b"\r\n"
 
     def sync(self) -> None:
         if not self._is_synced:
@@ -73,15 +94,17 @@ class MetricsFile:
         if not is_ours(self._path):
             return []
         with self._path.open("rb") as file:
-            file.seek(_end_of_rows_before(file, step))
-            return _parse(list(itertools.islice(file, count)))
+            lines = filter(bytes.strip, _lines_from(file, _end_of_rows_before(file, step)))
+            return _parse(list(itertools.islice(lines, count)))
 
 
 def is_ours(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
-        start = re.sub(rb"[0-9]+", b"0", file.read(64).partition(b"\0")[0])
+        head = file.read(_PROBE_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
+    # A power cut can leave a run of zeros. Single ones are UTF-16, which we could not append to.
+    start = re.sub(rb"[0-9]+", b"0", head[:64].partition(b"\0\0")[0].rstrip(b"\0"))
     return start.startswith(_START) or _START.startswith(start)  # the first line may be torn too
 
 
@@ -102,8 +125,8 @@ def read_rows(path: Path) -> Iterator[list[Row]]:
     """The whole rows of a file of any size, some thousands at a time."""
     if is_ours(path):
         with path.open("rb") as file:
-            while lines := file.readlines(_CHUNK_BYTES):
-                yield _parse(lines)
+            for lines in _chunks_of_lines(file, _CHUNK_BYTES):
+                yield _parse(list(filter(bytes.strip, lines)))
 
 
 def _line(row: Row) -> str:
@@ -115,22 +138,47 @@ def _line(row: Row) -> str:
 
 def _parse(lines: list[bytes]) -> list[Row]:
     try:
-        rows = json.loads(b"[%s]" % b",".join(lines))
+        rows = json.loads(b"[%s]" % b",".join(lines).removeprefix(codecs.BOM_UTF8))
     except ValueError:
         half = len(lines) // 2
         return _parse(lines[:half]) + _parse(lines[half:]) if half else []
     return [row for row in rows if type(row) is dict and type(row.get("step")) is int]
 
 
-def _end_of_rows_before(file: BinaryIO, step: int) -> int:
-    def step_of_next_row(offset: int) -> int:
-        file.seek(max(offset - 1, 0))
-        if offset:
-            file.readline()
-        rows = filter(None, map(_WHOLE_LINE.fullmatch, iter(file.readline, b"")))
-        return next((int(row[1]) for row in rows), step)
+def _chunks_of_lines(file: BinaryIO, size: int) -> Iterator[list[bytes]]:
+    """The lines from here on, each with its end: LF, CRLF or CR alone."""
+    rest = b""
+    while data := file.read(max(size, len(rest))):
+        *lines, rest = (rest + data).splitlines(keepends=True)
+        yield lines
+    yield [rest] if rest else []
 
-    after_its_start = bisect.bisect_left(range(file.seek(0, os.SEEK_END)), step, key=step_of_next_row)
-    if after_its_start:
-        step_of_next_row(after_its_start - 1)
-    return file.tell() if after_its_start else 0
+
+def _lines_from(file: BinaryIO, offset: int) -> Iterator[bytes]:
+    file.seek(offset)
+    return itertools.chain.from_iterable(_chunks_of_lines(file, _PROBE_BYTES))
+
+
+def _outlives_cut(line: bytes, step: int) -> bool:
+    """For a line past the last row before `step`. An edit may have left an earlier row or a note there."""
+    if row := _WHOLE_LINE.fullmatch(line):
+        return int(row[1]) < step
+    if rows := _parse([line]):
+        return bool(rows[0]["step"] < step)
+    start = line.removeprefix(codecs.BOM_UTF8).strip()[: len(b'{"step"')]
+    return not (b'{"step"'.startswith(start) or b"\0" in line)
+
+
+def _end_of_rows_before(file: BinaryIO, step: int) -> int:
+    def next_row(offset: int) -> tuple[int, int]:
+        """The step of the first whole row that begins at `offset` or later, and where its line ends."""
+        end = max(offset - 1, 0)
+        for number, line in enumerate(_lines_from(file, end)):
+            end += len(line)
+            if (number or not offset) and (row := _WHOLE_LINE.fullmatch(line)):
+                return int(row[1]), end
+        return step, end
+
+    size = file.seek(0, os.SEEK_END)
+    after_its_start = bisect.bisect_left(range(size), step, key=lambda offset: next_row(offset)[0])
+    return next_row(after_its_start - 1)[1] if after_its_start else 0

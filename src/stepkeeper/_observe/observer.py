@@ -19,10 +19,11 @@ from stepkeeper._observe.ledger import Ledger, start_of_attempt
 from stepkeeper._observe.metrics import Metrics
 from stepkeeper._observe.metrics_file import spelled
 from stepkeeper._observe.progress import Bar, Lines, Rate, Standing
-from stepkeeper._observe.records import Ending, Mark, RankRecord
+from stepkeeper._observe.records import RANK_ERROR, Ending, Mark, RankRecord
 from stepkeeper._observe.requests import STOP_COMMAND, Inbox
 from stepkeeper._observe.screen import Screen, is_terminal
 from stepkeeper._observe.ticker import Ticker
+from stepkeeper.checkpoint._lease import LeaseLostError
 from stepkeeper.coordinator import Preempted, StopReason, _errors
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
@@ -43,9 +44,11 @@ class Observer:
         self._leads = attempt.team.rank == 0
         self._folder = RunFolder(directory) if directory else None
         self._ledger = Ledger(attempt.coord.stats, attempt.pace, start_of_attempt())
-        self._journal = self._folder and Journal(
-            self._folder, attempt.team, attempt.coord.stats, self._ledger
-        )
+        self._journal: Journal | None = None
+        if self._folder and attempt.checkpointer:
+            self._journal = Journal(
+                self._folder, attempt.checkpointer, attempt.team, attempt.coord.stats, self._ledger
+            )
         self._inbox: Inbox | None = None
         self._display: Bar | Lines | None = None
         self._screen: Screen | None = None
@@ -72,15 +75,17 @@ class Observer:
 
     def after_restore(self) -> None:
         attempt, step = self._attempt, self._pace.step
-        self.metrics = Metrics(self._pace, self._folder if self._leads else None, self._guard)
+        folder = self._folder if self._leads else None
+        best_name = attempt.keeper.best_name if attempt.keeper else None
+        self.metrics = Metrics(self._pace, folder, self._guard, self._check_lease, best_name)
         self.metrics.wake_writer = self._files.wake
         self._ledger.go_on_from(step)
         if self._journal:
             self._journal.keep_earlier_work(step if attempt.resumed else None)
         if attempt.keeper and self._leads:
             attempt.keeper.companions["metrics"] = self
+            self.metrics.resume(attempt.resumed["companions"].get("metrics") if attempt.resumed else None)
         if attempt.resumed and self._leads:
-            self.metrics.resume(attempt.resumed["companions"].get("metrics"))
             ended = "; it has finished already" if attempt.boundary.finished else ""
             log(logging.WARNING, f"resumed {self._folder and self._folder.path} at step {step:,}{ended}")
         self._gpu = GpuWatch(attempt.driver.gpu_memory, step)
@@ -125,13 +130,27 @@ class Observer:
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what leaves the `with` block."""
-        agreed = self._attempt.boundary.reason if self._first_step is not None else None
         if os.getpid() == self._pid:  # a forked child may leave the block too
-            self._end(_ending(error, agreed))
+            self._end(self._with_its_cause(self._ending(error)))
+
+    def _ending(self, error: BaseException | None) -> Ending:
+        if error is not None:
+            return _ending_by(error)
+        boundary = self._attempt.boundary
+        if caught := boundary.errors.description():
+            return Ending("error", caught[:_MAX_DETAIL])
+        return Ending("requested" if boundary.reason and boundary.reason.kind == "requested" else "finished")
+
+    def _with_its_cause(self, ending: Ending) -> Ending:
+        """What ends this rank may be only the echo of another's failure, such as a broken connection."""
+        team = self._attempt.team
+        if team.verdict and not team.verdict.startswith(f"rank {team.rank} failed"):
+            return Ending("error", f"{RANK_ERROR}{team.verdict}"[:_MAX_DETAIL])
+        return ending
 
     def _before_abort(self, reason: StopReason) -> None:
         # What stalled the run, a device or a disk, may stall this too, and the process has to end.
-        ending = Ending(reason.kind, reason.detail[:_MAX_DETAIL])
+        ending = self._with_its_cause(Ending(reason.kind, reason.detail[:_MAX_DETAIL]))
         thread = threading.Thread(target=self._end, args=[ending, False], daemon=True)
         thread.start()
         thread.join(_LAST_WORDS_SECS)
@@ -143,7 +162,7 @@ class Observer:
             self._watch.stop()
             self._files.stop()
             if self._first_step is not None:
-                self.metrics.close()
+                self.metrics.close(is_row_final=in_order and self._stands_at_its_checkpoint(ending))
                 self._show_progress()
             if in_order:
                 self._record(ending)
@@ -154,6 +173,15 @@ class Observer:
                 display.close()
         if self._first_step is not None and self._leads and in_order:
             self._announce(ending)
+
+    def _stands_at_its_checkpoint(self, ending: Ending) -> bool:
+        """False if a restart will do again some of what was done since, such as a step that failed."""
+        attempt, pace = self._attempt, self._pace
+        if pace.step != (self._saved_step() or 0) or attempt.boundary.errors.is_torn:
+            return False
+        if not pace.has_looped:  # in a trainer's own loop, any error may have come from a step
+            return ending.kind not in ("error", "exit")
+        return not attempt.driver.was_stopped_in_mid_epoch
 
     def _record(self, ending: Ending) -> None:
         with self._guard("write the run's stats"):
@@ -168,7 +196,7 @@ class Observer:
             line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
         log(logging.INFO if ending.kind == "finished" else logging.WARNING, line)
         keeper, logged = self._attempt.keeper, list(self.metrics.latest)
-        lacks_best = keeper and keeper.best_name not in (None, *logged) and keeper._best is None
+        lacks_best = keeper and keeper.best_name not in (None, *logged) and not keeper.score_to_beat()
         if keeper and lacks_best and ending.kind in ("finished", "requested"):
             missing = f"keep_best names {keeper.best_name!r}, which was never logged"
             log(logging.WARNING, f"{missing}, so no best checkpoint was kept", logged=logged[:20])
@@ -183,6 +211,8 @@ class Observer:
 
     def _keep_user_informed(self) -> None:
         self._show_progress()
+        if self._attempt.keeper:
+            self._attempt.keeper.retry.report_stall()
         reason = self._attempt.coord._stop.reason
         if self._leads and reason and reason.kind == "signal" and self._attempt.boundary.reason is None:
             self._ticks_since_signal += 1
@@ -202,6 +232,7 @@ class Observer:
     def _keep_files(self) -> None:
         self._answer_requests()
         if self._first_step is not None:
+            self._stop_if_replaced()
             if self._journal:
                 with self._guard("watch the GPU"):
                     self._gpu.sample(self._pace.step)
@@ -214,14 +245,30 @@ class Observer:
     def _answer_requests(self) -> None:
         if self._inbox:
             with self._guard("read requests"):
+                self._check_lease()
                 self._inbox.poll(self._pace, self._saved_step())
+
+    def _check_lease(self) -> None:
+        if self._leads and self._attempt.checkpointer:
+            self._attempt.checkpointer._directory.lease.check()
+
+    def _stop_if_replaced(self) -> None:
+        """A folder that is merely missing may be a mount that comes back before the next save."""
+        stop = self._attempt.coord._stop
+        with contextlib.suppress(OSError):
+            try:
+                self._check_lease()
+            except LeaseLostError as error:
+                if self._folder and self._folder.checkpoints.exists() and not stop.requested.is_set:
+                    stop.fail(error)
 
     def _refresh(self, record: RankRecord) -> None:
         record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
         record.total_steps, record.steps_per_sec = self._attempt.driver.total_steps, self._steps_per_sec
         keeper, reason = self._attempt.keeper, self._attempt.coord._stop.reason
         record.attempt.saved_step = self._saved_step()
-        record.best_step = keeper._best[0] if keeper and keeper._best else None
+        record.best_step = keeper.standing.best_step if keeper else None
+        record.disk_trouble = keeper.retry.trouble() if keeper else None
         record.stopping = (reason.detail[:_MAX_DETAIL] or "request_stop()") if reason else None
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
 
@@ -241,10 +288,8 @@ class Observer:
                 log(logging.WARNING, f"could not {what}; the run goes on", error=_errors.describe(error))
 
 
-def _ending(error: BaseException | None, agreed: StopReason | None) -> Ending:
+def _ending_by(error: BaseException) -> Ending:
     match error:
-        case None:
-            return Ending("requested" if agreed and agreed.kind == "requested" else "finished")
         case Preempted():
             kinds = (kind for kind, status in EARLY_END_STATUS.items() if status == error.code)
             return Ending(next(kinds, "signal"), error.detail)

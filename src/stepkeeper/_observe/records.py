@@ -24,6 +24,8 @@ Parts = dict[str, float]
 
 STEP_TIME_RANGES = 512
 
+RANK_ERROR = "RankError: "  # begins the detail of an ending that tells which rank failed
+
 # What reading a file of the wrong shape raises.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 
@@ -46,8 +48,14 @@ class Ending(NamedTuple):
     kind: str
     detail: str = ""
 
+    @property
+    def blames_a_rank(self) -> bool:
+        return self.kind == "error" and self.detail.startswith(RANK_ERROR)
+
     def __str__(self) -> str:
         detail = " ".join(self.detail.split())  # an error may have several lines
+        if self.blames_a_rank:
+            return detail.removeprefix(RANK_ERROR)
         texts = {
             "finished": "finished",
             "requested": "stopped on request",
@@ -118,6 +126,7 @@ class RankRecord:
     steps_per_sec: float | None = None
     latest: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
+    disk_trouble: str | None = None  # a checkpoint's write that is failing or has stalled
     secs_since_step: float = 0
     stopping: str | None = None  # why it was asked to stop
     rows: list[SummaryRow] = field(default_factory=list)

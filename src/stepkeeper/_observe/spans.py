@@ -6,7 +6,8 @@ from stepkeeper.stats._collector import CPU, _as_name, canonical_device
 from stepkeeper.stats._series import Series
 
 OWN_RECORDS = frozenset(
-    {"step", "data", "data/replay", "restore", EPOCH_END, CHECKPOINT, "checkpoint/hold", "checkpoint/write"}
+    {"step", "data", "data/replay", "restore", EPOCH_END, CHECKPOINT}
+    | {"checkpoint/hold", "checkpoint/wait", "checkpoint/write"}
 )
 _APART = " (span)"
 DATA_SPAN = "data" + _APART

@@ -1,16 +1,21 @@
-"""Whether an attempt's process still exists, for a reader that cannot see its lock."""
+"""Whether a process still exists, for whoever cannot see its lock."""
 
 import contextlib
 import os
 from pathlib import Path
 
 
-def pid_space() -> str:
-    """Tells apart machines and containers that have one host name. Empty except on Linux."""
+def boot_id() -> str:
+    """Tells apart machines that have one host name. Empty except on Linux."""
     with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(
-            Path("/proc/self/ns/pid").readlink()
-        )
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def pid_space() -> str:
+    """Tells apart the containers of a machine too. Empty except on Linux."""
+    with contextlib.suppress(OSError):
+        return boot_id() + str(Path("/proc/self/ns/pid").readlink())
     return ""
 
 
