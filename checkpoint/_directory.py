@@ -244,10 +244,12 @@ def _has_foreign_manifest(folder: Path) -> bool:
 
 def holds_a_checkpoint(folder: Path) -> bool:
     """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
-    if os.path.lexists(folder / _manifest.NAME) and not _has_foreign_manifest(folder):
-        return True
     try:
+        if os.path.lexists(folder / _manifest.NAME) and not _has_foreign_manifest(folder):
+            return True
         paths = list(folder.iterdir())
         return not paths or any(map(is_ours, paths))
     except (FileNotFoundError, NotADirectoryError):
         return False
+    except OSError:
+        return True  # whoever needs this one meets the error again, and the others are not held up by it

@@ -68,8 +68,8 @@ class Retention:
         reasons |= {Kept(each, MILESTONE) for each in summaries if self.is_milestone(each)}
         if self.best:
             # The value that came with the first diverged checkpoint is of the weights before the update.
-            is_first_diverged = new.diverged is not None and new.diverged.since == step
-            rivals = _sound(summaries) if is_first_diverged else list(summaries)
+            onsets = {summary.diverged.since for summary in summaries.values() if summary.diverged}
+            rivals = [each for each in summaries if each not in onsets or not summaries[each].diverged]
             reasons |= {Kept(each, BEST, *self.best) for each in _chosen(self.best, rivals, summaries)}
         return sorted(row for row in reasons if row not in _own_reasons(row.step, summaries[row.step]))
 

@@ -21,7 +21,7 @@ from stepkeeper.checkpoint._torch_training import (
     settle_buckets,
 )
 from stepkeeper.checkpoint._workers import unshield_workers
-from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _limits
+from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _errors, _limits
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
@@ -240,15 +240,21 @@ class Attempt:
         finally:
             if self.keeper:
                 self.keeper.close()
-                if self.keeper.failure is not None:  # no boundary is left to raise it
-                    self.coord._stop.fail(self.keeper.failure)
-                    self.keeper.failure = None
+                self._report_write_failure(self.keeper, surprise)
 
     def _finish_write(self, keeper: Keeper, is_agreed: bool) -> None:
         keeper.begin_last_save(self.coord._stop.reason)
         if self.coord._stop.interrupts.twice:
             keeper.retry.give_up_after(0)
         keeper.wait(None if is_agreed else _LAST_WRITE_SECS)
+
+    def _report_write_failure(self, keeper: Keeper, surprise: BaseException | None) -> None:
+        """No boundary is left to raise it. An error that ended the run stays in front."""
+        failure, keeper.failure = keeper.failure, None
+        if failure is not None and isinstance(surprise, Exception):
+            _errors.add_notes(surprise, [f"A checkpoint failed too:\n{_errors.format_error(failure)}"])
+        elif failure is not None:
+            self.coord._stop.fail(failure)
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -1,3 +1,4 @@
+import codecs
 import errno
 import gc
 import io
@@ -15,7 +16,7 @@ from observe_support import command, rows_of, status_of, until
 
 from stepkeeper import Checkpointer, Run
 from stepkeeper._observe import metrics
-from stepkeeper._observe.metrics_file import MetricsFile
+from stepkeeper._observe.metrics_file import MetricsFile, read_rows
 from stepkeeper._scalars import Pending
 
 
@@ -156,6 +157,86 @@ def test_restarting_a_finished_run_keeps_what_was_logged_after_its_loop(tmp_path
     expected = train(tmp_path / "uninterrupted", 5)
     expected[2] |= {"test": "NaN", "more": 1}
     assert train(tmp_path, 5) == expected
+
+
+def fail_at(folder, total, failing):
+    with pytest.raises(ZeroDivisionError), Run(folder) as run:  # noqa: PT012
+        for step in run.steps(total):
+            run.log(doomed=step)
+            step /= step != failing
+
+
+def test_what_was_logged_after_the_loop_outlives_an_extension_that_fails(tmp_path):
+    rows = train(tmp_path, 2, {"test": 0.5})
+    fail_at(tmp_path, 9, 4)
+    assert train(tmp_path, 3) == [*rows[:2], rows[2] | {"loss": 2}]
+
+
+@pytest.mark.parametrize("total", [0, 2])
+def test_the_row_of_a_first_step_that_failed_goes_although_the_restart_takes_no_step(tmp_path, total):
+    rows = train(tmp_path, total, {"test": 0.5})
+    fail_at(tmp_path, 9, total)
+    assert rows_of(tmp_path)[-1]["doomed"] == total
+    assert train(tmp_path, total) == rows
+
+
+def test_a_folder_of_release_0_1_keeps_what_was_logged_after_its_loop(tmp_path):
+    rows = train(tmp_path, 2, {"test": 0.5})
+    (tmp_path / "stats/closing-row.json").unlink()
+    assert train(tmp_path, 3) == [*rows[:2], rows[2] | {"loss": 2}]
+
+
+RESAVED = {
+    "no last newline": bytes.rstrip,
+    "trailing blanks": lambda data: data.replace(b"\n", b" \t\n"),
+    "CR": lambda data: data.replace(b"\n", b"\r"),
+    "CR, and none at the end": lambda data: data.replace(b"\n", b"\r").rstrip(),
+    "CRLF": lambda data: data.replace(b"\n", b"\r\n"),
+    "byte-order mark": lambda data: codecs.BOM_UTF8 + data,
+    "empty lines": lambda data: b"\n" + data.replace(b"\n", b"\n\n"),
+    "indented": lambda data: data.replace(b'{"step"', b'  {"step"'),
+    "last row retyped": lambda data: data.replace(b'{"step": 4, ', b'{ "step" : 4,'),
+}
+
+
+@pytest.mark.parametrize("after_a_crash", [False, True])
+@pytest.mark.parametrize("how", RESAVED)
+def test_a_file_that_an_editor_saved_again_reads_like_a_clean_one(tmp_path, how, after_a_crash):
+    train(tmp_path, 5)
+    fail_at(tmp_path, 9, 7) if after_a_crash else None
+    file = tmp_path / "metrics.jsonl"
+    file.write_bytes(RESAVED[how](file.read_bytes()))
+    assert len([row for rows in read_rows(file) for row in rows]) == (8 if after_a_crash else 5)
+    with Run(tmp_path) as run:
+        for step in run.steps(7):
+            run.log(loss=step)
+    rows = [json.loads(line) for line in file.read_text("utf-8-sig").splitlines() if line.strip()]
+    assert [(row["step"], row["loss"]) for row in rows] == [(step, step) for step in range(7)]
+    assert [path.name for path in tmp_path.glob("*.jsonl")] == ["metrics.jsonl"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+def test_a_file_in_an_encoding_that_cannot_be_added_to_is_set_aside_whole(tmp_path, encoding):
+    train(tmp_path, 3)
+    theirs = (tmp_path / "metrics.jsonl").read_text().encode(encoding)
+    (tmp_path / "metrics.jsonl").write_bytes(theirs)
+    train(tmp_path, 5)
+    assert [path.read_bytes() for path in tmp_path.glob("other-metrics-*.jsonl")] == [theirs]
+
+
+@pytest.mark.parametrize("crowd", ["grad/layer{}", "train/norm_{}", "{}"])
+def test_the_names_that_matter_are_not_lost_in_a_crowd(tmp_path, crowd):
+    with Run(tmp_path, keep_best=("train/f1", "max")) as run:
+        for step in run.steps(3):
+            run.log({crowd.format(index): 1.0 for index in range(300)})
+            run.log({"accuracy": 0.9, "train/loss": 0.5, "train/f1": 0.7} if step else {})
+    status = status_of(tmp_path)
+    assert (list(status["metrics"])[:3], len(status["metrics"])) == (
+        ["train/f1", "train/loss", "accuracy"],
+        200,
+    )
+    command("report", tmp_path, "-o", tmp_path / "report.html")
+    assert "<figcaption>train/loss<" in (tmp_path / "report.html").read_text()
 
 
 @pytest.mark.parametrize("total", [2, 3])

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -39,6 +40,12 @@ with contextlib.suppress(ValueError, RankError), Run("failed") as run:
         time.sleep(0.01)
         if step == 3 and rank == 1:
             raise ValueError("bad batch")
+
+with contextlib.suppress(ValueError, RuntimeError), Run("failed in a collective") as run:
+    for step in run.steps():
+        if step == 3 and rank == 1:
+            raise ValueError("bad batch")
+        dist.barrier()  # on rank 0 it fails, once rank 1 has gone
 dist.destroy_process_group()
 """
 
@@ -92,5 +99,17 @@ def test_status_report_and_trace_cover_every_rank(runs, tmp_path):
     assert sum(event["name"] == "step" for event in events) == 24
 
 
-def test_status_gives_the_error_of_the_rank_that_failed(runs):
-    assert "rank 1 failed with ValueError: bad batch" in command("status", runs / "failed").stdout
+@pytest.mark.parametrize("folder", ["failed", "failed in a collective"])
+def test_status_leads_with_the_rank_that_failed_and_not_with_its_echo(runs, folder):
+    state = command("status", runs / folder).stdout.splitlines()[0]
+    assert state.split(maxsplit=1)[1].startswith("rank 1 failed: ValueError: bad batch; ")
+
+
+def test_status_leads_with_that_rank_although_rank_0_was_killed_before_it_could_say(runs, tmp_path):
+    totals = shutil.copytree(runs / "failed", tmp_path / "run") / "stats/attempt-1/rank-0.json"
+    record = json.loads(totals.read_text())
+    record["attempt"]["ending"] = None
+    totals.write_text(json.dumps(record))
+    assert (
+        status_of(tmp_path / "run")["ending"]["detail"] == "RankError: rank 1 failed: ValueError: bad batch"
+    )
