@@ -69,7 +69,8 @@ class DataPosition:
         """The same batches, of a pass that has just begun, fetched so that `undo_failed_fetch` can work."""
         own = self._loader and self._loader.stateful
         self._loader_mark = (copy.deepcopy(own.get()), self.taken) if own and self._phase == OPEN else None
-        return self._fetch.watching(batches, self._random_states)
+        generators = self._streams.generators() | (self._loader.all_generators if self._loader else {})
+        return self._fetch.watching(batches, generators)
 
     def undo_failed_fetch(self) -> bool:
         """The loader has raised. Make `state` give the place before that, and return whether it can."""
@@ -78,9 +79,9 @@ class DataPosition:
         elif self._phase == OPEN and self._loader and self._resumed is None:
             # A loader's own state may have moved past the batch that failed, so use an earlier one.
             state, taken = self._loader_mark or (None, 0)
-            streams, own = self._fetch.before or self._random_states()
+            own = self._fetch.undone(states_of(self._loader.all_generators))
             loader = self._of_loader | {"now": own, "state": state, "state_at": taken}
-            self._undone = self._state_with(loader) | {"now": streams}
+            self._undone = self._state_with(loader) | {"now": self._fetch.undone(self._streams.capture())}
         return self._undone is not None
 
     def _state_with(self, loader: dict[str, Any]) -> dict[str, Any]:
@@ -95,9 +96,6 @@ class DataPosition:
             "at_pass": self._at_pass if self._phase == OPEN else None,
             "loader": loader,
         }
-
-    def _random_states(self) -> tuple[States, States]:
-        return self._streams.capture(), states_of(self._loader.all_generators if self._loader else {})
 
     def resume(self, state: dict[str, Any]) -> None:
         self._resumed, self._of_loader = state, state["loader"]
