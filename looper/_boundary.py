@@ -1,32 +1,26 @@
 """What happens between steps: jobs first, then the checkpoint, then the end of the run if it has come."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
 
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason
 from stepkeeper.coordinator._latch import Latch
-from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._team import RankError, Team
 from stepkeeper.looper._caught import CaughtErrors
-from stepkeeper.looper._job import SLOW_NS, Job, Period, UserJob
+from stepkeeper.looper._job import SLOW_NS, Job, UserJob
 from stepkeeper.looper._meeting import Wish, merge
 from stepkeeper.looper._pace import NEVER, Pace
-from stepkeeper.looper._saver import Hold, Saver
+from stepkeeper.looper._saves import CHECKPOINT, Memo, Saves
 from stepkeeper.looper._tick import Tick
 
-CHECKPOINT = "checkpoint"
 EPOCH_END = "epoch_end"  # the code below the batch loop
 _AFTER_LOOP = "after the loop"  # the code that follows a `break` out of the outermost loop
 
 STEP_END = "the end of a step"
 EPOCH_BOUNDARY = "the end of an epoch"
-
-_HALF_A_STEP = "an error has cut a step or a job short, and the state may be half updated"
 
 # The driver comes by at least once in this many steps, to fold its records.
 _MAX_STRIDE = 2000
@@ -44,18 +38,15 @@ class Boundary:
         pace: Pace,
         coord: Coordinator,
         team: Team,
-        saver: Saver | None,
-        save_every: Period,
+        saves: Saves | None,
         own_randomness: Callable[[], contextlib.AbstractContextManager[None]],
-        milestones: int | None = None,
     ) -> None:
-        self._pace, self._coord, self._team, self._saver = pace, coord, team, saver
+        self._pace, self._coord, self._team, self._saves = pace, coord, team, saves
+        self._saver = saves.saver if saves else None
+        self.hold = saves.hold if saves else None
         self._own_randomness = own_randomness
         self.is_alone = team.size == 1
         self.jobs: dict[str, UserJob] = {}
-        self._checkpoint = saver and Job(CHECKPOINT, save_every, pace, coord, saver.is_busy, milestones)
-        self.hold = Hold(saver) if saver else None
-        self._hold_tick = Tick(coord.stats.series(f"{CHECKPOINT}/hold"), None, coord._is_clean)
         self.epoch_end = Tick(coord.stats.series(EPOCH_END), None, coord._is_clean)
         self._loop_left_at: int | None = None
         self._after_loop_ns: int | None = None
@@ -68,15 +59,15 @@ class Boundary:
         self.reason: StopReason | None = None  # the agreed one
         self.raised: BaseException | None = None
         self.stopped_at: int | None = None  # the boundary at which a stop was saved
-        self._resumed: dict[str, Any] = {"owed": [], "timers": {}}
-        self._saved: object = self._mark()
-        self._must_save = self._has_met = False
+        self._resumed: Memo = {"owed": [], "timers": {}}
+        self._has_met = False
         self._job_list = ""
 
-    def resume(self, memo: dict[str, Any]) -> None:
+    def resume(self, memo: Memo) -> None:
         self.finished, self._resumed = memo["finished"], memo
         self.is_below_break = memo.get("below_break", False)
-        self._saved = self._mark()
+        if self._saves:
+            self._saves.note_saved(self.finished)
 
     def add(self, job: UserJob, rank: int | None) -> None:
         self.jobs[job.name] = job
@@ -154,12 +145,12 @@ class Boundary:
 
     def save_before_raising(self) -> None:
         """Save where the loader has raised, if it has on all ranks: any other rank is in its next step."""
-        is_new = self._saved != self._mark() or (self._saver and self._saver.last_write_failed)
-        if self._saver and is_new and not self.errors.is_torn and self.stopped_at is None:
+        saves = self._saves
+        if saves and saves.has_news(self.finished) and not self.errors.is_torn and self.stopped_at is None:
             with self._pace.waiting():
                 is_everywhere = self._team.all_reach(f"loader/{self._pace.boundaries}")
             if is_everywhere:
-                self._save()
+                saves.save(self._memo())
 
     def _hold_through(self, work: str, place: str) -> None:
         if self.stopped_at is None and work in (*self._agreed.slow, *self._agreed.untimed):
@@ -178,7 +169,7 @@ class Boundary:
         return self.reason is not None and self.reason.kind != "requested"
 
     def _all_jobs(self) -> list[Job]:
-        return [*self.jobs.values(), self._checkpoint] if self._checkpoint else list(self.jobs.values())
+        return [*self.jobs.values(), self._saves.job] if self._saves else list(self.jobs.values())
 
     def _wants_meeting(self) -> bool:
         local, now = self._coord._stop.reason, monotonic_ns()
@@ -256,34 +247,15 @@ class Boundary:
         self.save_requested &= not wish.save
         self.finish_requested &= not wish.finish
         self._agreed = agreed = self._agree(wish, prompt)
-        if self._saver:
-            self._saver.best_was_logged = False
         self._has_met = True
-        if agreed.rescued and self._saver:
-            self._saved = None
-            if held is not None:
-                self._saver.write(held)  # the other ranks' writers are waiting for this part
-            wish.busy.append(CHECKPOINT)
-            agreed.busy.append(CHECKPOINT)
         self.finished |= agreed.finish
-        if self._saver:
-            self._note_reasons_to_save(self._saver, agreed)
         for job in self._all_jobs():
             job.late |= job.name in agreed.late
             job.put_off, job.was_busy = job.name in agreed.busy, job.name in wish.busy
+        if self._saves:
+            self._saves.note_meeting(agreed, held)
         if agreed.reason:
             self._adopt(StopReason(*agreed.reason))
-
-    def _note_reasons_to_save(self, saver: Saver, agreed: Wish) -> None:
-        if agreed.save:
-            self._must_save = True
-            saver.insist()
-        if agreed.best is not None and agreed.torn:
-            saver.drop_best()
-            log(logging.WARNING, f"step {self._pace.step:,} is not kept as the best: {_HALF_A_STEP}")
-        elif agreed.best is not None:
-            self._must_save = True
-            saver.accept_best(agreed.best)
 
     def _adopt(self, reason: StopReason) -> None:
         self.reason = reason
@@ -312,7 +284,9 @@ class Boundary:
             except BaseException as error:
                 self.errors.note_failure(f"job {job.name!r}", error)
                 raise
-            self._saved, unheard = None, not held
+            unheard = not held
+            if self._saves:
+                self._saves.note_changed()
             if held:
                 self._meet(place)
         if unheard:
@@ -324,36 +298,29 @@ class Boundary:
         while job.put_off and not self._is_hurried:
             job.wait(self._alarm, is_named=is_overdue)
             self._meet(place)
-            if job.put_off and may_save and not (is_overdue or self._is_hurried):
-                self._must_save = self._saved != self._mark() or self._must_save  # it may never end
+            if self._saves and job.put_off and may_save and not (is_overdue or self._is_hurried):
+                self._saves.job.owed = True  # the `then` may never end
                 self._save_if_due(place, ending=False)
             is_overdue = True
 
     def _open_hold(self, place: str) -> bool:
-        if not (self.hold and self._saver) or self._agreed.torn:
+        saves = self._saves
+        if not saves or self._agreed.torn or not self._writer_is_free(saves, place, to_save=False):
             return False
-        if not self._writer_is_free(place, to_save=False):
-            return False
-        with self._hold_tick:
-            snapshot = self._saver.snapshot(self._memo())
-            self._hold_tick.nbytes = snapshot.nbytes
-        self.hold.open(snapshot)
+        saves.hold_snapshot(self._memo())
         return True
 
-    def _writer_is_free(self, place: str, to_save: bool) -> bool:
+    def _writer_is_free(self, saves: Saves, place: str, to_save: bool) -> bool:
         """Wait for the write under way on every rank. Training does not wait for a failing disk."""
-        job = self._checkpoint
-        if job and self._saver and job.put_off:
+        job = saves.job
+        if job.put_off:
             with job.waits:
-                self._saver.wait_while_healthy(to_save)
+                saves.saver.wait_while_healthy(to_save)
             wish = self._wish(place)
             job.put_off, job.was_busy = CHECKPOINT in self._agree(wish).busy, CHECKPOINT in wish.busy
-        return not (job and job.put_off)
+        return not job.put_off
 
-    def _mark(self) -> object:
-        return self._pace.step, self._pace.epoch, self.finished
-
-    def _memo(self) -> dict[str, Any]:
+    def _memo(self) -> Memo:
         now = monotonic_ns()
         return {
             "finished": self.finished,
@@ -363,29 +330,20 @@ class Boundary:
         }
 
     def _save_if_due(self, place: str, ending: bool) -> None:
-        job, saver = self._checkpoint, self._saver
-        if not (job and saver and (self._must_save or ending or self._is_ready(job, place))):
+        saves = self._saves
+        if not (saves and (saves.is_demanded or ending or self._is_ready(saves.job, place))):
             return
         if ending:
-            saver.begin_last_save(self.reason)
+            saves.saver.begin_last_save(self.reason)
         if self._agreed.torn:
             return  # it stays due, for the end of the next whole step
-        job.begin()
-        if not (self._must_save or self._agreed.unsaved or self._saved != self._mark()):
-            job.pass_over()
-        elif ending or saver.is_irreplaceable() or self._writer_is_free(place, to_save=True):
-            self._save()
+        saves.job.begin()
+        if not (saves.is_demanded or saves.has_news(self.finished)):
+            saves.job.pass_over()
+        elif ending or saves.saver.is_irreplaceable() or self._writer_is_free(saves, place, to_save=True):
+            saves.save(self._memo())
         else:
-            job.late = True  # until the write under way has ended
-
-    def _save(self) -> None:
-        assert self._checkpoint
-        assert self._saver
-        with self._checkpoint.tick:
-            snapshot = self._saver.snapshot(self._memo())
-            self._checkpoint.tick.nbytes = snapshot.nbytes
-            self._saver.write(snapshot)
-        self._saved, self._must_save, self._checkpoint.put_off = self._mark(), False, True
+            saves.job.late = True  # until the write under way has ended
 
     def _complete(self, place: str) -> None:
         """Wait until all is durable and done, then raise what the reason calls for."""

@@ -31,6 +31,7 @@ from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._boundary import Boundary
 from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._saves import Saves
 from stepkeeper.looper._steps import StepDriver
 
 # How long a process that is ending itself still waits for a write under way.
@@ -81,6 +82,7 @@ class Attempt:
         pace, coord = self.pace, self.coord
         streams = Streams({**self._state, RUN_STATE_NAME: loader_generators() if self.checkpointer else None})
         self._position = position = DataPosition(streams, coord.stats)
+        saves = None
         if self.checkpointer:
             if self.team.size > 1:
                 settle_buckets(self._state)
@@ -90,8 +92,8 @@ class Attempt:
                 reporting_overridden_settings(self._state if self.team.rank == 0 else {}),
             ):
                 self.resumed = self.keeper.open(resume)
-        milestones = self.checkpointer._retention.every if self.checkpointer else None
-        self.boundary = Boundary(pace, coord, self.team, self.keeper, save_every, streams.apart, milestones)
+            saves = Saves(self.keeper, save_every, self.checkpointer._retention.every, pace, coord)
+        self.boundary = Boundary(pace, coord, self.team, saves, streams.apart)
         if self.resumed:
             self.boundary.resume(self.resumed["jobs"])
         self.driver = StepDriver(pace, self.boundary, position, coord)

@@ -167,7 +167,7 @@ class Keeper:
             elif self.failure is None and step != self._handled_step:
                 self.failure = failure
 
-        self.handed_over_step, self._handed_over_best = step, is_best
+        self.handed_over_step, self._handed_over_best, self.last_write_failed = step, is_best, False
         self._checkpointer._start_write(snapshot, on_end)
         self._checkpointer._written.wakers[self] = self._pace.alert  # a save that was put off may go then
         if not self.is_busy():

@@ -11,7 +11,6 @@ from stepkeeper import Coordinator, StopReason
 from stepkeeper.checkpoint._position import DataPosition
 from stepkeeper.coordinator._ranks import Ranks
 from stepkeeper.looper._boundary import Boundary
-from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._steps import StepDriver
 
@@ -79,9 +78,7 @@ class NoStreams:
 class Rank:
     def __init__(self, team):
         self.team, self.pace, self.coord = team, Pace(), Coordinator()
-        self.boundary = Boundary(
-            self.pace, self.coord, team, None, Period(None, None, None), contextlib.nullcontext
-        )
+        self.boundary = Boundary(self.pace, self.coord, team, None, contextlib.nullcontext)
         position = DataPosition(NoStreams(), self.coord.stats)
         self.driver = StepDriver(self.pace, self.boundary, position, self.coord)
         team.attach(self.pace, lambda: None, lambda why: None)

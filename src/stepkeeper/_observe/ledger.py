@@ -21,9 +21,10 @@ from stepkeeper._observe.records import (
     Mark,
 )
 from stepkeeper._observe.spans import DATA_SPAN
-from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
+from stepkeeper.looper._boundary import EPOCH_END
 from stepkeeper.looper._job import WAIT
 from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._saves import CHECKPOINT
 from stepkeeper.stats import StepStatsCollector
 from stepkeeper.stats._series import END, START, THREAD, Records, Series, lock
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stepkeeper._attempt import Attempt
+from stepkeeper._observe.ending import MAX_DETAIL, ending_of, stands_at_its_checkpoint
 from stepkeeper._observe.folder import RunFolder
 from stepkeeper._observe.gpu import GpuWatch
 from stepkeeper._observe.journal import Journal
@@ -19,19 +20,17 @@ from stepkeeper._observe.ledger import Ledger, start_of_attempt
 from stepkeeper._observe.metrics import Metrics
 from stepkeeper._observe.metrics_file import spelled
 from stepkeeper._observe.progress import Bar, Lines, Rate, Standing
-from stepkeeper._observe.records import RANK_ERROR, Ending, Mark, RankRecord
+from stepkeeper._observe.records import Ending, Mark, RankRecord
 from stepkeeper._observe.requests import STOP_COMMAND, Inbox
 from stepkeeper._observe.screen import Screen, is_terminal
 from stepkeeper._observe.ticker import Ticker
 from stepkeeper.checkpoint._lease import LeaseLostError
-from stepkeeper.coordinator import Preempted, StopReason, _errors
+from stepkeeper.coordinator import StopReason, _errors
 from stepkeeper.coordinator._log import log
-from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 
 _FILES_SECS = 0.5
 _DISPLAY_SECS = 0.2
 _LAST_WORDS_SECS = 20
-_MAX_DETAIL = 500
 
 
 class Observer:
@@ -131,26 +130,11 @@ class Observer:
     def close(self, error: BaseException | None) -> None:
         """`error` is what leaves the `with` block."""
         if os.getpid() == self._pid:  # a forked child may leave the block too
-            self._end(self._with_its_cause(self._ending(error)))
-
-    def _ending(self, error: BaseException | None) -> Ending:
-        if error is not None:
-            return _ending_by(error)
-        boundary = self._attempt.boundary
-        if caught := boundary.errors.description():
-            return Ending("error", caught[:_MAX_DETAIL])
-        return Ending("requested" if boundary.reason and boundary.reason.kind == "requested" else "finished")
-
-    def _with_its_cause(self, ending: Ending) -> Ending:
-        """What ends this rank may be only the echo of another's failure, such as a broken connection."""
-        team = self._attempt.team
-        if team.verdict and not team.verdict.startswith(f"rank {team.rank} failed"):
-            return Ending("error", f"{RANK_ERROR}{team.verdict}"[:_MAX_DETAIL])
-        return ending
+            self._end(ending_of(self._attempt, error))
 
     def _before_abort(self, reason: StopReason) -> None:
         # What stalled the run, a device or a disk, may stall this too, and the process has to end.
-        ending = self._with_its_cause(Ending(reason.kind, reason.detail[:_MAX_DETAIL]))
+        ending = ending_of(self._attempt, reason)
         thread = threading.Thread(target=self._end, args=[ending, False], daemon=True)
         thread.start()
         thread.join(_LAST_WORDS_SECS)
@@ -162,7 +146,7 @@ class Observer:
             self._watch.stop()
             self._files.stop()
             if self._first_step is not None:
-                self.metrics.close(is_row_final=in_order and self._stands_at_its_checkpoint(ending))
+                self.metrics.close(is_row_final=in_order and stands_at_its_checkpoint(self._attempt, ending))
                 self._show_progress()
             if in_order:
                 self._record(ending)
@@ -173,15 +157,6 @@ class Observer:
                 display.close()
         if self._first_step is not None and self._leads and in_order:
             self._announce(ending)
-
-    def _stands_at_its_checkpoint(self, ending: Ending) -> bool:
-        """False if a restart will do again some of what was done since, such as a step that failed."""
-        attempt, pace = self._attempt, self._pace
-        if pace.step != (self._saved_step() or 0) or attempt.boundary.errors.is_torn:
-            return False
-        if not pace.has_looped:  # in a trainer's own loop, any error may have come from a step
-            return ending.kind not in ("error", "exit")
-        return not attempt.driver.was_stopped_in_mid_epoch
 
     def _record(self, ending: Ending) -> None:
         with self._guard("write the run's stats"):
@@ -269,7 +244,7 @@ class Observer:
         record.attempt.saved_step = self._saved_step()
         record.best_step = keeper.standing.best_step if keeper else None
         record.disk_trouble = keeper.retry.trouble() if keeper else None
-        record.stopping = (reason.detail[:_MAX_DETAIL] or "request_stop()") if reason else None
+        record.stopping = (reason.detail[:MAX_DETAIL] or "request_stop()") if reason else None
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
 
     def _saved_step(self) -> int | None:
@@ -286,15 +261,3 @@ class Observer:
             if what not in self._warned:
                 self._warned.add(what)
                 log(logging.WARNING, f"could not {what}; the run goes on", error=_errors.describe(error))
-
-
-def _ending_by(error: BaseException) -> Ending:
-    match error:
-        case Preempted():
-            kinds = (kind for kind, status in EARLY_END_STATUS.items() if status == error.code)
-            return Ending(next(kinds, "signal"), error.detail)
-        case KeyboardInterrupt():
-            return Ending("signal", "SIGINT")
-        case SystemExit():
-            return Ending("exit", f"sys.exit({error.code!r:.{_MAX_DETAIL}})")
-    return Ending("error", _errors.describe(error)[:_MAX_DETAIL])

@@ -1,6 +1,7 @@
 """`run.span`: the user's spans, kept apart from the records that the split of the wall time rests on."""
 
-from stepkeeper.looper._boundary import CHECKPOINT, EPOCH_END
+from stepkeeper.looper._boundary import EPOCH_END
+from stepkeeper.looper._saves import CHECKPOINT
 from stepkeeper.stats import StepStatsCollector
 from stepkeeper.stats._collector import CPU, _as_name, canonical_device
 from stepkeeper.stats._series import Series
