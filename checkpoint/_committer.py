@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stepkeeper.checkpoint import _manifest
 from stepkeeper.checkpoint._catalog import Catalog, Summaries, Summary, last_sound_step
 from stepkeeper.checkpoint._directory import Directory, sync
-from stepkeeper.checkpoint._divergence import find_divergence
+from stepkeeper.checkpoint._divergence import account_of, find_divergence
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._lease import LeaseLostError
 from stepkeeper.checkpoint._manifest import Divergence, Manifest
@@ -60,7 +60,7 @@ class Committer:
         manifest = dataclasses.replace(draft, kept=kept)
         (staging / _manifest.NAME).write_bytes(manifest.to_bytes())
         unsynced = [*unsynced, _manifest.NAME]
-        if diverged and diverged.sound_step == step:  # it would replace the last sound checkpoint
+        if diverged and diverged.sound_step == step and step in earlier:  # it would replace that one
             sync(*(staging / name for name in unsynced), staging)
             aside = self._directory.set_aside(staging, step, "diverged")
             log(logging.WARNING, f"step {step:,} was saved again and had diverged, so that copy is {aside}")
@@ -79,19 +79,14 @@ class Committer:
             self._directory.recover()
 
     def make_room(self, is_lasting: bool) -> bool:
-        """Delete one checkpoint from a full disk, and return whether there was one to spare.
-
-        At first that is only the one that the save would have replaced, since room may soon come back.
-        """
+        """Delete one checkpoint from a full disk, and return whether there was one to spare."""
         with self._directory.tidying(), contextlib.suppress(LeaseLostError):
             summaries = self._read_earlier()
-            spare = self._retention.spare(summaries)
-            if not is_lasting:
-                spare = [step for step in spare if self._retention.is_next_to_go(step, summaries)]
+            spare = self._retention.spare(summaries, is_lasting)
             if spare and self._delete(spare[0], summaries):
-                if not self._has_made_room:
-                    self._has_made_room = True
+                if is_lasting or not self._has_made_room:  # or a tight disk would warn at every save
                     log(logging.WARNING, f"the disk is full, so step {spare[0]:,} was deleted to make room")
+                self._has_made_room = True
                 return True
         return False
 
@@ -129,4 +124,4 @@ class Committer:
     def _tell_of(self, diverged: Divergence | None) -> None:
         if diverged and diverged.sound_step != self._told_of:
             self._told_of = diverged.sound_step
-            log(logging.WARNING, f"training has diverged by step {diverged.since:,}: {diverged}")
+            log(logging.WARNING, f"training has diverged {account_of(diverged, self._directory.path)}")

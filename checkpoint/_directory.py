@@ -110,7 +110,7 @@ class Directory:
             )
             self.path.mkdir(parents=True, exist_ok=True)
             sync(*(folder.parent for folder in missing))
-            self.lease.acquire()
+            self.lease.acquire(self._discard_partial)
             self.recover()
         except BaseException as error:
             self.lease.release()
@@ -137,6 +137,8 @@ class Directory:
         old_files = _our_files(final) if final.is_dir() else None
         self.lease.check()
         if old_files is not None:
+            if os.path.lexists(replaced):  # an earlier one that could not be deleted
+                replaced = replaced.with_name(f"{replaced.name}.{uuid.uuid4().hex}")
             final.rename(replaced)
         staging.rename(final)
         sync(self.path)
@@ -190,6 +192,11 @@ class Directory:
                 self._has_warned = True
                 event = f"could not tidy {str(self.path)!r}; the next save tries again"
                 log(logging.WARNING, event, error=describe(error))
+
+    def _discard_partial(self) -> None:
+        for prefix, _, folder in self._folders():
+            if prefix == ".partial-":
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _folders(self) -> list[tuple[str, int, Path]]:
         try:

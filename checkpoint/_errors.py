@@ -1,5 +1,7 @@
 """What can go wrong with a checkpoint."""
 
+import errno
+
 Path = tuple[object, ...]  # the keys that lead from the state to a value
 
 
@@ -21,3 +23,7 @@ class UnstorableError(CheckpointError, TypeError):
 
 def spell(path: Path) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -16,10 +16,11 @@ import socket
 import time
 import uuid
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._process import boot_id, is_alive, pid_space
@@ -78,13 +79,16 @@ class Lease:
         """Whether this process has acquired the lease and not released it. `check` says whether it stands."""
         return self._is_acquired and self._term is not None and self._term.is_running
 
-    def acquire(self) -> None:
-        """Raises CheckpointError if another process holds the lease. Waits for a silent one to expire."""
+    def acquire(self, clear_leftovers: Callable[[], None] = lambda: None) -> None:
+        """Raises CheckpointError if another process holds the lease. Waits for a silent one to expire.
+
+        `clear_leftovers` frees what a killed holder left, if the disk has no room even for the lease.
+        """
         try:
             self.release()
             self._lock()
             me = Holder(socket.gethostname(), boot_id(), pid_space(), os.getpid(), is_locked(self._folder))
-            while not self._try_to_take(me):
+            while not self._try_to_take(me, clear_leftovers):
                 time.sleep(random.SystemRandom().uniform(0, 2 * _POLL_SECS))  # so that one of us is first
             self._is_acquired = True
         except BaseException:
@@ -92,10 +96,11 @@ class Lease:
             raise
 
     def check(self) -> None:
-        """Raise LeaseLostError unless the lease still stands."""
+        """Raise LeaseLostError unless the lease still stands, or OSError if that cannot be known."""
         if not self.is_held or self._term is None or _read(self._term.file) is None:
+            self._folder.stat()  # a folder that is missing altogether may be a mount that comes back
             raise LeaseLostError(
-                f"{str(self._folder)!r} was deleted, moved or taken over by another run, "
+                f"{str(self._folder)!r} was made anew, or taken over by another run, "
                 "so this one writes nothing more there"
             )
 
@@ -124,11 +129,17 @@ class Lease:
             if error.errno not in _NO_FLOCK:
                 raise
 
-    def _try_to_take(self, me: Holder) -> bool:
+    def _try_to_take(self, me: Holder, clear_leftovers: Callable[[], None]) -> bool:
         for file in self._files():
             self._outlast(file, me)
         self._term = term = _Term(self._folder / f"{_PREFIX}{uuid.uuid4().hex}", me, owner=self)
-        term.begin()
+        try:
+            term.begin()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            clear_leftovers()
+            term.begin()
         # Of two that come at once, at least the later one sees the other's file here.
         if self._files() == [term.file]:
             return True

@@ -8,8 +8,14 @@ from stepkeeper.checkpoint import _manifest
 from stepkeeper.checkpoint._directory import Directory, holds_a_checkpoint
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._lease import LOCK_NAME
+from stepkeeper.checkpoint._tensor_file import is_ours
 
 RUN_SUBFOLDER = "checkpoints"
+
+
+def rewind_marker(directory: Path, step: int | str) -> Path:
+    """An empty file, which says that a Run has obeyed `resume=step`."""
+    return directory / f"rewound-to-{step}"
 
 
 def readable(directory: Directory) -> dict[int, Path]:
@@ -28,6 +34,8 @@ def readable(directory: Directory) -> dict[int, Path]:
         raise CheckpointError(
             f"{str(path)!r} holds no checkpoint: pass {str(path.parent)!r}, which has the steps {steps}"
         )
+    if not (path / LOCK_NAME).exists() and any(map(is_ours, path.glob("*.safetensors"))):
+        raise _manifest.damaged(path, f"{_manifest.NAME} is missing")
     return {}
 
 

@@ -80,12 +80,6 @@ class Divergence(NamedTuple):
     since: int  # the step of the first checkpoint that had diverged
     sound_step: int  # of the last one that had not
 
-    def __str__(self) -> str:
-        return (
-            f"{self.array!r} holds {self.value}, which it did not at step {self.sound_step:,}. "
-            f"That checkpoint is kept: go back to it with resume={self.sound_step}"
-        )
-
 
 @dataclass(frozen=True)
 class Manifest:

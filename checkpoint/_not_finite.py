@@ -92,7 +92,7 @@ def worst_values(memory: Bytes, starts: NDArray[np.intp], element: str) -> NDArr
 
 
 def _worst_value(array: NDArray[Any]) -> int:
-    """For the rarer types that only numpy has: complex128, long doubles, big-endian floats and records."""
+    """For the types that only numpy's own spelling names: long doubles, big-endian floats and records."""
     if array.dtype.names:
         return max(_worst_value(array[name]) for name in array.dtype.names)
     if array.dtype.kind not in "fc" or np.isfinite(array).all():

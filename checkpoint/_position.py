@@ -79,9 +79,13 @@ class DataPosition:
         elif self._phase == OPEN and self._loader and self._resumed is None:
             # A loader's own state may have moved past the batch that failed, so use an earlier one.
             state, taken = self._loader_mark or (None, 0)
-            own = self._fetch.undone(states_of(self._loader.all_generators))
-            loader = self._of_loader | {"now": own, "state": state, "state_at": taken}
-            self._undone = self._state_with(loader) | {"now": self._fetch.undone(self._streams.capture())}
+            streams, own = self._streams.capture(), states_of(self._loader.all_generators)
+            loader = self._of_loader | {"now": self._fetch.undone(own), "state": state, "state_at": taken}
+            self._undone = self._state_with(loader)
+            self._undone |= {
+                "now": self._fetch.undone(streams),
+                "in_doubt": self._fetch.unwatched(streams | own),
+            }
         return self._undone is not None
 
     def _state_with(self, loader: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +103,7 @@ class DataPosition:
 
     def resume(self, state: dict[str, Any]) -> None:
         self._resumed, self._of_loader = state, state["loader"]
-        self._at_entry = state["at_entry"]
+        self._at_entry, self._fetch.in_doubt = state["at_entry"], state.get("in_doubt", [])
         self._streams.restore(self._at_entry or state["now"])
         if not state["looped"]:
             self._resumed = None  # a trainer that owns the loop goes on from here
@@ -130,6 +134,8 @@ class DataPosition:
     def begin_epoch(self) -> None:
         if self._resumed is not None and self.is_mid_epoch:
             self._streams.restore(self._resumed["at_epoch"])
+        else:
+            self.end_epoch()  # a program that has caught an error may start the same epoch over
         self._at_epoch = self._streams.capture()
 
     def end_epoch(self) -> None:

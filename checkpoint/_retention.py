@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from stepkeeper.checkpoint._catalog import Summaries, Summary, last_sound_step
 from stepkeeper.checkpoint._manifest import Kept
+from stepkeeper.checkpoint._not_finite import NAN
 
 ALL, MILESTONE, BEST = "all", "milestone", "best"
 UNKNOWN = "unknown"  # release 0.1 recorded no reason, so any of its checkpoints may be an archive's
@@ -79,24 +80,35 @@ class Retention:
         older = [] if self.keep is None else list(summaries)[: -self.keep]
         return [step for step in older if step not in protected]
 
-    def is_next_to_go(self, step: int, summaries: Summaries) -> bool:
-        """Whether one more checkpoint would push `step` out of the last `keep`."""
-        return self.keep is not None and sum(each >= step for each in summaries) >= self.keep
+    def spare(self, summaries: Summaries, is_lasting: bool) -> list[int]:
+        """The steps that may make room on a full disk, the oldest first. The newest is never among them.
 
-    def spare(self, summaries: Summaries) -> list[int]:
-        """The steps that may make room on a full disk, the oldest first. The newest is never among them."""
+        Unless the shortage `is_lasting`, they are only those that one more checkpoint would push out.
+        """
         if self.keep is None:
             return []
-        reasons = _reasons(summaries)
-        unknown = {row for row in reasons if row.why == UNKNOWN}
-        # Up to `keep` checkpoints of release 0.1 are taken for no archive. One with metrics may be the best.
-        plain = {row for row in unknown if not summaries[row.step].metrics}
-        protected = _protected(summaries, reasons - plain if len(plain) <= self.keep else reasons)
+        reasons, older = _reasons(summaries), list(summaries)[:-1]
+        if is_lasting:
+            reasons -= self._expendable_of_release_0_1(summaries, reasons)
+        else:
+            older = older[: max(len(summaries) - self.keep + 1, 0)]
+        protected = _protected(summaries, reasons)
         if best := self.best and best_sound(self.best, summaries):
             protected.add(best[0])
-        return [
-            step for step in list(summaries)[:-1] if step not in protected and not self.is_milestone(step)
-        ]
+        return [step for step in older if step not in protected and not self.is_milestone(step)]
+
+    def _expendable_of_release_0_1(self, summaries: Summaries, reasons: set[Kept]) -> set[Kept]:
+        """Its checkpoints that look like no more than its last `keep`, once a newer one is free of NaN."""
+        scanned = (each.not_finite for each in summaries.values() if not each.diverged)
+        if not any(rows is not None and all(row.worst < NAN for row in rows) for rows in scanned):
+            return set()
+        unknown = {row.step for row in reasons if row.why == UNKNOWN}
+        # Unless our own rule speaks of a metric, either end of it may have been the best.
+        for name in {name for step in unknown for name in summaries[step].metrics}:
+            modes = [self.best[1]] if self.best and self.best[0] == name else ["min", "max"]
+            ends = [best_of((name, mode), unknown, summaries) for mode in modes]
+            unknown -= {end[0] for end in ends if end}
+        return {Kept(step, UNKNOWN) for step in unknown} if len(unknown) <= (self.keep or 0) else set()
 
 
 def best_sound(rule: Rule, summaries: Summaries) -> Score | None:

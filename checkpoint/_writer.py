@@ -15,7 +15,7 @@ from stepkeeper.checkpoint._arena import Bytes, Layout, Region
 from stepkeeper.checkpoint._committer import Committer, Standing
 from stepkeeper.checkpoint._directory import Directory, sync
 from stepkeeper.checkpoint._divergence import merge_ranks
-from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
 from stepkeeper.checkpoint._manifest import File, Manifest, NotFinite, Tree
 from stepkeeper.checkpoint._not_finite import scan
 from stepkeeper.checkpoint._retry import LASTING_SECS, Retry
@@ -104,7 +104,7 @@ class Writer:
             else f"rank {self._team.rank}: {error!r:.500}",
             "is_disk": isinstance(error, OSError),
             "is_fatal": not isinstance(error, OSError | RankError),
-            "is_full": isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT),
+            "is_full": is_disk_full(error),
             "is_out_of_time": self._retry.is_out_of_time,
         }
         try:

@@ -7,9 +7,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import NoReturn
 
 from stepkeeper.coordinator import _errors
+from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._members import Member
+from stepkeeper.coordinator._threads import Thread
 
 EXIT_GRACE_SECS = 10.0
 
@@ -17,6 +20,7 @@ EXIT_GRACE_SECS = 10.0
 running: dict[Member, Callable[[], bool]] = {}
 
 _armed_in_child = False
+_threads_have_ended = Latch()
 
 
 def arm() -> None:
@@ -28,7 +32,23 @@ def arm() -> None:
         util.Finalize(None, finish, exitpriority=100)
 
 
+def outrun_stuck_threads(status: int) -> None:
+    """Work that was left unfinished may sit in a pool, whose threads Python joins for ever as it exits."""
+
+    def watch() -> None:
+        is_exiting.wait()
+        if not _threads_have_ended.wait(EXIT_GRACE_SECS):
+            print("stepkeeper: exiting while threads are still running", file=sys.stderr)
+            exit_now(status)
+
+    is_exiting = Latch()
+    with contextlib.suppress(RuntimeError):  # the exit has begun already
+        Thread(watch, name="stepkeeper-exit").start()
+        threading._register_atexit(is_exiting.set)  # type: ignore[attr-defined]
+
+
 def finish() -> None:
+    _threads_have_ended.set()
     loopers = running.copy()
     running.clear()
     try:
@@ -63,10 +83,16 @@ def _leave_child() -> None:
         return  # the child is failing already, and has yet to print why
     try:
         threading._shutdown()  # type: ignore[attr-defined]
+    finally:
+        exit_now(1)
+
+
+def exit_now(status: int) -> NoReturn:
+    try:
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
-        os._exit(1)
+        os._exit(status)
 
 
 def _forget_parent() -> None:

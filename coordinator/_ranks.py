@@ -26,6 +26,8 @@ from stepkeeper.coordinator._threads import Thread
 ROLL_CALL_SECS = 3.0
 UNWIND_SECS = 10.0
 
+_YES, _NO = 1, 2
+
 
 class _Slot(Latch):
     """A message that a thread waits for, whichever of the two comes first."""
@@ -92,9 +94,20 @@ class Ranks(Team):
             self._board.post("alarm")
 
     def all_reach(self, point: str) -> bool:
+        board = self._board
+        here, judges, answer, done = (f"reach/{point}/{key}" for key in ("here", "judges", "answer", "done"))
         with self._using_store():
-            self._board.count(f"reach/{point}")
-            return _soon(lambda: self._board.count(f"reach/{point}", 0) >= self.size)
+            board.count(here)
+            _soon(lambda: board.count(here, 0) >= self.size or board.count(answer, 0) > 0)
+            # One rank answers for all, or one that comes just as another gives up would see it differently.
+            if board.count(judges) == 1:
+                board.count(answer, _YES if board.count(here, 0) >= self.size else _NO)
+            _soon(lambda: board.count(answer, 0) > 0)
+            have_all = board.count(answer, 0) == _YES
+            if board.count(done) == self.size:
+                for key in (here, judges, answer, done):
+                    board.forget(key)
+        return have_all
 
     def call_meeting(self) -> bool:
         # Read first: if this round ends meanwhile, its meeting is still ahead of us.

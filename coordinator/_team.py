@@ -56,7 +56,7 @@ class Team:
         self._on_alarm()
 
     def all_reach(self, point: str) -> bool:
-        """Whether every rank says this within seconds. Unlike `agree`, it is no fault if one does not."""
+        """Whether every rank says this within seconds. All get one answer, and it is no fault if it is no."""
         return True
 
     def call_meeting(self) -> bool:

@@ -1,12 +1,15 @@
 """What happens between steps: jobs first, then the checkpoint, then the end of the run if it has come."""
 
 import contextlib
+import enum
+import logging
 import threading
 from collections.abc import Callable
 from time import monotonic_ns
 
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason
 from stepkeeper.coordinator._latch import Latch
+from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._team import RankError, Team
 from stepkeeper.looper._caught import CaughtErrors
@@ -24,6 +27,13 @@ EPOCH_BOUNDARY = "the end of an epoch"
 
 # The driver comes by at least once in this many steps, to fold its records.
 _MAX_STRIDE = 2000
+
+
+class Break(enum.StrEnum):
+    """What a `break` has left. A snapshot says so, and a resume from it leaves the same loop at once."""
+
+    OUT_OF_PASS = "pass"
+    OUT_OF_LOOP = "loop"  # the outermost
 
 
 class Boundary:
@@ -52,7 +62,9 @@ class Boundary:
         self._after_loop_ns: int | None = None
         self._alarm = Latch()
         self.errors = CaughtErrors(pace, coord)
-        self.is_below_break = False  # the pass of this epoch was left by `break`, and a snapshot says so
+        self.last_break: Break | None = None  # if the code after it is still running
+        self._resumed_break: str | None = None  # until the resume has come to that loop
+        self._all_see_breaks = True
         self.save_requested = self.finish_requested = self.finished = False
         self.must_finish = False
         self._thread = threading.current_thread()
@@ -65,7 +77,7 @@ class Boundary:
 
     def resume(self, memo: Memo) -> None:
         self.finished, self._resumed = memo["finished"], memo
-        self.is_below_break = memo.get("below_break", False)
+        self._resumed_break = memo.get("break")
         if self._saves:
             self._saves.note_saved(self.finished)
 
@@ -108,13 +120,9 @@ class Boundary:
         """Do what is due, and return whether the loops must end. With `final`, return only once saved."""
         pace = self._pace
         pace.alarm_ns = NEVER  # before anything is read, so that an alert from now on is not lost
-        if self.raised is not None:
-            self._note_caught(self.raised)
-            meet = True
+        self.note_going_on(is_leaving=final)
         if self._loop_left_at is not None:
             self._after_loop_ns, self._loop_left_at = monotonic_ns() - self._loop_left_at, None
-        if not final:
-            self.errors.refuse_if_stopped()
         meet |= self._team.meeting_due(pace.boundaries) or final or bool(self.hold and self.hold.is_open)
         meet |= not self._has_met or (self.must_finish and not self.finished)
         meet |= self._follows_best_in_step(place) or (place == EPOCH_BOUNDARY and not self.is_alone)
@@ -129,38 +137,62 @@ class Boundary:
         self.cross("the end of the batches", meet=True)
         self._hold_through(EPOCH_END, "the end of the batches")
 
-    def hold_after_break(self, is_outermost: bool) -> None:
+    def note_going_on(self, is_leaving: bool = False) -> None:
+        """The program is back, so it has caught what a boundary raised, if any. A signal is raised again."""
+        raised, self.raised = self.raised, None
+        if raised is not None and self.errors.note_caught(raised):
+            self.reason = self.stopped_at = None
+        if not is_leaving:
+            self._forget_break()
+            self.errors.refuse_if_stopped()
+
+    def hold_after_break(self, kind: Break) -> None:
         """Take a snapshot if the code after a `break` may be slow. What is due waits for a boundary."""
-        self.is_below_break = False
         if not self.hold or self.errors.is_torn or self.raised is not None:
+            return
+        # A rank that keeps its loop in a variable, for a progress bar say, does not see the break.
+        self._all_see_breaks = self._all_see_breaks and self._all_reach(f"break/{kind}")
+        if not self._all_see_breaks:
             return
         for job in self._all_jobs():
             job.count(self._pace)
         self._meet("a break")
-        self.is_below_break = not is_outermost
-        self._hold_through(_AFTER_LOOP if is_outermost else EPOCH_END, "a break")
-        self.is_below_break = False
-        self._loop_left_at = monotonic_ns() if is_outermost else None
+        # A program that breaks out because it was told to stop must go on when it is restarted.
+        self.last_break = None if kind is Break.OUT_OF_LOOP and self.reason else kind
+        self._hold_through(_AFTER_LOOP if kind is Break.OUT_OF_LOOP else EPOCH_END, "a break")
+        self._loop_left_at = monotonic_ns() if kind is Break.OUT_OF_LOOP else None
         self._pace.alert()
+
+    def resumes_after(self, kind: Break) -> bool:
+        """Whether the checkpoint is of such a `break`. It says so once."""
+        if self._resumed_break != kind or not self._saves:
+            return False
+        self._resumed_break = None
+        self._saves.note_changed()
+        if kind is Break.OUT_OF_LOOP and self._team.rank == 0:
+            log(logging.WARNING, "the loop had ended by `break`, so the run goes on with the code after it")
+        return True
 
     def save_before_raising(self) -> None:
         """Save where the loader has raised, if it has on all ranks: any other rank is in its next step."""
         saves = self._saves
-        if saves and saves.has_news(self.finished) and not self.errors.is_torn and self.stopped_at is None:
-            with self._pace.waiting():
-                is_everywhere = self._team.all_reach(f"loader/{self._pace.boundaries}")
-            if is_everywhere:
-                saves.save(self._memo())
+        if not saves or not saves.has_news(self.finished) or self.errors.is_torn:
+            return
+        if self.stopped_at is None and self._all_reach("loader"):
+            saves.save(self._memo())
+
+    def _all_reach(self, point: str) -> bool:
+        with self._pace.waiting():
+            return self._team.all_reach(f"{point}/{self._pace.boundaries}")
+
+    def _forget_break(self) -> None:
+        if self.last_break and self._saves:
+            self._saves.note_changed()
+        self.last_break = None
 
     def _hold_through(self, work: str, place: str) -> None:
         if self.stopped_at is None and work in (*self._agreed.slow, *self._agreed.untimed):
             self._open_hold(place)
-
-    def _note_caught(self, raised: BaseException) -> None:
-        """The program has gone on, so it has caught what a boundary raised. A signal is raised again."""
-        self.raised = None
-        if self.errors.note_caught(raised):
-            self.reason = self.stopped_at = None
 
     @property
     def _is_hurried(self) -> bool:
@@ -193,6 +225,9 @@ class Boundary:
 
     def _settle(self, place: str, final: bool, run_owed: bool) -> None:
         self._meet(place, prompt=self._follows_best_in_step(place))
+        # After a clean end a restart goes on, but after a signal it must end as this attempt would have.
+        if self.last_break is Break.OUT_OF_PASS or not self._is_hurried:
+            self._forget_break()
         # After a stop in mid-epoch the code below the batch loop runs, and will again: save none of it.
         if self.stopped_at != self._pace.boundaries:
             if run_owed and not (final and self._agreed.torn):
@@ -324,7 +359,7 @@ class Boundary:
         now = monotonic_ns()
         return {
             "finished": self.finished,
-            "below_break": self.is_below_break,
+            "break": self.last_break.value if self.last_break else self._resumed_break,
             "owed": [job.name for job in self.jobs.values() if job.owed],
             "timers": {job.name: max(job.timer.due - now, 0) for job in self.jobs.values() if job.timer},
         }

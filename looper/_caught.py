@@ -33,9 +33,13 @@ class CaughtErrors:
     def note_failure(self, where: str, error: BaseException | None = None, is_step: bool = False) -> None:
         """Work on the state was cut short. A step that was counts as done if the program trains on."""
         if self._pace.step >= self._whole_from or is_step:  # or else it is that error, on its way further out
-            what = "an error" if error is None else _errors.describe(error)
             self._whole_from = self._pace.step + (2 if is_step else 1)
-            self._last = self._whole_from, f"{what} in {where}, which the program caught"
+            if is_step or self._last is None or self._last[0] != self._whole_from:
+                self._last = self._whole_from, _caught_in(where, error)
+
+    def note_harmless(self, where: str, error: BaseException | None) -> None:
+        """An error between steps, which leaves the state whole."""
+        self._last = self._pace.step + 1, _caught_in(where, error)
 
     def note_raising(self) -> None:
         self._reported = self._coord._stop.errors
@@ -58,3 +62,7 @@ class CaughtErrors:
             raise RuntimeError(
                 f"this run cannot go on after {self._stopper}: leave the block, and start again"
             )
+
+
+def _caught_in(where: str, error: BaseException | None) -> str:
+    return f"{'an error' if error is None else _errors.describe(error)} in {where}, which the program caught"

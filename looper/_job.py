@@ -170,7 +170,8 @@ class UserJob(Job):
             return
         secs = None if is_named else self._sequel.allowance_secs(OVERDUE_SECS)
         with self.waits:
-            has_ended = self._sequel.done.wait(secs, alarm)
+            # A moment even after an alarm, since a nested run goes on through one.
+            has_ended = self._sequel.done.wait(0.01) or self._sequel.done.wait(secs, alarm)
         if not (has_ended or alarm.is_set):
             log(logging.WARNING, f"the `then` of job {self.name!r} has held up the run for {secs:.0f} s")
 

@@ -9,8 +9,8 @@ from opcode import opname
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
-# At these a `for` statement lets go of its iterator: for `break` or `return`, or as a `zip` or `islice` ends.
-_ENDS_A_FOR = frozenset({"POP_TOP", "POP_ITER", "FOR_ITER", "END_FOR"})
+# At these `break` and `return` let go of a `for` statement's iterator.
+_BREAKS = frozenset({"POP_TOP", "POP_ITER", "END_FOR"})
 # A generator stands at one of these while it is being closed.
 _AT_A_YIELD = frozenset({"YIELD_VALUE", "RESUME", "SEND", "CLEANUP_THROW"})
 # `except E as e` ends with POP_EXCEPT and lets go of the error two instructions later.
@@ -27,50 +27,44 @@ class Leaving(NamedTuple):
 
 def place_of(frame: FrameType | None) -> tuple[int, int]:
     """The `Leaving.place` that `frame` would give now."""
-    frame, _ = _past_closing_generators(frame)
+    frame = _past_closing_generators(frame)
     return (id(frame), frame.f_lasti) if frame else (0, 0)
 
 
 def _leaving_of(frame: FrameType | None) -> Leaving:
     """`frame` is the one that is letting go of a loop at this instant."""
-    frame, has_reraised = _past_closing_generators(frame)
-    if frame is None:
+    if (frame := _past_closing_generators(frame)) is None:
         return Leaving((0, 0))
-    place, operation = (id(frame), frame.f_lasti), _operation(frame)
-    if operation == "RERAISE" or (has_reraised and operation == "FOR_ITER"):
-        return Leaving(place, by_error=True)
-    if operation in _ENDS_A_FOR:
+    place, operation = place_of(frame), _operation(frame, frame.f_lasti)
+    if operation in _BREAKS:
         return Leaving(place, by_break=True)
     # The traceback of a caught error keeps a function's variables, and so a loop among them, until here.
-    was_kept_by_error = any(_operation(frame, back) == "POP_EXCEPT" for back in _AFTER_EXCEPT_BYTES)
-    return Leaving(place, by_error=was_kept_by_error or _is_unwinding(frame))
+    recent = [_operation(frame, frame.f_lasti - back) for back in _AFTER_EXCEPT_BYTES]
+    if operation == "RERAISE" or "POP_EXCEPT" in recent or frame.f_lasti in _failed_instructions(frame):
+        return Leaving(place, by_error=True)
+    # With no error, FOR_ITER is where a `zip` or an `islice` around the loop has ended.
+    return Leaving(place, by_break=operation == "FOR_ITER")
 
 
-def _past_closing_generators(frame: FrameType | None) -> tuple[FrameType | None, bool]:
-    """A generator around our loop, such as tqdm's, is being closed for a reason that its own caller shows.
-
-    Also returns whether one of them stood at the end of a `finally`, where it might be failing by itself.
-    """
-    has_reraised = False
+def _past_closing_generators(frame: FrameType | None) -> FrameType | None:
+    """A generator around our loop, such as tqdm's, is being closed for a reason that its own caller shows."""
     while frame and frame.f_code.co_flags & inspect.CO_GENERATOR:
-        if (operation := _operation(frame)) not in _AT_A_YIELD and operation != "RERAISE":
+        # At the end of a `finally`, only the traceback says where the exception came from.
+        is_after_finally = _operation(frame, frame.f_lasti) == "RERAISE"
+        origins = _failed_instructions(frame) if is_after_finally else [frame.f_lasti]
+        if not any(_operation(frame, each) in _AT_A_YIELD for each in origins):
             break
-        has_reraised |= operation == "RERAISE"
         frame = frame.f_back
-    return frame, has_reraised
+    return frame
 
 
-def _operation(frame: FrameType, bytes_back: int = 0) -> str:
-    return opname[frame.f_code.co_code[max(frame.f_lasti - bytes_back, 0)]]
+def _operation(frame: FrameType, offset: int) -> str:
+    return opname[frame.f_code.co_code[max(offset, 0)]]
 
 
-def _is_unwinding(frame: FrameType) -> bool:
-    """A call may be failing, or merely be done with the loop, as `list(islice(loop, 3))` is.
-
-    Python hides the error from a finalizer, but its traceback points at the frame already.
-    """
-    referrers = gc.get_referrers(frame)
-    return any(type(each) is TracebackType and each.tb_lasti == frame.f_lasti for each in referrers)
+def _failed_instructions(frame: FrameType) -> list[int]:
+    """Python hides an error on its way from a finalizer, but its traceback points at the frame already."""
+    return [each.tb_lasti for each in gc.get_referrers(frame) if type(each) is TracebackType]
 
 
 class Loop(Iterator[Any]):

@@ -1,17 +1,16 @@
 """The step driver: the loops that users write their `for` over."""
 
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from itertools import chain, islice
 from time import monotonic_ns
-from types import FrameType
 from typing import Any, Protocol
 
 from stepkeeper.coordinator import Coordinator
-from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
-from stepkeeper.looper._leaving import Leaving, Loop, place_of
+from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary, Break
+from stepkeeper.looper._exits import Exit
+from stepkeeper.looper._leaving import Leaving, Loop
 from stepkeeper.looper._pace import NEVER, Pace
 from stepkeeper.stats._gpu_memory import GpuMemory
 from stepkeeper.stats._series import BACKLOG, Laps
@@ -60,9 +59,8 @@ class StepDriver:
         self.gpu_memory = GpuMemory(self._step_series)
         self._open: dict[str, weakref.ref[Steps]] = {}  # weak, or `break` would not close them
         self._cut_short: tuple[int, int] | None = None
-        self._leaving: Leaving | None = None  # how a `for` over one of the loops last ended early
         self._deferred: BaseException | None = None  # raised where a loop was closed, and so could not pass
-        self._thread = threading.current_thread()
+        self._has_broken_again = False
         self._passes = 0  # in this epoch
         self._pass_is_whole = True
         self._below_loop = False
@@ -72,7 +70,7 @@ class StepDriver:
     @property
     def has_begun(self) -> bool:
         """Whether training is where a checkpoint left it, or further."""
-        return not self._position.is_mid_epoch
+        return self._has_broken_again or not self._position.is_mid_epoch
 
     @property
     def was_stopped_in_mid_epoch(self) -> bool:
@@ -130,35 +128,24 @@ class StepDriver:
                 )
             self._open[kind] = reference
             self._pace.has_looped = True
+            early_exit.note_beginning(sys._getframe().f_back)
             try:
                 yield from body
             except GeneratorExit:
-                self._hold_if_left_by_break(kind, sys._getframe().f_back)
+                if early_exit.note_closing(sys._getframe().f_back):
+                    self._hold_after_break(kind)
                 raise
             finally:
                 del self._open[kind]
 
-        loop = track()
+        def note_leaving(leaving: Leaving) -> None:
+            early_exit.note_leaving(leaving, is_in_step="steps" in self._open or not self._passes)
+
+        loop, early_exit = track(), Exit(self._pace, self._boundary)
         reference = weakref.ref(loop)
-        return Loop(loop, lambda leaving: self._note_leaving(kind, leaving))
+        return Loop(loop, note_leaving)
 
-    def _note_leaving(self, kind: str, leaving: Leaving) -> None:
-        self._leaving = leaving
-        # What a boundary raises passes through the outer loop too, and finds the state whole.
-        if leaving.by_error and self._boundary.raised is None:
-            if kind == "steps" or not self._passes:
-                self._boundary.errors.note_failure(f"step {self._pace.step:,}", is_step=True)
-            else:
-                self._boundary.errors.note_failure(f"epoch {self._pace.epoch:,}")
-            self._pace.alert()
-
-    def _hold_if_left_by_break(self, kind: str, closer: FrameType | None) -> None:
-        """A loop that a variable holds is closed later than its `break`, when the state has moved on."""
-        leaving, self._leaving = self._leaving, None
-        if leaving is None or not leaving.by_break or threading.current_thread() is not self._thread:
-            return
-        if place_of(closer) != leaving.place:
-            return
+    def _hold_after_break(self, kind: str) -> None:
         try:
             if kind == "epochs":
                 self._close("steps")
@@ -166,13 +153,13 @@ class StepDriver:
             if kind == "steps" and "epochs" in self._open:
                 self._go_below_break()
             else:
-                self._boundary.hold_after_break(is_outermost=True)
+                self._boundary.hold_after_break(Break.OUT_OF_LOOP)
         except BaseException as error:
             self._deferred = error
             self._pace.alert()
 
     def _go_below_break(self) -> None:
-        self._boundary.hold_after_break(is_outermost=False)
+        self._boundary.hold_after_break(Break.OUT_OF_PASS)
         self._go_below_loop()
 
     def _go_below_loop(self) -> None:
@@ -220,7 +207,8 @@ class StepDriver:
                 return
         else:
             self.total_steps = None if total == NEVER else total
-            self._position.begin_loop(again=total < pace.step)
+            if not self._begin_outermost(again=total < pace.step):
+                return
         ending = self._cross("the start of the steps", meet=True, run_owed=total >= pace.step)
         while not ending and pace.step < total:
             laps.restart()
@@ -244,7 +232,8 @@ class StepDriver:
     def _epochs(self, total: int) -> Steps:
         pace, position = self._pace, self._position
         self._total_epochs = total
-        position.begin_loop(again=total < pace.epoch + position.is_mid_epoch)
+        if not self._begin_outermost(again=total < pace.epoch + position.is_mid_epoch):
+            return
         ending = self._cross("the start of the epochs", meet=True, run_owed=not position.is_mid_epoch)
         while not ending and pace.epoch < total:
             self._passes, self._pass_is_whole, self._below_loop = 0, True, False
@@ -261,11 +250,21 @@ class StepDriver:
             self._count_whole_epoch_as_step(start)
             if "epochs" in self._open:
                 self._close("steps")
+            self._boundary.note_going_on()
             if self._boundary.stopped_at is not None or (self._boundary.finished and not self._pass_is_whole):
                 break
             self._end_epoch()
             ending = self._cross(EPOCH_BOUNDARY)
         self._cross("the end of the epochs", final=True, run_owed=not position.is_mid_epoch)
+
+    def _begin_outermost(self, again: bool) -> bool:
+        """Return False if the checkpoint is of the moment when `break` left this loop, so it is over."""
+        self._position.begin_loop(again)
+        if again or not self._boundary.resumes_after(Break.OUT_OF_LOOP):
+            return True
+        self._has_broken_again = True
+        self._boundary.hold_after_break(Break.OUT_OF_LOOP)
+        return False
 
     def _count_whole_epoch_as_step(self, start: int) -> None:
         """An epoch with no inner loop of ours. Checkpoints and metrics go by steps, so it has to be one."""
@@ -296,7 +295,7 @@ class StepDriver:
 
     def _resumes_below_break(self) -> bool:
         """The checkpoint is of the moment when `break` left this pass, so leave it again."""
-        if not self._boundary.is_below_break or self._position.is_mid_epoch:
+        if self._position.is_mid_epoch or not self._boundary.resumes_after(Break.OUT_OF_PASS):
             return False
         self._go_below_break()
         return True
@@ -304,7 +303,7 @@ class StepDriver:
     def _save_after_loader_error(self) -> None:
         if self._boundary.hold and self._position.undo_failed_fetch():
             self._boundary.save_before_raising()
-        self._boundary.errors.note_failure("the loader", sys.exception())
+        self._boundary.errors.note_harmless("the loader", sys.exception())
 
     def _is_interrupted(self) -> bool:
         # With other ranks the stop has to be agreed first, at the boundary that follows the replay.

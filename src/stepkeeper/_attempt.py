@@ -2,8 +2,7 @@
 
 import contextlib
 import logging
-import os
-import sys
+import signal
 import threading
 import time
 from collections.abc import Callable, MutableMapping
@@ -21,14 +20,14 @@ from stepkeeper.checkpoint._torch_training import (
     settle_buckets,
 )
 from stepkeeper.checkpoint._workers import unshield_workers
-from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _errors, _limits
+from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _errors, _exit, _limits
 from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._signals import Listener
 from stepkeeper.coordinator._team import Team
 from stepkeeper.coordinator._threads import Thread
-from stepkeeper.looper._boundary import Boundary
+from stepkeeper.looper._boundary import Boundary, Break
 from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._saves import Saves
@@ -51,7 +50,7 @@ class Attempt:
         self._state = state
         self.checkpointer = checkpointer
         self._is_open = False
-        self._over = Latch()
+        self._over, self._urgent = Latch(), Latch()
         self._training_thread = threading.get_native_id()
         self.keeper: Keeper | None = None
         self.resumed: dict[str, Any] | None = None  # the run's own state from the checkpoint
@@ -62,20 +61,30 @@ class Attempt:
 
     @property
     def has_unsaved_steps(self) -> bool:
-        if not (self._is_open and self.keeper and self.boundary.hold):
+        if not (self._is_open and self.keeper and self.boundary.hold) or self.ctrl_c_count > 1:
             return False
         return self.pace.step > self.keeper.handed_over_step and not self.boundary.hold.is_open
 
-    def request_save(self) -> None:
+    @property
+    def ctrl_c_count(self) -> int:
+        return self.coord._stop.interrupts.handled
+
+    def save_after_step(self) -> None:
         if self._is_open and self.boundary.hold and not self.boundary.hold.is_open:
             self.boundary.request_save()
 
     def stop_on_signals(self) -> None:
         def on_signal(signum: int) -> bool:
-            return False if self._runs_on_for_outer() else self.coord._on_handled_signal(signum)
+            if self._runs_on_for_outer():
+                return False
+            if signum == signal.SIGINT:  # an outer run has counted this one, and any that we ran on through
+                interrupts = self.coord._stop.interrupts
+                interrupts.handled = max(interrupts.handled, self.nesting.outer_ctrl_c_count - 1)
+            return self.coord._on_handled_signal(signum)
 
         if self.nesting.is_nested and self.coord._listener is None:
             self.coord._listener = Listener(on_signal)
+        self.coord._in_block = True  # so that a `join` of the user's leaves a signal to the run
         self.coord.stop_on_signals()
 
     def open(self, resume: bool | int, save_every: Period) -> None:
@@ -143,10 +152,8 @@ class Attempt:
                 self.checkpointer._written.wait(_LAST_WRITE_SECS)
             for call in self.before_abort:
                 call(reason)
-            sys.stdout.flush()
-            sys.stderr.flush()
         finally:
-            os._exit(status)
+            _exit.exit_now(status)
 
     def close(self, error: BaseException | None) -> None:
         """Leave the block that raised `error`. Raises what the ending calls for, unless `error` is that."""
@@ -161,6 +168,8 @@ class Attempt:
             self._finish_background_work(None if agreed else outcome)
         except BaseException as raised:
             outcome, agreed = raised, False
+        if self._is_open and any(job.is_busy() for job in self.boundary.jobs.values()):
+            self._outrun_stuck_then(outcome)
         self._let_go(failed=outcome is not None)
         try:
             # Our own KeyboardInterrupt must not count as a second Ctrl-C.
@@ -170,11 +179,18 @@ class Attempt:
         if outcome is not error and outcome is not None:
             raise outcome
 
+    def _outrun_stuck_then(self, outcome: BaseException | None) -> None:
+        """Only a program that was told to end is made to. After an error it may have other work to finish."""
+        if isinstance(outcome, Preempted) and isinstance(outcome.code, int):
+            _exit.outrun_stuck_threads(outcome.code)
+
     def _runs_on_for_outer(self) -> bool:
         """A stop has come that an outer run hears too. If that must end its step first, save and go on."""
         if not self.nesting.must_run_on:
             return False
-        self.request_save()
+        if self._is_open and self.keeper:
+            self.boundary.request_save()
+            self._urgent.set()  # which has a held snapshot written
         return True
 
     def _let_go(self, failed: bool) -> None:
@@ -192,7 +208,7 @@ class Attempt:
             unshield_workers(end_them=failed)
 
     def _listen_for_stop(self) -> None:
-        stop, urgent = self.coord._stop, Latch()
+        stop, urgent = self.coord._stop, self._urgent
 
         def on_stop() -> None:
             self.pace.alert()
@@ -213,7 +229,9 @@ class Attempt:
         boundary = self.boundary
         ours = error is not None and error is boundary.raised
         self.driver.close(failed=error is not None and not ours)
-        if error is not None:
+        # `sys.exit` after a `break` is the end of the block. A restart must not come to it again at once.
+        is_exit = type(error) is SystemExit and boundary.last_break is Break.OUT_OF_LOOP
+        if error is not None and not is_exit:
             return
         try:
             boundary.cross("the end of the run", final=True, run_owed=self.driver.has_begun)

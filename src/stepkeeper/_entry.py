@@ -2,25 +2,31 @@
 
 import logging
 import shutil
-from pathlib import Path
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
 from stepkeeper.checkpoint._directory import Directory, sync
 from stepkeeper.checkpoint._lease import LOCK_NAME
-from stepkeeper.checkpoint._location import refuse_to_write_inside
+from stepkeeper.checkpoint._location import (
+    RUN_SUBFOLDER,
+    is_a_checkpoint,
+    refuse_to_write_inside,
+    rewind_marker,
+)
 from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._team import Team
-
-# An empty file of this name, with the step after it, says that `resume=<step>` has been obeyed.
-_REWOUND_TO = "rewound-to-"
 
 
 def claim_folder(checkpointer: Checkpointer) -> None:
     """The lease on the checkpoints covers the whole folder above them."""
     folder = checkpointer._directory.path.parent
     refuse_to_write_inside(folder)
-    if (folder / LOCK_NAME).exists() and any(folder.glob("step-*")):
-        raise CheckpointError(f"{str(folder)!r} holds checkpoints itself: give Run the folder above it")
+    steps = list(folder.glob("step-*"))
+    are_copies = any(map(is_a_checkpoint, steps)) and not checkpointer._directory.committed()
+    if are_copies or (steps and (folder / LOCK_NAME).exists()):
+        rename = "" if folder.name == RUN_SUBFOLDER else f", and name this one {RUN_SUBFOLDER}"
+        raise CheckpointError(
+            f"{str(folder)!r} holds checkpoints itself: give Run the folder above it{rename}"
+        )
     checkpointer._claim()
 
 
@@ -47,7 +53,7 @@ def step_to_restore(directory: Directory, resume: bool | int) -> int | None:
         )
     if isinstance(resume, bool):
         return None
-    if steps and (marker := _marker(directory, resume)).exists():
+    if steps and (marker := rewind_marker(directory.path, resume)).exists():
         if steps[-1] != resume:
             again = f"to rewind once more, delete {marker}"
             log(logging.WARNING, f"resume={resume} has rewound this run before, so it goes on; {again}")
@@ -61,15 +67,11 @@ def go_on_from(checkpointer: Checkpointer, step: int, resume: bool | int) -> Non
     if later := list(directory.committed(above=step)):
         log(logging.WARNING, f"rewound to step {step} and set steps {later} aside")
     checkpointer.rewind(step)
-    wanted = set() if isinstance(resume, bool) else {_marker(directory, resume)}
-    present = set(directory.path.glob(f"{_REWOUND_TO}[0-9]*"))
+    wanted = set() if isinstance(resume, bool) else {rewind_marker(directory.path, resume)}
+    present = set(directory.path.glob(rewind_marker(directory.path, "[0-9]*").name))
     for marker in present - wanted:
         marker.unlink()
     for marker in wanted - present:
         marker.touch()
     if present != wanted:
         sync(directory.path)
-
-
-def _marker(directory: Directory, step: int) -> Path:
-    return directory.path / f"{_REWOUND_TO}{step}"

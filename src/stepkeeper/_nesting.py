@@ -15,7 +15,10 @@ class Nestable(Protocol):
     @property
     def has_unsaved_steps(self) -> bool: ...
 
-    def request_save(self) -> None: ...
+    @property
+    def ctrl_c_count(self) -> int: ...
+
+    def save_after_step(self) -> None: ...
 
 
 _open: dict[Nestable, threading.Thread] = {}
@@ -39,8 +42,12 @@ class Nesting:
         """Whether ending early would cost an outer run steps. Safe in a signal handler."""
         return any(each.has_unsaved_steps for each in self._outer)
 
+    @property
+    def outer_ctrl_c_count(self) -> int:
+        return max((each.ctrl_c_count for each in self._outer), default=0)
+
     def close(self) -> None:
         _open.pop(self._run, None)
         if time.monotonic() - self._began >= LONG_SECS:
             for each in self._outer:
-                each.request_save()
+                each.save_after_step()

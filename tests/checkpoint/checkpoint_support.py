@@ -93,3 +93,12 @@ def write_manifest(checkpoint, manifest):
     checksum = xxhash.xxh3_128_hexdigest(body)
     first = f'{{"format": "stepkeeper-checkpoint", "version": 1, "checksum": "{checksum}",\n'
     (checkpoint / "manifest.json").write_bytes(first.encode() + body)
+
+
+def as_released(folder):
+    """Take out of each manifest what release 0.1 did not write."""
+    for checkpoint in folder.glob("step-*"):
+        manifest = read_manifest(checkpoint)
+        for field in ("kept", "not_finite", "diverged"):
+            del manifest[field]
+        write_manifest(checkpoint, manifest)

@@ -140,7 +140,7 @@ def test_a_writer_whose_folder_was_made_anew_writes_nothing_into_it(tmp_path, wh
         snapshot = old._snapshot(5, {"count": 5}, None)
         snapshot.before_commit = start_afresh if when == "during the write" else start_afresh()
         old._start_write(snapshot)
-        with pytest.raises(CheckpointError, match="deleted, moved or taken over"):
+        with pytest.raises(CheckpointError, match="made anew, or taken over"):
             old.wait()
     assert contents(folder) == after
 
@@ -210,3 +210,43 @@ def test_a_part_that_did_not_arrive_is_written_again_under_a_new_name(tmp_path, 
     save_steps(tmp_path, 1, 1)
     assert (restored_step(Checkpointer(tmp_path)), listing(tmp_path)) == (1, ["step-1"])
     assert len(set(folders)) == 3
+
+
+def test_a_mount_that_is_away_for_a_moment_fails_no_save(tmp_path, caplog):
+    with Checkpointer(tmp_path / "run") as checkpointer:
+        checkpointer.save(1, state_at(1))
+        checkpointer.wait()
+        (tmp_path / "run").rename(tmp_path / "away")
+        checkpointer.save(2, state_at(2))
+        while "trying again" not in caplog.text:
+            assert not checkpointer._written.wait(0.01)
+        (tmp_path / "away").rename(tmp_path / "run")
+    assert listing(tmp_path / "run") == ["step-1", "step-2"]
+
+
+def test_a_quota_that_a_killed_write_has_filled_does_not_lock_the_next_writer_out(tmp_path, monkeypatch):
+    def refuse(path, flags, *args, open=os.open, **options):
+        if flags & os.O_CREAT and not os.path.exists(path) and partial.exists():
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return open(path, flags, *args, **options)
+
+    save_steps(tmp_path, 1)
+    (partial := tmp_path / ".partial-step-2").mkdir()
+    monkeypatch.setattr(os, "open", refuse)
+    save_steps(tmp_path, 2)
+    assert listing(tmp_path) == ["step-1", "step-2"]
+
+
+def test_a_replaced_checkpoint_that_cannot_be_deleted_does_not_block_its_step(
+    tmp_path, monkeypatch, impatient
+):
+    def refuse(path, target, rename=os.rename):
+        if ".replaced" in str(path):
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        rename(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", refuse)
+        save_steps(tmp_path, 1, 1, 1)
+    save_steps(tmp_path, 2)
+    assert listing(tmp_path) == ["step-1", "step-2"]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_support import listing, read_manifest
+from checkpoint_support import as_released, listing, read_manifest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -145,3 +145,17 @@ def test_a_checkpoint_of_release_0_1_serves_as_the_last_sound_one(tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "data" / "archive-v1", tmp_path / "checkpoints")
     assert save_weights(folder, {6: (np.nan, -1)}, keep_best=LOSS)[1] == 2
     assert read_manifest(folder / "step-6")["diverged"] == ["w", "NaN", 6, 5]
+
+
+def test_moving_the_sound_checkpoint_to_safety_makes_no_other_sound(tmp_path):
+    save_weights(tmp_path / "run", {1: (1, 0.5), 2: (np.nan, 0.4)}, keep_best=LOSS)
+    (tmp_path / "run/step-1").rename(tmp_path / "safe")
+    assert save_weights(tmp_path / "run", {3: (np.nan, 0.3)}, keep_best=LOSS)[1] is None
+    assert save_weights(tmp_path / "run", {4: (1, 0.9)}, keep_best=LOSS)[1] == 4
+
+
+def test_a_run_that_had_diverged_under_release_0_1_is_known_for_it(tmp_path):
+    save_weights(tmp_path, {1: (1, 0.5), 2: (np.nan, 0.6), 3: (np.nan, 0.7)}, keep_best=LOSS)
+    as_released(tmp_path)
+    assert save_weights(tmp_path, {4: (np.nan, 0.1)}, keep_best=LOSS)[1] == 1
+    assert read_manifest(tmp_path / "step-4")["diverged"] == ["w", "NaN", 4, 1]

@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoint_support import (
+    as_released,
     contents,
     listing,
-    read_manifest,
     restored_step,
     save_steps,
     state_at,
-    write_manifest,
 )
 
 from stepkeeper import Checkpointer, CheckpointError, DamagedCheckpointError, Run
@@ -29,14 +28,6 @@ def save_losses(folder, losses, **options):
         for step, loss in losses.items():
             checkpointer.save(step, state_at(step), None if loss is None else {"loss": loss})
         return checkpointer.steps()
-
-
-def as_released(folder):
-    for checkpoint in folder.glob("step-*"):
-        manifest = read_manifest(checkpoint)
-        write_manifest(
-            checkpoint, {k: manifest[k] for k in manifest.keys() - {"kept", "not_finite", "diverged"}}
-        )
 
 
 def test_an_archive_outlives_a_restart_with_a_limit(tmp_path):
@@ -157,3 +148,13 @@ def test_a_runs_folder_says_what_to_pass(tmp_path, steps, call):
 def test_a_bad_keep_every_is_refused(tmp_path, every):
     with pytest.raises(ValueError, match="keep_every must be"):
         Checkpointer(tmp_path, keep_every=every)
+
+
+def test_copies_that_lack_their_lock_or_their_manifest_are_no_fresh_start(tmp_path):
+    save_steps(tmp_path / "all", 1)
+    copy = shutil.copytree(tmp_path / "all/step-1", tmp_path / "copies/step-1")
+    with pytest.raises(CheckpointError, match="holds checkpoints itself"), Run(copy.parent):
+        pass
+    (copy / "manifest.json").unlink()
+    with pytest.raises(DamagedCheckpointError, match=r"manifest\.json is missing"):
+        restored_step(Checkpointer(copy.rename(tmp_path / "best")))

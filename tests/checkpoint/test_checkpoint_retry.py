@@ -106,10 +106,15 @@ def test_a_disk_that_is_full_for_a_moment_costs_only_what_the_save_would_have_re
     assert listing(tmp_path) == ["step-2", "step-3", "step-4"]
 
 
-@pytest.mark.parametrize(("keep", "left"), [(2, [1, 2, 3, 4, 5]), (3, [1, 2, 5])])
-def test_of_release_0_1_only_a_few_without_metrics_make_room(tmp_path, disk, impatient, keep, left):
+@pytest.mark.parametrize(
+    ("keep", "newer", "left"),
+    [(3, [], [1, 2, 3, 4, 5]), (2, [6], [1, 2, 3, 4, 5, 6]), (3, [6], [1, 2, 6])],
+    ids=["no newer one is known to be sound", "an archive", "its last three"],
+)
+def test_which_checkpoints_of_release_0_1_make_room(tmp_path, disk, impatient, keep, newer, left):
     folder = shutil.copytree(Path(__file__).parents[1] / "data" / "archive-v1", tmp_path / "checkpoints")
+    save_steps(folder, *newer, keep=keep)
     disk.error = errno.ENOSPC
     with pytest.raises(OSError, match="No space left"):
-        save_steps(folder, 6, keep=keep)
+        save_steps(folder, 7, keep=keep)
     assert Checkpointer(folder).steps() == left

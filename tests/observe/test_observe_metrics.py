@@ -194,8 +194,9 @@ RESAVED = {
     "CRLF": lambda data: data.replace(b"\n", b"\r\n"),
     "byte-order mark": lambda data: codecs.BOM_UTF8 + data,
     "empty lines": lambda data: b"\n" + data.replace(b"\n", b"\n\n"),
+    "compact": lambda data: data.replace(b" ", b""),
     "indented": lambda data: data.replace(b'{"step"', b'  {"step"'),
-    "last row retyped": lambda data: data.replace(b'{"step": 4, ', b'{ "step" : 4,'),
+    "last row retyped": lambda data: data.replace(b'{"step": 4, ', b'{"note": "", "step": 4, '),
 }
 
 
@@ -392,3 +393,13 @@ def test_a_device_that_hangs_or_fails_later_costs_no_checkpoint_and_no_other_val
                 assert len(rows_of(tmp_path)) == 2
                 delivered.set()
     assert rows_of(tmp_path)[2] == {"step": 2, "fine": 1, "loss": "NaN"}
+
+
+def test_what_a_trainer_logs_before_it_exits_outlives_a_restart(tmp_path):
+    with pytest.raises(SystemExit), Run(tmp_path, save_every_steps=1) as run:  # noqa: PT012
+        run.end_step()
+        run.log(test=0.9)
+        raise SystemExit(0)
+    with Run(tmp_path):
+        pass
+    assert rows_of(tmp_path) == [{"step": 1, "test": 0.9}]

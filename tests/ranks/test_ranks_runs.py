@@ -205,3 +205,27 @@ def test_a_signal_on_one_rank_ends_the_wait_for_a_then_on_another(tmp_path, monk
     assert all(isinstance(error, Preempted) for error in simulate(2, program, whole_runs=True))
     assert steps_in(tmp_path) == [4]
     never.set()
+
+
+def test_a_break_that_only_some_ranks_see_is_no_disagreement(tmp_path, monkeypatch):
+    def program(rank, rng):
+        with Run(tmp_path) as run:
+            for _ in run.epochs(3):
+                bar = run.batches(range(4)) if rank == 0 else None
+                for _ in bar or run.batches(range(4)):
+                    break
+
+    monkeypatch.setattr(_ranks, "ROLL_CALL_SECS", 0.2)
+    assert (simulate(2, program, whole_runs=True), steps_in(tmp_path)) == ([None] * 2, [3])
+
+
+def test_a_rank_that_comes_after_another_has_given_up_gets_the_same_answer(monkeypatch):
+    def program(rank, rng):
+        given_up.wait() if rank.team.rank == 1 else None
+        answer = rank.team.all_reach("point")
+        given_up.set()
+        return answer
+
+    given_up = threading.Event()
+    monkeypatch.setattr(_ranks, "ROLL_CALL_SECS", 0.2)
+    assert simulate(2, program) == [False, False]

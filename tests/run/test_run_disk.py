@@ -139,3 +139,30 @@ def test_a_disk_with_room_for_only_keep_checkpoints_is_enough(small_disk):
     with Run(small_disk, {"w": np.zeros(40_000)}, save_every_steps=1, keep=2) as run:
         list(run.steps(6))
     assert steps_in(small_disk) == [5, 6]
+
+
+def test_a_failed_write_that_is_caught_inside_the_epoch_does_not_end_the_epochs(tmp_path, disk, impatient):
+    disk.error = errno.EIO
+    with new_run(tmp_path, save_every_steps=2) as run:
+        for _ in run.epochs(3):
+            try:
+                list(run.batches(range(5)))
+            except OSError:
+                disk.error = None
+    assert (run.epoch, steps_in(tmp_path)[-1]) == (3, run.step)
+
+
+def test_a_run_restarts_on_a_disk_that_is_full_to_the_last_byte(small_disk):
+    def train(total):
+        with Run(small_disk / "run", {"w": np.zeros(25_000)}, save_every_steps=1) as run:
+            for _ in run.steps(total):
+                pass
+            run._observer._files.stop()
+            with contextlib.suppress(OSError), (small_disk / "filler").open("ab", buffering=0) as file:
+                while total == 3:
+                    file.write(bytes(4096))
+            return status_of(small_disk / "run")["disk_trouble"]
+
+    assert train(3).startswith("full")
+    train(4)
+    assert steps_in(small_disk / "run")[-2:] == [3, 4]

@@ -86,7 +86,7 @@ def test_a_run_whose_folder_was_made_anew_writes_nothing_into_it_and_ends(tmp_pa
     folder = tmp_path / "run"
     train(tmp_path / "new", 3)
     (tmp_path / "new/requests/stop.v1.another.1").touch()
-    with pytest.raises(CheckpointError, match="deleted, moved or taken over"), Run(folder) as run:  # noqa: PT012
+    with pytest.raises(CheckpointError, match="made anew, or taken over"), Run(folder) as run:  # noqa: PT012
         for step in run.steps():
             run.log(old=step)
             time.sleep(0.01)
@@ -98,3 +98,11 @@ def test_a_run_whose_folder_was_made_anew_writes_nothing_into_it_and_ends(tmp_pa
             if step >= 3:
                 run._observer._keep_files()
     assert files() == before
+
+
+def test_the_way_back_from_a_second_divergence_names_the_rewind_that_was_obeyed(tmp_path, caplog):
+    train(tmp_path, 8, nan_at=4, save_every_steps=2)
+    train(tmp_path, 8, nan_at=4, save_every_steps=2, resume=4)
+    advice = f"resume=4, after deleting {tmp_path}/checkpoints/rewound-to-4"
+    assert advice in caplog.text
+    assert advice in command("status", tmp_path)

@@ -5,13 +5,16 @@ import itertools
 import json
 import random
 import signal
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
 from tqdm import tqdm
 
 from stepkeeper import Checkpointer, LooperThread, Preempted, Run, _nesting
+from stepkeeper.checkpoint import _fetch_undo
 from stepkeeper.looper import _job
 
 
@@ -115,6 +118,33 @@ def in_a_named_bar_of_enumerate(run, body):
             break
 
 
+def in_a_map(run, body):
+    for is_done in map(lambda _: body(), run.steps(9)):  # noqa: C417
+        if is_done:
+            break
+
+
+def with_an_inner_loop(run, body):
+    for _ in run.steps(9):
+        for is_done in iter(body, object()):  # noqa: B007
+            break
+        if is_done:
+            break
+
+
+def as_a_generator(run, body):
+    def training():
+        for _ in run.steps(9):
+            try:
+                yield body()
+            finally:
+                run.log(x=1)
+
+    for is_done in training():
+        if is_done:
+            break
+
+
 def in_an_expression(run, body):
     any(body() for _ in run.steps(9))
 
@@ -124,6 +154,7 @@ def in_a_call(run, body):
 
 
 HELD_AT_BREAK = [plainly, with_return, through_finally, in_epochs, in_a_bar, in_a_generator]
+HELD_AT_BREAK += [in_a_map, with_an_inner_loop, as_a_generator]
 STYLES = [*HELD_AT_BREAK, in_a_named_bar, in_a_named_bar_of_enumerate, in_an_expression]
 
 
@@ -158,10 +189,83 @@ def test_a_loop_that_islice_or_zip_ends_is_no_error(tmp_path):
     with counting_run(tmp_path) as run:
         for _ in itertools.islice(run.steps(), 2):
             take_step(run)
+        for _ in itertools.islice(passed_on(run.steps()), 2):
+            take_step(run)
         for _ in zip(range(2), run.steps(), strict=False):
             take_step(run)
         list(map(lambda _: take_step(run), itertools.islice(run.steps(), 2)))  # noqa: C417
-    assert (saved(tmp_path), ending(tmp_path)[0]) == ([(6, 6, 6)], "finished")
+    assert (saved(tmp_path), ending(tmp_path)[0]) == ([(8, 8, 8)], "finished")
+
+
+@pytest.mark.parametrize("caught", ["in the epoch", "around the epochs"])
+def test_an_error_is_not_missed_because_a_variable_keeps_enumerate_alive(tmp_path, caught):
+    with counting_run(tmp_path, save_every_steps=2, keep=1) as run:
+        try:
+            for _ in run.epochs(2):
+                bar = tqdm(enumerate(run.batches(range(3))), disable=True)
+                try:
+                    for _ in bar:
+                        take_step(run, 5)
+                except Failure:
+                    fail() if caught == "around the epochs" else None
+        except Failure:
+            pass
+    assert (saved(tmp_path), ending(tmp_path)[0]) == ([(4, 4, 4)], "error")
+
+
+def test_a_break_from_such_a_loop_is_no_error_where_none_could_have_been_swallowed(tmp_path, caplog):
+    with contextlib.suppress(Failure), counting_run(tmp_path) as run:
+        try:
+            steps = enumerate(run.steps())
+            for index, _ in steps:
+                take_step(run)
+                if index == 2:
+                    break
+        except KeyboardInterrupt:
+            pass
+        except Failure:
+            raise
+    assert (saved(tmp_path), ending(tmp_path)[0], caplog.text) == ([(3, 3, 3)], "finished", "")
+
+
+def stop_early(directory, in_epochs, after_the_loop=lambda: None):
+    """Returns the steps that it has taken, and the job's."""
+    with Run(directory, {"begun": 0, "ended": 0, "jobs": []}) as run:
+        run.every(run.state["jobs"].append, steps=5)
+        for _ in run.epochs(4) if in_epochs else [0]:
+            for _ in run.batches(range(3)) if in_epochs else run.steps(12):
+                take_step(run)
+                if run.state["ended"] == 5:
+                    break
+            if run.state["ended"] == 5:
+                break
+        after_the_loop()
+    return run.state["ended"], run.state["jobs"]
+
+
+@pytest.mark.parametrize("in_epochs", [False, True])
+@pytest.mark.parametrize(
+    "mishap", [fail, lambda: signal.raise_signal(signal.SIGTERM)], ids=["error", "signal"]
+)
+def test_a_resume_from_after_a_break_does_not_train_past_it(tmp_path, in_epochs, mishap):
+    for _ in range(2):
+        with pytest.raises((Failure, Preempted)):
+            stop_early(tmp_path, in_epochs, mishap)
+    assert stop_early(tmp_path, in_epochs) == (5, [5])
+    assert stop_early(tmp_path, in_epochs) == (12, [5, 10])  # after a clean end, a restart goes on
+
+
+def test_a_program_that_breaks_out_to_exit_or_because_it_is_stopped_goes_on(tmp_path):
+    with pytest.raises(SystemExit):
+        stop_early(tmp_path / "exit", False, sys.exit)
+    assert stop_early(tmp_path / "exit", False)[0] == 12
+    with pytest.raises(Preempted), counting_run(tmp_path) as run:  # noqa: PT012
+        for _ in run.steps(9):
+            take_step(run, 2, lambda: signal.raise_signal(signal.SIGTERM))
+            if run.should_stop():
+                break
+    with counting_run(tmp_path) as run:
+        assert list(run.steps(5)) == [3, 4]
 
 
 def test_a_program_that_trains_on_after_an_error_is_saved_again_from_its_next_whole_step(tmp_path):
@@ -306,6 +410,56 @@ def test_a_loader_may_raise_as_it_opens_or_inside_a_group(tmp_path, failing, gro
     assert resumed == train_on(tmp_path / "whole", Augmenting(None), group)
 
 
+def shards(failing=None):
+    """Draws only when it opens a shard, long after the first fetches."""
+    for shard in range(2):
+        order = random.sample(range(8), 8)
+        yield from fail() if shard == failing else order
+
+
+@pytest.mark.parametrize("steps_are_slow", [False, True])
+def test_a_loader_that_draws_rarely_resumes_exactly_or_says_why_not(
+    tmp_path, monkeypatch, caplog, steps_are_slow
+):
+    def train(folder, failing=None):
+        random.seed(0)
+        with Run(folder, {"seen": []}) as run:
+            run.state["seen"].extend(run.batches(shards(failing)))
+        return run.state["seen"]
+
+    monkeypatch.setattr(_fetch_undo, "AFFORDABLE", 0 if steps_are_slow else 10**12)
+    with pytest.raises(Failure):
+        train(tmp_path / "broken", failing=1)
+    is_exact = train(tmp_path / "broken") == train(tmp_path / "whole")
+    assert (is_exact, "may not be bit for bit" in caplog.text) == (steps_are_slow, not steps_are_slow)
+
+
+def test_a_loaders_error_that_ends_each_pass_costs_no_best(tmp_path):
+    with counting_run(tmp_path, keep=1, keep_best=("loss", "min")) as run:
+        for epoch in run.epochs(3):
+            with contextlib.suppress(Failure):
+                for _ in run.batches(shards(failing=1)):
+                    take_step(run)
+            run.log(loss=abs(epoch - 1))
+    assert saved(tmp_path) == [(16, 16, 16), (24, 24, 24)]
+
+
+def test_an_epoch_that_is_started_over_after_a_caught_error_resumes_at_its_new_place(tmp_path):
+    def train(failing, stop_at=None):
+        with Run(tmp_path, {"seen": []}) as run:
+            for loader in failing, range(6):
+                with contextlib.suppress(ZeroDivisionError):
+                    for _ in run.epochs(1):
+                        for batch in run.batches(loader):
+                            run.state["seen"].append(batch)
+                            signal.raise_signal(signal.SIGTERM) if run.step == stop_at else None
+        return run.state["seen"]
+
+    with pytest.raises(Preempted):
+        train((index + 0 // (index - 2) for index in range(6)), stop_at=5)
+    assert train(range(6)) == [0, 1, 0, 1, 2, 3, 4, 5]
+
+
 def probe(directory, signal_at=None):
     with counting_run(directory) as inner:
         for _ in inner.steps(5):
@@ -325,6 +479,37 @@ def test_a_nested_run_stops_at_once_if_the_outer_holds_a_snapshot(tmp_path):
         for _ in run.steps(9):
             take_step(run)
     assert (saved(tmp_path / "outer"), saved(tmp_path / "inner")) == ([(3, 3, 3)], [(2, 2, 2)])
+
+
+def test_a_nested_run_writes_the_snapshot_that_it_holds_when_the_signal_comes(tmp_path):
+    def validate(step):
+        signal.raise_signal(signal.SIGTERM)
+        while not saved(tmp_path / "inner"):
+            time.sleep(0.01)
+
+    def probe_with_a_job():
+        with counting_run(tmp_path / "inner") as inner:
+            inner.every(validate, steps=2)
+            list(inner.steps(3))
+
+    with pytest.raises(Preempted), counting_run(tmp_path) as run:  # noqa: PT012
+        for _ in run.steps(9):
+            take_step(run, 3, probe_with_a_job)
+    assert saved(tmp_path) == [(4, 4, 4)]
+
+
+def test_a_second_ctrl_c_in_a_nested_run_saves_half_a_step_in_neither(tmp_path):
+    def probe_that_catches():
+        with counting_run(tmp_path / "inner") as inner, contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+            take_step(inner)
+            inner.end_step()
+            take_step(inner, 1, lambda: signal.raise_signal(signal.SIGINT))
+
+    with pytest.raises(KeyboardInterrupt), counting_run(tmp_path) as run:  # noqa: PT012
+        for _ in run.steps(9):
+            take_step(run, 3, probe_that_catches)
+    assert (saved(tmp_path), saved(tmp_path / "inner")) == ([], [(1, 1, 1)])
 
 
 def test_a_search_is_saved_after_each_long_trial_so_the_next_stops_at_once(tmp_path, monkeypatch):
@@ -385,3 +570,28 @@ def test_a_loopers_error_that_is_caught_is_not_raised_again_but_the_run_stays_st
             list(run.steps(9))
     assert saved(tmp_path) == [(3, 3, 3)]
     assert ending(tmp_path) == ("error", "Failure, which the program caught")
+
+
+def test_a_then_that_is_stuck_in_a_pool_does_not_hang_the_exit(run_program, tmp_path):
+    result = run_program("""
+        import concurrent.futures, signal, threading
+        from stepkeeper import Run
+        from stepkeeper.coordinator import _exit
+        from stepkeeper.looper import _job
+        _job.LAST_CALL_SECS = _exit.EXIT_GRACE_SECS = 0.1
+        pool = concurrent.futures.ThreadPoolExecutor()
+        with Run("run", {"begun": 0, "ended": 0}) as run:
+            run.every(lambda step: 0, steps=1, then=lambda _: pool.submit(threading.Event().wait).result())
+            for step in run.steps():
+                signal.raise_signal(signal.SIGTERM) if step == 1 else None
+    """)
+    assert (result.returncode, saved(tmp_path / "run")) == (143, [(2, 0, 0)]), result.stderr
+
+
+def test_a_join_inside_the_block_leaves_the_signal_to_the_run(tmp_path):
+    with pytest.raises(Preempted), counting_run(tmp_path) as run:  # noqa: PT012
+        take_step(run)
+        run.end_step()
+        signal.raise_signal(signal.SIGTERM)
+        run.coord.join()
+    assert saved(tmp_path) == [(1, 1, 1)]

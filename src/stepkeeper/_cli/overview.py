@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import shutil
 import socket
 import time
 from pathlib import Path
@@ -22,6 +23,8 @@ from stepkeeper.stats._summary import format_secs
 SILENT_SECS = 90
 # A step is overdue after this long, and this many times the usual.
 _OVERDUE_SECS, _OVERDUE_STEPS = 10, 3
+
+_FULL_BYTES = 64 << 10
 
 State = Literal["running", "silent", "killed", "ended"]
 
@@ -81,11 +84,16 @@ class Overview:
 
     @property
     def disk_trouble(self) -> str | None:
-        """A stalled disk may also keep the run from saying so, and then only its files show it."""
-        if self.last.ending or self.last.first_step is None:
+        """A full or stalled disk may also keep the run from saying so."""
+        if self.state == "ended":
             return None
-        if self.newest.disk_trouble:
+        if self.state != "killed" and self.last.first_step is not None and self.newest.disk_trouble:
             return self.newest.disk_trouble
+        space = shutil.disk_usage(self.folder.path)
+        if space.used and space.free < _FULL_BYTES:  # a mount that knows no sizes gives zeros
+            return "full, so the run may have been unable to record how far it is, or how it ended"
+        if self.state == "killed":
+            return None
         for step, folder in self._directory.being_written().items():
             with contextlib.suppress(FileNotFoundError):  # it has ended meanwhile
                 changed = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])

@@ -11,6 +11,7 @@ from stepkeeper._observe.folder import VERSION
 from stepkeeper._observe.history import KILLED
 from stepkeeper._observe.progress import Standing, format_rate, format_value
 from stepkeeper._observe.records import LOST, AttemptRecord
+from stepkeeper.checkpoint._divergence import account_of
 from stepkeeper.stats import Summary
 from stepkeeper.stats._summary import format_secs, format_table
 from stepkeeper.stats._text import printable
@@ -76,7 +77,7 @@ def facts(overview: Overview) -> dict[str, str]:
         "state": _state(overview),
         "stopping": overview.stopping or "",
         "disk": overview.disk_trouble or "",
-        "diverged": f"by step {diverged.since:,}: {diverged}" if diverged else "",
+        "diverged": account_of(diverged, overview.folder.checkpoints) if diverged else "",
         "other ranks": _other_endings(overview),
         "progress": _progress(overview),
         "metrics": "  ".join(
@@ -162,12 +163,13 @@ def _state(overview: Overview) -> str:
 
 
 def _other_endings(overview: Overview) -> str:
-    """Rank 0 may know only that a peer has gone; that peer knows why."""
+    """The endings that differ from rank 0's, other than those that only name the rank that failed."""
     if overview.detailed is not overview.last or overview.last.ending is None:
         return ""
     ranks: dict[str, list[int]] = {}
     for rank, record in overview.ranks.items():
-        if (ending := record.attempt.ending or KILLED) != overview.last.ending:
+        ending = record.attempt.ending or KILLED
+        if ending != overview.last.ending and not ending.blames_a_rank:
             ranks.setdefault(str(ending), []).append(rank)
     rarest = sorted(ranks.items(), key=lambda item: len(item[1]))[:3]
     return "; ".join(

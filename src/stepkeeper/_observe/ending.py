@@ -16,16 +16,16 @@ def ending_of(attempt: Attempt, cause: BaseException | StopReason | None) -> End
         kind, detail = "error", RANK_ERROR + team.verdict
     else:
         kind, detail = _own_ending(attempt, cause)
-    return Ending(kind, detail[:MAX_DETAIL])
+    if len(detail) > MAX_DETAIL:  # a DataLoader worker's error has its cause after a traceback
+        detail = f"{detail[: MAX_DETAIL // 2 - 5]} ... {detail[-MAX_DETAIL // 2 :]}"
+    return Ending(kind, detail)
 
 
-def stands_at_its_checkpoint(attempt: Attempt, ending: Ending) -> bool:
+def stands_at_its_checkpoint(attempt: Attempt) -> bool:
     """False if a restart will do again some of what was done since, such as a step that failed."""
     saved_step = attempt.keeper.saved_step if attempt.keeper else None
     if attempt.pace.step != (saved_step or 0) or attempt.boundary.errors.is_torn:
         return False
-    if not attempt.pace.has_looped:  # in a trainer's own loop, any error may have come from a step
-        return ending.kind not in ("error", "exit")
     return not attempt.driver.was_stopped_in_mid_epoch
 
 

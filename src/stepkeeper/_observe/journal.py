@@ -18,6 +18,7 @@ from stepkeeper._observe.kept import newest_records
 from stepkeeper._observe.ledger import Ledger
 from stepkeeper._observe.records import AttemptRecord, Ending, Mark, RankRecord
 from stepkeeper.checkpoint import Checkpointer
+from stepkeeper.checkpoint._errors import is_disk_full
 from stepkeeper.coordinator._process import pid_space
 from stepkeeper.coordinator._team import Team
 from stepkeeper.stats import StepStatsCollector, save
@@ -70,7 +71,7 @@ class Journal:
 
     def open(self) -> None:
         """Take the folder, on all ranks together. A refusal leaves it untouched."""
-        number, token, earliest = self._team.agree("open", lambda: None, lambda _: self._claim())
+        number, token, earliest = self._team.agree("open", lambda: None, lambda _: self._claim_with_room())
         # A launcher may start the process while the attempt before it still runs.
         wall_offset = time.time() - time.monotonic()
         self._ledger.started = min(max(self._ledger.started, earliest - wall_offset), time.monotonic())
@@ -137,6 +138,14 @@ class Journal:
     def _check_folder(self, attempt: AttemptRecord) -> None:
         """A folder that was deleted and made anew has another run's attempt of the same number."""
         self._folder.token(attempt.number, attempt.token).stat()
+
+    def _claim_with_room(self) -> tuple[int, str, float]:
+        while True:
+            try:
+                return self._claim()
+            except OSError as error:
+                if not (is_disk_full(error) and self._checkpointer._committer.make_room(is_lasting=False)):
+                    raise
 
     def _claim(self) -> tuple[int, str, float]:
         folder = self._folder

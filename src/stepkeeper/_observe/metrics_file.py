@@ -25,8 +25,8 @@ Row = dict[str, Any]  # "step", "wall_time", then the metrics
 
 RESERVED = frozenset({"step", "wall_time"})
 
-_WHOLE_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{"step": ([0-9]+), [^\0]*\}\s*')
-_START = b'{"step": 0, "wall_time": '
+_WHOLE_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{ *"step" *: *([0-9]+) *,[^\0]*\}\s*')
+_START = b'{"step":0,"wall_time":'
 _CHUNK_BYTES = 4 << 20
 _PROBE_BYTES = 1 << 13
 _SPELLINGS = ("NaN", "Infinity", "-Infinity")
@@ -104,7 +104,7 @@ def is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         head = file.read(_PROBE_BYTES).removeprefix(codecs.BOM_UTF8).lstrip()
     # A power cut can leave a run of zeros. Single ones are UTF-16, which we could not append to.
-    start = re.sub(rb"[0-9]+", b"0", head[:64].partition(b"\0\0")[0].rstrip(b"\0"))
+    start = re.sub(rb"[0-9]+", b"0", head[:64].replace(b" ", b"").partition(b"\0\0")[0].rstrip(b"\0"))
     return start.startswith(_START) or _START.startswith(start)  # the first line may be torn too
 
 
@@ -166,7 +166,8 @@ def _outlives_cut(line: bytes, step: int) -> bool:
     if rows := _parse([line]):
         return bool(rows[0]["step"] < step)
     start = line.removeprefix(codecs.BOM_UTF8).strip()[: len(b'{"step"')]
-    return not (b'{"step"'.startswith(start) or b"\0" in line)
+    is_torn = b"\0" in line or (b'{"step"'.startswith(start) and b"}" not in line)
+    return not is_torn
 
 
 def _end_of_rows_before(file: BinaryIO, step: int) -> int:

@@ -146,17 +146,18 @@ class Observer:
             self._watch.stop()
             self._files.stop()
             if self._first_step is not None:
-                self.metrics.close(is_row_final=in_order and stands_at_its_checkpoint(self._attempt, ending))
+                self.metrics.close(is_row_final=in_order and stands_at_its_checkpoint(self._attempt))
                 self._show_progress()
             if in_order:
                 self._record(ending)
+            has_folder = self._has_folder()
         finally:
             if self._journal:
                 self._journal.release()
             for display in filter(None, (self._display, self._screen)):
                 display.close()
         if self._first_step is not None and self._leads and in_order:
-            self._announce(ending)
+            self._announce(ending, has_folder)
 
     def _record(self, ending: Ending) -> None:
         with self._guard("write the run's stats"):
@@ -164,10 +165,12 @@ class Observer:
                 self._journal.end(ending)
         self._answer_requests()
 
-    def _announce(self, ending: Ending) -> None:
+    def _announce(self, ending: Ending, has_folder: bool) -> None:
         saved = self._saved_step()
         line = f"at step {self._pace.step:,}, {ending}"
-        if self._folder:
+        if not has_folder:
+            line += "; the run's folder is gone"
+        elif self._folder:
             line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
         log(logging.INFO if ending.kind == "finished" else logging.WARNING, line)
         keeper, logged = self._attempt.keeper, list(self.metrics.latest)
@@ -227,15 +230,23 @@ class Observer:
         if self._leads and self._attempt.checkpointer:
             self._attempt.checkpointer._directory.lease.check()
 
-    def _stop_if_replaced(self) -> None:
-        """A folder that is merely missing may be a mount that comes back before the next save."""
-        stop = self._attempt.coord._stop
-        with contextlib.suppress(OSError):
+    def _has_folder(self) -> bool:
+        with contextlib.suppress(OSError):  # a disk that fails is no sign that the folder has gone
             try:
                 self._check_lease()
-            except LeaseLostError as error:
-                if self._folder and self._folder.checkpoints.exists() and not stop.requested.is_set:
-                    stop.fail(error)
+            except (LeaseLostError, FileNotFoundError):
+                return False
+        return True
+
+    def _stop_if_replaced(self) -> None:
+        stop = self._attempt.coord._stop
+        try:
+            self._check_lease()
+        except LeaseLostError as error:
+            if not stop.requested.is_set:
+                stop.fail(error)
+        except OSError:
+            pass  # the next save waits for the disk
 
     def _refresh(self, record: RankRecord) -> None:
         record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
