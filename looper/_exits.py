@@ -6,9 +6,9 @@ from types import FrameType
 
 from stepkeeper.coordinator._log import log
 from stepkeeper.looper._boundary import Boundary
-from stepkeeper.looper._handlers import Stack, catcher_between, stack_of
 from stepkeeper.looper._leaving import Leaving, place_of
 from stepkeeper.looper._pace import Pace
+from stepkeeper.looper._source import Stack, catcher_between, sets_a_flag, stack_of
 
 
 class Exit:
@@ -20,6 +20,11 @@ class Exit:
         self._begun_in: Stack = {}
         self._leaving: Leaving | None = None
         self._left_at_step = 0
+
+    @property
+    def sets_a_flag(self) -> bool:
+        """If so, a resume from just after its `break` would lack the flag, and train on."""
+        return sets_a_flag(self._begun_in)
 
     def note_beginning(self, puller: FrameType | None) -> None:
         if self._boundary.hold:  # or else nothing is saved, whole or not

@@ -133,7 +133,7 @@ class StepDriver:
                 yield from body
             except GeneratorExit:
                 if early_exit.note_closing(sys._getframe().f_back):
-                    self._hold_after_break(kind)
+                    self._hold_after_break(kind, early_exit)
                 raise
             finally:
                 del self._open[kind]
@@ -145,15 +145,15 @@ class StepDriver:
         reference = weakref.ref(loop)
         return Loop(loop, note_leaving)
 
-    def _hold_after_break(self, kind: str) -> None:
+    def _hold_after_break(self, kind: str, early_exit: Exit) -> None:
         try:
             if kind == "epochs":
                 self._close("steps")
             self._settle_cut_short(failed=False)
-            if kind == "steps" and "epochs" in self._open:
-                self._go_below_break()
-            else:
+            if kind == "epochs" or "epochs" not in self._open:
                 self._boundary.hold_after_break(Break.OUT_OF_LOOP)
+            elif not early_exit.sets_a_flag:
+                self._go_below_break()
         except BaseException as error:
             self._deferred = error
             self._pace.alert()

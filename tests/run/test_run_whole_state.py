@@ -255,6 +255,26 @@ def test_a_resume_from_after_a_break_does_not_train_past_it(tmp_path, in_epochs,
     assert stop_early(tmp_path, in_epochs) == (12, [5, 10])  # after a clean end, a restart goes on
 
 
+def test_nothing_is_held_where_a_resume_would_lack_the_flag_that_ends_the_epochs(tmp_path):
+    def train(validate):
+        with counting_run(tmp_path, save_every_steps=2) as run:
+            done = False
+            for _ in run.epochs(3):
+                for _ in tqdm(run.batches(range(5)), disable=True):
+                    take_step(run)
+                    if run.state["ended"] == 3:
+                        done = True
+                        break
+                validate()
+                if done:
+                    break
+        return run.step
+
+    with pytest.raises(Failure):
+        train(fail)
+    assert train(lambda: None) == 3
+
+
 def test_a_program_that_breaks_out_to_exit_or_because_it_is_stopped_goes_on(tmp_path):
     with pytest.raises(SystemExit):
         stop_early(tmp_path / "exit", False, sys.exit)
