@@ -39,7 +39,7 @@ class DataPosition:
         self._at_entry: States | None = streams.capture()
         self._at_epoch: States | None = None
         self._at_pass: States | None = None
-        self._has_begun = False
+        self._has_begun = self._has_skipped_loop = False
         self._loader: Loader | None = None
         # What a checkpoint knows of the loader: see `_loader_state`.
         self._of_loader: dict[str, Any] = _unused_loader()
@@ -119,7 +119,9 @@ class DataPosition:
 
     def begin_loop(self, again: bool) -> None:
         """An outermost loop starts. With `again`, it ended before the checkpoint, and a later one resumes."""
-        if self._resumed is not None:
+        if self._has_skipped_loop:
+            self._resumed = None  # the place inside that loop is of no use to this one
+        elif self._resumed is not None:
             self._streams.restore(self._resumed["now"])
             if not again and not self.is_mid_epoch:
                 self._resumed = None
@@ -130,6 +132,10 @@ class DataPosition:
         ):
             self._at_entry = None  # nothing above the loop draws, so a resume need not go back for it
         self._has_begun = True
+
+    def skip_loop(self) -> None:
+        """The loop that has just begun ends at once. Saves keep the place in it until another begins."""
+        self._has_skipped_loop = True
 
     def begin_epoch(self) -> None:
         if self._resumed is not None and self.is_mid_epoch:

@@ -1,17 +1,15 @@
 """What happens between steps: jobs first, then the checkpoint, then the end of the run if it has come."""
 
 import contextlib
-import enum
-import logging
 import threading
 from collections.abc import Callable
 from time import monotonic_ns
 
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason
 from stepkeeper.coordinator._latch import Latch
-from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._team import RankError, Team
+from stepkeeper.looper._breaks import OUT_OF_PASS, Breaks
 from stepkeeper.looper._caught import CaughtErrors
 from stepkeeper.looper._job import SLOW_NS, Job, UserJob
 from stepkeeper.looper._meeting import Wish, merge
@@ -27,13 +25,6 @@ EPOCH_BOUNDARY = "the end of an epoch"
 
 # The driver comes by at least once in this many steps, to fold its records.
 _MAX_STRIDE = 2000
-
-
-class Break(enum.StrEnum):
-    """What a `break` has left. A snapshot says so, and a resume from it leaves the same loop at once."""
-
-    OUT_OF_PASS = "pass"
-    OUT_OF_LOOP = "loop"  # the outermost
 
 
 class Boundary:
@@ -58,13 +49,10 @@ class Boundary:
         self.is_alone = team.size == 1
         self.jobs: dict[str, UserJob] = {}
         self.epoch_end = Tick(coord.stats.series(EPOCH_END), None, coord._is_clean)
-        self._loop_left_at: int | None = None
-        self._after_loop_ns: int | None = None
         self._alarm = Latch()
         self.errors = CaughtErrors(pace, coord)
-        self.last_break: Break | None = None  # if the code after it is still running
-        self._resumed_break: str | None = None  # until the resume has come to that loop
-        self._all_see_breaks = True
+        self.breaks = Breaks(speaks=team.rank == 0)
+        self.told_to_stop = False  # `run.should_stop()` has said yes
         self.save_requested = self.finish_requested = self.finished = False
         self.must_finish = False
         self._thread = threading.current_thread()
@@ -77,7 +65,7 @@ class Boundary:
 
     def resume(self, memo: Memo) -> None:
         self.finished, self._resumed = memo["finished"], memo
-        self._resumed_break = memo.get("break")
+        self.breaks.left_loop = memo.get("break")
         if self._saves:
             self._saves.note_saved(self.finished)
 
@@ -121,8 +109,6 @@ class Boundary:
         pace = self._pace
         pace.alarm_ns = NEVER  # before anything is read, so that an alert from now on is not lost
         self.note_going_on(is_leaving=final)
-        if self._loop_left_at is not None:
-            self._after_loop_ns, self._loop_left_at = monotonic_ns() - self._loop_left_at, None
         meet |= self._team.meeting_due(pace.boundaries) or final or bool(self.hold and self.hold.is_open)
         meet |= not self._has_met or (self.must_finish and not self.finished)
         meet |= self._follows_best_in_step(place) or (place == EPOCH_BOUNDARY and not self.is_alone)
@@ -143,35 +129,36 @@ class Boundary:
         if raised is not None and self.errors.note_caught(raised):
             self.reason = self.stopped_at = None
         if not is_leaving:
-            self._forget_break()
+            self.breaks.note_loop_running()
             self.errors.refuse_if_stopped()
 
-    def hold_after_break(self, kind: Break) -> None:
+    def hold_after_break(self, loop: str) -> None:
         """Take a snapshot if the code after a `break` may be slow. What is due waits for a boundary."""
-        if not self.hold or self.errors.is_torn or self.raised is not None:
+        breaks, is_outermost = self.breaks, loop != OUT_OF_PASS
+        if not self.hold or self.errors.is_torn or self.raised is not None or not breaks.may_all_see_one:
             return
-        # A rank that keeps its loop in a variable, for a progress bar say, does not see the break.
-        self._all_see_breaks = self._all_see_breaks and self._all_reach(f"break/{kind}")
-        if not self._all_see_breaks:
+        breaks.note_seen(by_all := self._all_reach("break"))
+        if not by_all:
             return
         for job in self._all_jobs():
             job.count(self._pace)
         self._meet("a break")
-        # A program that breaks out because it was told to stop must go on when it is restarted.
-        self.last_break = None if kind is Break.OUT_OF_LOOP and self.reason else kind
-        self._hold_through(_AFTER_LOOP if kind is Break.OUT_OF_LOOP else EPOCH_END, "a break")
-        self._loop_left_at = monotonic_ns() if kind is Break.OUT_OF_LOOP else None
+        # A program that breaks out because it is being stopped must go on from here when it is restarted.
+        is_stopping = self.told_to_stop or (is_outermost and self.reason is not None)
+        breaks.left_loop = None if is_stopping else loop
+        try:
+            self._hold_through(_AFTER_LOOP if is_outermost else EPOCH_END, "a break")
+        finally:
+            breaks.left_loop = None
+        if is_outermost:
+            breaks.note_last_loop_left()
         self._pace.alert()
 
-    def resumes_after(self, kind: Break) -> bool:
-        """Whether the checkpoint is of such a `break`. It says so once."""
-        if self._resumed_break != kind or not self._saves:
-            return False
-        self._resumed_break = None
-        self._saves.note_changed()
-        if kind is Break.OUT_OF_LOOP and self._team.rank == 0:
-            log(logging.WARNING, "the loop had ended by `break`, so the run goes on with the code after it")
-        return True
+    def resumes_after(self, loop: str) -> bool:
+        """Whether the checkpoint is of a `break` out of `loop`. It says so once."""
+        if self.breaks.left_loop and self._saves:
+            self._saves.note_changed()  # so that the next save no longer says it
+        return self.breaks.take(loop)
 
     def save_before_raising(self) -> None:
         """Save where the loader has raised, if it has on all ranks: any other rank is in its next step."""
@@ -184,11 +171,6 @@ class Boundary:
     def _all_reach(self, point: str) -> bool:
         with self._pace.waiting():
             return self._team.all_reach(f"{point}/{self._pace.boundaries}")
-
-    def _forget_break(self) -> None:
-        if self.last_break and self._saves:
-            self._saves.note_changed()
-        self.last_break = None
 
     def _hold_through(self, work: str, place: str) -> None:
         if self.stopped_at is None and work in (*self._agreed.slow, *self._agreed.untimed):
@@ -225,9 +207,10 @@ class Boundary:
 
     def _settle(self, place: str, final: bool, run_owed: bool) -> None:
         self._meet(place, prompt=self._follows_best_in_step(place))
-        # After a clean end a restart goes on, but after a signal it must end as this attempt would have.
-        if self.last_break is Break.OUT_OF_PASS or not self._is_hurried:
-            self._forget_break()
+        if self.breaks.is_after_last_loop and self._agreed.rescued and _ends_in_failure(self.reason):
+            self.stopped_at = self._pace.boundaries  # the restart runs the code after the `break` again
+            if self._saver:
+                self._saver.begin_last_save(self.reason)
         # After a stop in mid-epoch the code below the batch loop runs, and will again: save none of it.
         if self.stopped_at != self._pace.boundaries:
             if run_owed and not (final and self._agreed.torn):
@@ -242,7 +225,7 @@ class Boundary:
     def _wish(self, place: str) -> Wish:
         now, reason, jobs = monotonic_ns(), self._coord._stop.reason, self._all_jobs()
         times = {job.name: job.tick.last_ns for job in self.jobs.values()}
-        times |= {EPOCH_END: self.epoch_end.last_ns, _AFTER_LOOP: self._after_loop_ns}
+        times |= {EPOCH_END: self.epoch_end.last_ns, _AFTER_LOOP: self.breaks.after_loop_ns}
         return Wish(
             place=f"{place} (step {self._pace.step}, epoch {self._pace.epoch})",
             jobs=self._job_list.strip(),
@@ -277,7 +260,10 @@ class Boundary:
             self._agree(self._wish(place))
         held, rescued = self.hold.close() if self.hold else (None, False)
         # After an error, the snapshot from before it is the last whole state that there is.
-        wish = self._wish(place)._replace(rescued=rescued or (held is not None and self.errors.is_torn))
+        is_last = self.errors.is_torn or (
+            self.breaks.is_after_last_loop and _ends_in_failure(self._coord._stop.reason)
+        )
+        wish = self._wish(place)._replace(rescued=rescued or (held is not None and is_last))
         # Only those that we carry: one made since must wait for the next meeting.
         self.save_requested &= not wish.save
         self.finish_requested &= not wish.finish
@@ -359,7 +345,7 @@ class Boundary:
         now = monotonic_ns()
         return {
             "finished": self.finished,
-            "break": self.last_break.value if self.last_break else self._resumed_break,
+            "break": self.breaks.left_loop,
             "owed": [job.name for job in self.jobs.values() if job.owed],
             "timers": {job.name: max(job.timer.due - now, 0) for job in self.jobs.values() if job.timer},
         }
@@ -402,3 +388,8 @@ class Boundary:
         if status := EARLY_END_STATUS.get(self.reason.kind):
             return Preempted(status, self.reason.detail)
         return self._coord._stop.claim_error() if self.reason.kind == "error" else self.reason.interruption()
+
+
+def _ends_in_failure(reason: StopReason | None) -> bool:
+    """A time limit or a request that comes when training has ended does not."""
+    return reason is not None and reason.kind in ("signal", "error")

@@ -8,7 +8,7 @@ from stepkeeper.coordinator._log import log
 from stepkeeper.looper._boundary import Boundary
 from stepkeeper.looper._leaving import Leaving, place_of
 from stepkeeper.looper._pace import Pace
-from stepkeeper.looper._source import Stack, catcher_between, sets_a_flag, stack_of
+from stepkeeper.looper._source import Stack, break_tells_of_itself, catcher_between, name_of_loop, stack_of
 
 
 class Exit:
@@ -22,9 +22,14 @@ class Exit:
         self._left_at_step = 0
 
     @property
-    def sets_a_flag(self) -> bool:
-        """If so, a resume from just after its `break` would lack the flag, and train on."""
-        return sets_a_flag(self._begun_in)
+    def name(self) -> str:
+        return name_of_loop(self._begun_in) if self._begun_in else ""
+
+    def can_be_resumed_after(self, epochs: "Exit | None") -> bool:
+        """Whether a resume that left this loop at once would go on as the program does after its `break`."""
+        if not self._begun_in or (epochs and not epochs._begun_in):
+            return False
+        return not break_tells_of_itself(self._begun_in, epochs._begun_in if epochs else None)
 
     def note_beginning(self, puller: FrameType | None) -> None:
         if self._boundary.hold:  # or else nothing is saved, whole or not

@@ -31,19 +31,33 @@ def place_of(frame: FrameType | None) -> tuple[int, int]:
     return (id(frame), frame.f_lasti) if frame else (0, 0)
 
 
-def _leaving_of(frame: FrameType | None) -> Leaving:
-    """`frame` is the one that is letting go of a loop at this instant."""
-    if (frame := _past_closing_generators(frame)) is None:
+def _leaving_of_caller() -> Leaving:
+    """Of the frame that is letting go of a loop at this instant, and so has called a finalizer."""
+    if (frame := _past_closing_generators(sys._getframe(1).f_back)) is None:
         return Leaving((0, 0))
     place, operation = place_of(frame), _operation(frame, frame.f_lasti)
     if operation in _BREAKS:
         return Leaving(place, by_break=True)
     # The traceback of a caught error keeps a function's variables, and so a loop among them, until here.
     recent = [_operation(frame, frame.f_lasti - back) for back in _AFTER_EXCEPT_BYTES]
-    if operation == "RERAISE" or "POP_EXCEPT" in recent or frame.f_lasti in _failed_instructions(frame):
+    if operation == "RERAISE" or "POP_EXCEPT" in recent:
+        return Leaving(place, by_error=True)
+    # Searching for a traceback visits every object, so first see whether anything else refers to the frame.
+    if sys.getrefcount(frame) > _OWN_REFERENCES and frame.f_lasti in _failed_instructions(frame):
         return Leaving(place, by_error=True)
     # With no error, FOR_ITER is where a `zip` or an `islice` around the loop has ended.
     return Leaving(place, by_break=operation == "FOR_ITER")
+
+
+def _count_own_references() -> int:
+    """What `getrefcount` says of a running frame that one variable holds."""
+    frame = sys._getframe()
+    count = sys.getrefcount(frame)
+    del frame
+    return min(count, 3)  # a debugger may hold this one too
+
+
+_OWN_REFERENCES = _count_own_references()
 
 
 def _past_closing_generators(frame: FrameType | None) -> FrameType | None:
@@ -93,4 +107,4 @@ class _ForStatements(itertools.chain):  # type: ignore[type-arg]
 
     def __del__(self) -> None:
         if inspect.getgeneratorstate(self.loop._generator) == inspect.GEN_SUSPENDED:
-            self.loop._on_leave(_leaving_of(sys._getframe().f_back))
+            self.loop._on_leave(_leaving_of_caller())

@@ -1,14 +1,19 @@
-"""What only the program's source can tell of a loop that was left early. With no source, the answer is no."""
+"""What only the program's source can tell of a loop that was left early. With no source, nothing is found."""
 
 import ast
 import functools
 import inspect
 import linecache
 import threading
+from collections.abc import Iterable
 from types import CodeType, FrameType
+from typing import Any
 
 # These tell of no failed step. A second Ctrl-C does, but that is known by other means.
 _HARMLESS = frozenset({"KeyboardInterrupt", "Preempted", "StopIteration", "GeneratorExit"})
+
+_LOOPS = ast.For | ast.While
+_ASSIGNMENTS = ast.Assign | ast.AugAssign | ast.AnnAssign
 
 # On Python 3.11 two threads that parse at once can get a SystemError.
 _parsing = threading.RLock()
@@ -39,12 +44,31 @@ def catcher_between(then: Stack, now: Stack) -> str | None:
     return None
 
 
-def sets_a_flag(begun_in: Stack) -> bool:
-    """Whether the loop that began there binds a variable, such as `done`, by which a loop around it ends."""
-    for (_, code), line in begun_in.items():
-        if not code.co_flags & inspect.CO_GENERATOR:  # which would be a wrapper, such as tqdm's
-            return _sets_a_flag(_source_of(code), line)
-    return False
+def break_tells_of_itself(loop: Stack, epochs: Stack | None) -> bool:
+    """Whether the code after a `break` may learn something from it that is not in the state.
+
+    A resume that skipped the loop would lack that. `epochs` is the loop around `loop`, if there is one.
+    """
+    code, line = _for_statement(loop)
+    source = _source_of(code)
+    if _leaves_word(source, line):
+        return True
+    if epochs is None:
+        return _binds_for_later(source, line)
+    outer_code, outer_line = _for_statement(epochs)
+    return _ends_on_a_condition(_source_of(outer_code), outer_line, line if outer_code is code else 0)
+
+
+def name_of_loop(loop: Stack) -> str:
+    """Tells a program's loops apart, and outlasts edits elsewhere in its file."""
+    code, line = _for_statement(loop)
+    return f"{code.co_qualname}: {linecache.getline(code.co_filename, line).strip()}"
+
+
+def _for_statement(loop: Stack) -> tuple[CodeType, int]:
+    places = [(code, line) for (_, code), line in loop.items()]
+    # A generator would be a wrapper, such as tqdm's.
+    return next((each for each in places if not each[0].co_flags & inspect.CO_GENERATOR), places[0])
 
 
 def _source_of(code: CodeType) -> str:
@@ -59,24 +83,51 @@ def _nodes_of(source: str) -> list[ast.AST]:
         return []
 
 
+def _around(nodes: list[ast.AST], line: int, kinds: Any) -> Any:
+    """The innermost node of one of `kinds` that spans `line`, or None."""
+    spanning = [node for node in nodes if isinstance(node, kinds) and node.lineno <= line <= node.end_lineno]
+    return spanning[-1] if spanning else None
+
+
 @functools.lru_cache(maxsize=16)
-def _sets_a_flag(source: str, line: int) -> bool:
-    loops = [node for node in _nodes_of(source) if isinstance(node, ast.For | ast.While)]
-    around = [loop for loop in loops if loop.lineno <= line <= (loop.end_lineno or 0)]  # the outermost first
-    if len(around) < 2:
+def _leaves_word(source: str, line: int) -> bool:
+    """By the loop's `else`, by a value that it returns, or by a flag that is set beside the `break`."""
+    if (loop := _around(_nodes_of(source), line, _LOOPS)) is None:
         return False
-    outer, inner = around[-2:]
-    later = (
-        node for node in ast.walk(outer) if isinstance(node, ast.If) and node.lineno > (inner.end_lineno or 0)
-    )
-    exits = [
-        node for node in later if any(isinstance(each, ast.Break | ast.Return) for each in ast.walk(node))
+    branches = [
+        block for node in ast.walk(loop) if isinstance(node, ast.If) for block in (node.body, node.orelse)
     ]
-    return any(_variables(inner, ast.Store) & _variables(node.test, ast.Load) for node in exits)
+    exits = [block for block in branches if block and isinstance(block[-1], ast.Break | ast.Return)]
+    sets_a_flag = any(isinstance(each, _ASSIGNMENTS) for block in exits for each in block)
+    returns_a_value = any(isinstance(node, ast.Return) and node.value for node in ast.walk(loop))
+    return bool(loop.orelse) or sets_a_flag or returns_a_value
 
 
-def _variables(tree: ast.AST, use: type[ast.expr_context]) -> set[str]:
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+@functools.lru_cache(maxsize=16)
+def _binds_for_later(source: str, line: int) -> bool:
+    nodes = _nodes_of(source)
+    if (loop := _around(nodes, line, _LOOPS)) is None:
+        return False
+    scope = _around(nodes, line, ast.FunctionDef | ast.AsyncFunctionDef) or nodes[0]
+    later = [node for node in ast.walk(scope) if getattr(node, "lineno", 0) > loop.end_lineno]
+    return bool(
+        _variables(ast.walk(loop), ast.Store) & (_variables(later, ast.Load) - _variables(later, ast.Store))
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _ends_on_a_condition(source: str, line: int, inner_line: int) -> bool:
+    """Whether the loop at `line` has a `break` or `return` of its own, outside the one at `inner_line`."""
+    nodes = _nodes_of(source)
+    loop, inner = (_around(nodes, each, _LOOPS) for each in (line, inner_line))
+    if loop is None:
+        return False
+    own = set(ast.walk(loop)) - set(ast.walk(inner) if inner else ())
+    return any(isinstance(node, ast.Break | ast.Return) for node in own)
+
+
+def _variables(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
 
 
 @functools.lru_cache(maxsize=16)
@@ -94,12 +145,17 @@ def _first_line(node: ast.Try | ast.With) -> int:
 
 def _may_swallow(node: ast.Try | ast.With) -> bool:
     if isinstance(node, ast.Try):
-        caught = [each.type for each in node.handlers if not isinstance(each.body[-1], ast.Raise)]
+        caught = [each.type for each in node.handlers if not _always_raises(each)]
     else:
         calls = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
         caught = [kind for call in calls if _name(call.func) == "suppress" for kind in call.args]
     kinds = [kind for each in caught for kind in (each.elts if isinstance(each, ast.Tuple) else [each])]
     return any(_name(kind) not in _HARMLESS for kind in kinds)
+
+
+def _always_raises(handler: ast.ExceptHandler) -> bool:
+    has_a_way_out = any(isinstance(node, ast.Break | ast.Continue | ast.Return) for node in ast.walk(handler))
+    return isinstance(handler.body[-1], ast.Raise) and not has_a_way_out
 
 
 def _name(node: ast.expr | None) -> str:

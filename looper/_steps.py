@@ -8,7 +8,8 @@ from time import monotonic_ns
 from typing import Any, Protocol
 
 from stepkeeper.coordinator import Coordinator
-from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary, Break
+from stepkeeper.looper._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
+from stepkeeper.looper._breaks import OUT_OF_PASS
 from stepkeeper.looper._exits import Exit
 from stepkeeper.looper._leaving import Leaving, Loop
 from stepkeeper.looper._pace import NEVER, Pace
@@ -28,6 +29,8 @@ class Position(Protocol):
         """Whether a resume has yet to find its way back into an epoch."""
 
     def begin_loop(self, again: bool) -> None: ...
+
+    def skip_loop(self) -> None: ...
 
     def begin_epoch(self) -> None: ...
 
@@ -61,6 +64,8 @@ class StepDriver:
         self._cut_short: tuple[int, int] | None = None
         self._deferred: BaseException | None = None  # raised where a loop was closed, and so could not pass
         self._has_broken_again = False
+        self._outermost: Exit | None = None  # of the loop that is open, or was last
+        self._outermost_total = 0
         self._passes = 0  # in this epoch
         self._pass_is_whole = True
         self._below_loop = False
@@ -126,6 +131,8 @@ class StepDriver:
                     "another of this run's loops is still open. Only run.steps or run.batches inside "
                     "run.epochs can nest; iterate over a validation loader directly"
                 )
+            if not self._open:
+                self._outermost = early_exit
             self._open[kind] = reference
             self._pace.has_looped = True
             early_exit.note_beginning(sys._getframe().f_back)
@@ -150,16 +157,17 @@ class StepDriver:
             if kind == "epochs":
                 self._close("steps")
             self._settle_cut_short(failed=False)
-            if kind == "epochs" or "epochs" not in self._open:
-                self._boundary.hold_after_break(Break.OUT_OF_LOOP)
-            elif not early_exit.sets_a_flag:
-                self._go_below_break()
+            if early_exit is not self._outermost:
+                if early_exit.can_be_resumed_after(self._outermost):
+                    self._go_below_break()
+            elif early_exit.can_be_resumed_after(None):
+                self._boundary.hold_after_break(self._outermost_name())
         except BaseException as error:
             self._deferred = error
             self._pace.alert()
 
     def _go_below_break(self) -> None:
-        self._boundary.hold_after_break(Break.OUT_OF_PASS)
+        self._boundary.hold_after_break(OUT_OF_PASS)
         self._go_below_loop()
 
     def _go_below_loop(self) -> None:
@@ -207,7 +215,7 @@ class StepDriver:
                 return
         else:
             self.total_steps = None if total == NEVER else total
-            if not self._begin_outermost(again=total < pace.step):
+            if not self._begin_outermost(total, again=total < pace.step):
                 return
         ending = self._cross("the start of the steps", meet=True, run_owed=total >= pace.step)
         while not ending and pace.step < total:
@@ -232,7 +240,7 @@ class StepDriver:
     def _epochs(self, total: int) -> Steps:
         pace, position = self._pace, self._position
         self._total_epochs = total
-        if not self._begin_outermost(again=total < pace.epoch + position.is_mid_epoch):
+        if not self._begin_outermost(total, again=total < pace.epoch + position.is_mid_epoch):
             return
         ending = self._cross("the start of the epochs", meet=True, run_owed=not position.is_mid_epoch)
         while not ending and pace.epoch < total:
@@ -257,14 +265,19 @@ class StepDriver:
             ending = self._cross(EPOCH_BOUNDARY)
         self._cross("the end of the epochs", final=True, run_owed=not position.is_mid_epoch)
 
-    def _begin_outermost(self, again: bool) -> bool:
+    def _begin_outermost(self, total: int, again: bool) -> bool:
         """Return False if the checkpoint is of the moment when `break` left this loop, so it is over."""
+        self._outermost_total = total
         self._position.begin_loop(again)
-        if again or not self._boundary.resumes_after(Break.OUT_OF_LOOP):
+        if again or not self._boundary.resumes_after(self._outermost_name()):
             return True
         self._has_broken_again = True
-        self._boundary.hold_after_break(Break.OUT_OF_LOOP)
+        self._position.skip_loop()
+        self._boundary.hold_after_break(self._outermost_name())
         return False
+
+    def _outermost_name(self) -> str:
+        return f"{self._outermost.name if self._outermost else ''} to {self._outermost_total}"
 
     def _count_whole_epoch_as_step(self, start: int) -> None:
         """An epoch with no inner loop of ours. Checkpoints and metrics go by steps, so it has to be one."""
@@ -295,7 +308,7 @@ class StepDriver:
 
     def _resumes_below_break(self) -> bool:
         """The checkpoint is of the moment when `break` left this pass, so leave it again."""
-        if self._position.is_mid_epoch or not self._boundary.resumes_after(Break.OUT_OF_PASS):
+        if self._position.is_mid_epoch or not self._boundary.resumes_after(OUT_OF_PASS):
             return False
         self._go_below_break()
         return True

@@ -27,7 +27,7 @@ from stepkeeper.coordinator._reasons import EARLY_END_STATUS
 from stepkeeper.coordinator._signals import Listener
 from stepkeeper.coordinator._team import Team
 from stepkeeper.coordinator._threads import Thread
-from stepkeeper.looper._boundary import Boundary, Break
+from stepkeeper.looper._boundary import Boundary
 from stepkeeper.looper._job import Period
 from stepkeeper.looper._pace import Pace
 from stepkeeper.looper._saves import Saves
@@ -54,7 +54,6 @@ class Attempt:
         self._training_thread = threading.get_native_id()
         self.keeper: Keeper | None = None
         self.resumed: dict[str, Any] | None = None  # the run's own state from the checkpoint
-        self.told_to_stop = False
         self.nesting = Nesting(self)
         # Called when the process is about to end without leaving the `with` block.
         self.before_abort: list[Callable[[StopReason], None]] = []
@@ -229,15 +228,16 @@ class Attempt:
         boundary = self.boundary
         ours = error is not None and error is boundary.raised
         self.driver.close(failed=error is not None and not ours)
-        # `sys.exit` after a `break` is the end of the block. A restart must not come to it again at once.
-        is_exit = type(error) is SystemExit and boundary.last_break is Break.OUT_OF_LOOP
-        if error is not None and not is_exit:
+        # A program may break out and exit in order to be started again, and then it must not end at once.
+        if type(error) is SystemExit and boundary.breaks.is_after_last_loop and boundary.hold:
+            boundary.hold.close()
+        if error is not None:
             return
         try:
             boundary.cross("the end of the run", final=True, run_owed=self.driver.has_begun)
         except Preempted as preempted:
             # Training had ended by itself, unless the user's loop ended it on hearing of the limit.
-            if preempted.code not in EARLY_END_STATUS.values() or self.told_to_stop:
+            if preempted.code not in EARLY_END_STATUS.values() or boundary.told_to_stop:
                 raise
 
     def _finish_background_work(self, surprise: BaseException | None) -> None:

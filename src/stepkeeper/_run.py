@@ -221,7 +221,7 @@ class Run:
         boundary = attempt.boundary
         ending = boundary.reason is not None or boundary.finished or boundary.must_finish
         ending |= boundary.is_alone and self.coord.should_stop()
-        attempt.told_to_stop |= ending
+        boundary.told_to_stop |= ending
         return ending
 
     def log(self, values: Mapping[str, Any] | None = None, /, **scalars: Any) -> None:

@@ -1,6 +1,7 @@
 """A state that is whole is saved, whatever else fails. Half a step never is."""
 
 import contextlib
+import gc
 import itertools
 import json
 import random
@@ -153,9 +154,9 @@ def in_a_call(run, body):
     any(map(lambda _: body(), run.steps(9)))  # noqa: C417
 
 
-HELD_AT_BREAK = [plainly, with_return, through_finally, in_epochs, in_a_bar, in_a_generator]
+HELD_AT_BREAK = [plainly, through_finally, in_epochs, in_a_bar, in_a_generator]
 HELD_AT_BREAK += [in_a_map, with_an_inner_loop, as_a_generator]
-STYLES = [*HELD_AT_BREAK, in_a_named_bar, in_a_named_bar_of_enumerate, in_an_expression]
+STYLES = [*HELD_AT_BREAK, with_return, in_a_named_bar, in_a_named_bar_of_enumerate, in_an_expression]
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -185,6 +186,19 @@ def test_an_error_after_a_break_leaves_the_state_of_the_break(tmp_path, style):
     assert saved(tmp_path) == [(6, 6, 6)]
 
 
+def test_a_loop_that_ends_with_no_error_costs_no_search_of_the_heap(monkeypatch):
+    def take_chunks(run):
+        for _ in itertools.islice(run.steps(), 2):
+            pass
+        list(itertools.islice(run.steps(), 2))
+
+    searches = []
+    monkeypatch.setattr(gc, "get_referrers", lambda frame: searches.append(frame) or [])
+    with Run() as run:
+        take_chunks(run)
+    assert (run.step, searches) == (4, [])
+
+
 def test_a_loop_that_islice_or_zip_ends_is_no_error(tmp_path):
     with counting_run(tmp_path) as run:
         for _ in itertools.islice(run.steps(), 2):
@@ -207,7 +221,9 @@ def test_an_error_is_not_missed_because_a_variable_keeps_enumerate_alive(tmp_pat
                     for _ in bar:
                         take_step(run, 5)
                 except Failure:
-                    fail() if caught == "around the epochs" else None
+                    if caught == "in the epoch":
+                        continue
+                    raise
         except Failure:
             pass
     assert (saved(tmp_path), ending(tmp_path)[0]) == ([(4, 4, 4)], "error")
@@ -255,30 +271,128 @@ def test_a_resume_from_after_a_break_does_not_train_past_it(tmp_path, in_epochs,
     assert stop_early(tmp_path, in_epochs) == (12, [5, 10])  # after a clean end, a restart goes on
 
 
-def test_nothing_is_held_where_a_resume_would_lack_the_flag_that_ends_the_epochs(tmp_path):
+# Each of these stops early, and then calls `validate`. What follows depends on more than the state.
+def with_a_flag(run, validate):
+    done = False
+    for _ in run.epochs(3):
+        for _ in tqdm(run.batches(range(5)), disable=True):
+            take_step(run)
+            if run.state["ended"] == 3:
+                done = True
+                break
+        validate()
+        if done:
+            break
+
+
+def with_a_helper(run, validate):
+    def train_one_epoch():
+        for _ in run.batches(range(5)):
+            take_step(run)
+            if run.state["ended"] == 3:
+                reasons.append("enough")
+                return
+
+    reasons = []
+    for _ in run.epochs(3):
+        train_one_epoch()
+        validate()
+        if reasons:
+            break
+
+
+def reading_the_loops_variable(run, validate):
+    for step in run.steps(9):
+        take_step(run)
+        if step == 2:
+            break
+    validate()
+    run.state["last"] = step
+
+
+def with_an_else(run, validate):
+    for _ in run.steps(9):
+        take_step(run)
+        if run.state["ended"] == 3:
+            break
+    else:
+        run.state["ended"] = "never converged"
+    validate()
+
+
+def with_a_warm_up(run, validate):
+    if run.step < 3:
+        for _ in run.steps():
+            take_step(run)
+            if run.state["ended"] == 3:
+                break
+        validate()
+    for _ in run.steps(9):
+        take_step(run)
+
+
+def with_a_second_phase(run, validate):
+    for _ in run.epochs(1):
+        for _ in run.batches(range(5)):
+            take_step(run)
+            if run.state["ended"] == 3:
+                break
+        break
+    validate()
+    for _ in run.epochs(2):
+        for _ in run.batches(range(4)):
+            take_step(run)
+
+
+def changing_the_state_afterwards(run, validate):
+    for _ in run.steps(9):
+        take_step(run)
+        if run.state["ended"] == 3:
+            break
+    run.state["begun"] *= 10
+    validate()
+
+
+@pytest.mark.parametrize(
+    ("program", "mishap"),
+    [
+        *itertools.product([with_a_flag, with_a_helper, reading_the_loops_variable, with_an_else], [fail]),
+        *itertools.product([with_a_warm_up, with_a_second_phase, changing_the_state_afterwards], [fail]),
+        (changing_the_state_afterwards, lambda: signal.raise_signal(signal.SIGTERM)),
+    ],
+)
+def test_a_mishap_after_a_break_ends_as_the_unbroken_run_does(tmp_path, program, mishap):
+    def train(folder, validate):
+        with counting_run(folder, save_every_steps=2) as run:
+            program(run, validate)
+        return run.step, run.state
+
+    with pytest.raises((Failure, Preempted)):
+        train(tmp_path / "broken", mishap)
+    assert train(tmp_path / "broken", lambda: None) == train(tmp_path / "whole", lambda: None)
+
+
+def test_a_break_out_of_the_batches_because_of_a_stop_drops_none_of_them(tmp_path):
     def train(validate):
-        with counting_run(tmp_path, save_every_steps=2) as run:
-            done = False
-            for _ in run.epochs(3):
-                for _ in tqdm(run.batches(range(5)), disable=True):
-                    take_step(run)
-                    if run.state["ended"] == 3:
-                        done = True
+        with Run(tmp_path, {"seen": []}) as run:
+            for _ in run.epochs(1):
+                for batch in run.batches(range(5)):
+                    run.state["seen"].append(batch)
+                    run.request_stop() if batch == 2 else None
+                    if run.should_stop() and batch == 2:
                         break
                 validate()
-                if done:
-                    break
-        return run.step
+        return run.state["seen"]
 
     with pytest.raises(Failure):
         train(fail)
-    assert train(lambda: None) == 3
+    assert train(lambda: None) == [0, 1, 2, 3, 4]
 
 
-def test_a_program_that_breaks_out_to_exit_or_because_it_is_stopped_goes_on(tmp_path):
+def test_a_break_in_order_to_exit_or_because_of_a_stop_does_not_end_the_restart(tmp_path):
     with pytest.raises(SystemExit):
         stop_early(tmp_path / "exit", False, sys.exit)
-    assert stop_early(tmp_path / "exit", False)[0] == 12
+    assert saved(tmp_path / "exit") == []
     with pytest.raises(Preempted), counting_run(tmp_path) as run:  # noqa: PT012
         for _ in run.steps(9):
             take_step(run, 2, lambda: signal.raise_signal(signal.SIGTERM))
