@@ -19,12 +19,8 @@ _MOST_UNSCANNED = 10
 
 def merge_ranks(found: Iterable[NotFinite]) -> list[NotFinite]:
     """Each array once, with the worst that any rank holds."""
-    merged: dict[tuple[str, str], NotFinite] = {}
-    for row in found:
-        merged[row.name, row.key] = max(
-            row, merged.get((row.name, row.key), row), key=lambda each: each.worst
-        )
-    return list(merged.values())
+    worst_last = sorted(found, key=lambda row: row.worst)
+    return list({(row.name, row.key): row for row in worst_last}.values())
 
 
 def find_divergence(

@@ -16,7 +16,7 @@ from stepkeeper.checkpoint._committer import Committer, Standing
 from stepkeeper.checkpoint._directory import Directory, sync
 from stepkeeper.checkpoint._divergence import merge_ranks
 from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
-from stepkeeper.checkpoint._manifest import File, Manifest, NotFinite, Tree
+from stepkeeper.checkpoint._manifest import RUN_STATE_NAME, File, Manifest, NotFinite, Tree
 from stepkeeper.checkpoint._not_finite import scan
 from stepkeeper.checkpoint._retry import LASTING_SECS, Retry
 from stepkeeper.checkpoint._sharing import Assignment, Inventory, assign, file_stems, merge_trees
@@ -98,10 +98,9 @@ class Writer:
 
     def _agree_on(self, error: Exception) -> tuple[str, str]:
         """Only the rank that met an error knows its kind. The others have a RankError that tells of it."""
+        where = f" on rank {self._team.rank}" if self._team.size > 1 else ""
         account = {
-            "text": describe(error)[:500]
-            if self._team.size == 1
-            else f"rank {self._team.rank}: {error!r:.500}",
+            "text": f"{describe(error):.500}{where}",
             "is_disk": isinstance(error, OSError),
             "is_fatal": not isinstance(error, OSError | RankError),
             "is_full": is_disk_full(error),
@@ -157,8 +156,9 @@ class Writer:
         checksums = write_files(
             {staging / each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
         )
-        # Before the sync, so that the disk works meanwhile.
-        not_finite = [(name, *found) for name, region in snapshot.regions.items() for found in scan(region)]
+        # Scanned before the sync, while the disk works. A NaN in a run's own state is a loader's data.
+        names = [name for name in snapshot.regions if name != RUN_STATE_NAME]
+        not_finite = [(name, *found) for name in names for found in scan(snapshot.regions[name])]
         if self._team.size > 1:  # a lone rank syncs its files together with the manifest
             sync(*(staging / each.file for each in assignments))
         if snapshot.before_commit:

@@ -71,11 +71,22 @@ def test_saving_the_last_sound_step_again_does_not_replace_it_with_nan(tmp_path)
         ({"best": np.float32(0.5)}, {"best": np.float32(np.inf)}),
         ({"best": 0.5}, {"best": float("nan")}),
         ({"history": [0.5] * 300}, {"history": [0.5] * 300 + [float("nan")]}),
+        ({"stepkeeper": {"buffer": np.ones(2)}}, {"stepkeeper": {"buffer": np.full(2, np.nan)}}),
         ({"cache": {}}, {"cache": {"mask": np.array([0, -np.inf])}}),
         ({"ids": np.zeros(2, np.int32)}, {"ids": np.full(2, np.nan, np.float32).view(np.int32)}),
         ({"w": np.zeros(2, np.float16)}, {"w": np.array([65504, -65504], np.float16)}),
     ],
-    ids=["mask", "bound", "bound reset", "number", "long list", "new mask", "integers", "largest"],
+    ids=[
+        "mask",
+        "bound",
+        "bound reset",
+        "number",
+        "long list",
+        "a loader",
+        "new mask",
+        "integers",
+        "largest",
+    ],
 )
 def test_what_is_not_divergence(tmp_path, before, after):
     assert divergence(tmp_path, before, after) is None

@@ -63,13 +63,17 @@ def test_a_stall_is_measured_against_the_size_and_then_the_last_write(caplog):
     assert caplog.text.count("has not ended after 1.45 min") == 1
 
 
-def test_a_write_outlasts_a_disk_that_fails_for_a_while(tmp_path, disk, caplog):
-    with Checkpointer(tmp_path) as checkpointer:
-        disk.error = errno.EIO
-        checkpointer.save(1, state_at(1))
-        while disk.failures < 6:
+def save_through_failures(folder, step, disk, code):
+    with Checkpointer(folder) as checkpointer:
+        disk.error = code
+        checkpointer.save(step, state_at(step))
+        while disk.failures < 10:
             assert not checkpointer._written.wait(0.01)
         disk.error = None
+
+
+def test_a_write_outlasts_a_disk_that_fails_for_a_while(tmp_path, disk, caplog):
+    save_through_failures(tmp_path, 1, disk, errno.EIO)
     assert (restored_step(Checkpointer(tmp_path)), listing(tmp_path)) == (1, ["step-1"])
     assert [message.split()[1] for message in caplog.messages] == ["could", "step"]
 
@@ -97,12 +101,7 @@ def test_room_is_never_made_from_the_best_a_milestone_or_the_last_sound_one(smal
 
 def test_a_disk_that_is_full_for_a_moment_costs_only_what_the_save_would_have_replaced(tmp_path, disk):
     save_steps(tmp_path, 1, 2, 3)
-    with Checkpointer(tmp_path) as checkpointer:
-        disk.error = errno.EDQUOT
-        checkpointer.save(4, state_at(4))
-        while disk.failures < 10:
-            assert not checkpointer._written.wait(0.01)
-        disk.error = None
+    save_through_failures(tmp_path, 4, disk, errno.EDQUOT)
     assert listing(tmp_path) == ["step-2", "step-3", "step-4"]
 
 
