@@ -21,7 +21,7 @@ from stepkeeper.checkpoint._location import readable, refuse_to_write_inside
 from stepkeeper.checkpoint._manifest import RUN_STATE_NAME, read_manifest
 from stepkeeper.checkpoint._reader import Reader
 from stepkeeper.checkpoint._restorer import Restorer
-from stepkeeper.checkpoint._retention import Retention, best_sound
+from stepkeeper.checkpoint._retention import Retention
 from stepkeeper.checkpoint._writer import Snapshot, Writer
 from stepkeeper.coordinator import _errors, _exit
 from stepkeeper.coordinator._latch import Latch
@@ -123,9 +123,8 @@ class Checkpointer:
         if self._directory.path in folders.values():
             return min(folders)
         summaries = Catalog(self._directory).read_all()
-        if rule := self._retention.rule_for(summaries):
-            best = best_sound(rule, summaries)
-            return best[0] if best else None
+        if self._retention.rule_for(summaries):
+            return self._retention.best_step(summaries)
         scored = [step for step, summary in summaries.items() if summary.metrics and not summary.diverged]
         if not scored:
             return None

@@ -13,7 +13,7 @@ from stepkeeper.checkpoint._divergence import account_of, find_divergence
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._lease import LeaseLostError
 from stepkeeper.checkpoint._manifest import Divergence, Manifest
-from stepkeeper.checkpoint._retention import Retention, Score, best_sound, metrics_of_a_resave
+from stepkeeper.checkpoint._retention import Retention, Score, metrics_of_a_resave
 from stepkeeper.coordinator._log import log
 
 
@@ -117,9 +117,7 @@ class Committer:
         return self._directory.delete(summaries[step].folder, step, summaries[step].files)
 
     def _standing(self, summaries: Summaries) -> Standing:
-        rule = self._retention.rule_for(summaries)
-        best = best_sound(rule, summaries) if rule else None
-        return Standing(best[0] if best else None, self._retention.score_to_beat(summaries))
+        return Standing(self._retention.best_step(summaries), self._retention.score_to_beat(summaries))
 
     def _tell_of(self, diverged: Divergence | None) -> None:
         if diverged and diverged.sound_step != self._told_of:

@@ -92,8 +92,8 @@ class Directory:
             else:
                 return dict(sorted(found.items()))
 
-    def being_written(self) -> dict[int, Path]:
-        return {step: folder for prefix, step, folder in self._folders() if prefix == ".partial-"}
+    def being_written(self) -> list[tuple[int, Path]]:
+        return [(step, folder) for prefix, step, folder in self._folders() if prefix == ".partial-"]
 
     def set_aside_as(self, why: str) -> list[Path]:
         return sorted(self.path.glob(f"{why}-step-*"))
@@ -194,9 +194,8 @@ class Directory:
                 log(logging.WARNING, event, error=describe(error))
 
     def _discard_partial(self) -> None:
-        for prefix, _, folder in self._folders():
-            if prefix == ".partial-":
-                shutil.rmtree(folder, ignore_errors=True)
+        for _, folder in self.being_written():
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _folders(self) -> list[tuple[str, int, Path]]:
         try:

@@ -53,6 +53,11 @@ class Retention:
         """The rule that says which is the best: ours, or else the one that chose a checkpoint last."""
         return self.best or next(reversed(_contenders(summaries)), None)
 
+    def best_step(self, summaries: Summaries) -> int | None:
+        rule = self.rule_for(summaries)
+        best = _best_sound(rule, summaries) if rule else None
+        return best[0] if best else None
+
     def score_to_beat(self, summaries: Summaries) -> Score | None:
         """What a value must be better than for its checkpoint to be kept."""
         if self.best is None:
@@ -76,9 +81,10 @@ class Retention:
 
     def surplus(self, summaries: Summaries) -> list[int]:
         """The steps to delete, the oldest first."""
+        if self.keep is None:
+            return []
         protected = _protected(summaries, _reasons(summaries))
-        older = [] if self.keep is None else list(summaries)[: -self.keep]
-        return [step for step in older if step not in protected]
+        return [step for step in list(summaries)[: -self.keep] if step not in protected]
 
     def spare(self, summaries: Summaries, is_lasting: bool) -> list[int]:
         """The steps that may make room on a full disk, the oldest first. The newest is never among them.
@@ -93,7 +99,7 @@ class Retention:
         else:
             older = older[: max(len(summaries) - self.keep + 1, 0)]
         protected = _protected(summaries, reasons)
-        if best := self.best and best_sound(self.best, summaries):
+        if best := self.best and _best_sound(self.best, summaries):
             protected.add(best[0])
         return [step for step in older if step not in protected and not self.is_milestone(step)]
 
@@ -111,7 +117,7 @@ class Retention:
         return {Kept(step, UNKNOWN) for step in unknown} if len(unknown) <= (self.keep or 0) else set()
 
 
-def best_sound(rule: Rule, summaries: Summaries) -> Score | None:
+def _best_sound(rule: Rule, summaries: Summaries) -> Score | None:
     return best_of(rule, _sound(summaries), summaries)
 
 

@@ -182,6 +182,10 @@ class Boundary:
             return True
         return self.reason is not None and self.reason.kind != "requested"
 
+    @property
+    def _has_write_failure(self) -> bool:
+        return self._saver is not None and self._saver.failure is not None
+
     def _all_jobs(self) -> list[Job]:
         return [*self.jobs.values(), self._saves.job] if self._saves else list(self.jobs.values())
 
@@ -191,7 +195,7 @@ class Boundary:
             (local is not None and (self.reason is None or local.severity > self.reason.severity))
             or self.save_requested
             or self.finish_requested
-            or bool(self._saver and self._saver.failure is not None)
+            or self._has_write_failure
             or any(job.is_due_by_time(now) for job in self._all_jobs())
             or bool(self._saver and self._saver.best_candidate() is not None)
         )
@@ -234,7 +238,7 @@ class Boundary:
             finish=self.finish_requested,
             rescued=False,
             unsaved=bool(self._saver and self._saver.last_write_failed),
-            failed=bool(self._saver and self._saver.failure is not None),
+            failed=self._has_write_failure,
             torn=self.errors.is_torn,
             best=self._saver.best_candidate() if self._saver else None,
             late=[job.name for job in jobs if job.is_due_by_time(now)],

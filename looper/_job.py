@@ -24,6 +24,7 @@ SLOW_NS = 10**9
 OVERDUE_SECS = 10.0
 # A run that is being ended waits this long for one, or again twice its last call. Launchers allow 30 s.
 LAST_CALL_SECS = 20.0
+_SILENT_WAIT_SECS = 1.0  # of those, before it says what it waits for
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -180,9 +181,9 @@ class UserJob(Job):
         if not self._sequel:
             return
         secs = self._sequel.allowance_secs(LAST_CALL_SECS) - waited_secs
-        if not self._sequel.done.wait(min(secs, SLOW_NS / 1e9)) and secs > SLOW_NS / 1e9:
+        if not self._sequel.done.wait(min(secs, _SILENT_WAIT_SECS)) and secs > _SILENT_WAIT_SECS:
             log(logging.WARNING, f"waiting up to {secs:.0f} s for the `then` of job {self.name!r}")
-            self._sequel.done.wait(secs - SLOW_NS / 1e9)
+            self._sequel.done.wait(secs - _SILENT_WAIT_SECS)
         if not self._sequel.done.is_set:
             log(logging.ERROR, f"the `then` of job {self.name!r} has not returned, and is left unfinished")
 

@@ -75,6 +75,7 @@ def _source_of(code: CodeType) -> str:
     return "".join(linecache.getlines(code.co_filename))
 
 
+@functools.lru_cache(maxsize=2)  # one `break` asks several questions of one or two files
 def _nodes_of(source: str) -> list[ast.AST]:
     try:
         with _parsing:

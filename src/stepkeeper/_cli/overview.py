@@ -94,7 +94,7 @@ class Overview:
             return "full, so the run may have been unable to record how far it is, or how it ended"
         if self.state == "killed":
             return None
-        for step, folder in self._directory.being_written().items():
+        for step, folder in self._directory.being_written():
             with contextlib.suppress(FileNotFoundError):  # it has ended meanwhile
                 changed = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
                 if min(time.time() - changed, self.silent_secs) >= STALL_SECS:
