@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stepkeeper.coordinator._latch import MAIN_THREAD_SLICE_SECS, Latch
+from stepkeeper._base._latch import MAIN_THREAD_SLICE_SECS, Latch
 
 if TYPE_CHECKING:
     import asyncio

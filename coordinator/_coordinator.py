@@ -9,16 +9,17 @@ from contextlib import nullcontext
 from types import TracebackType
 from typing import Self
 
-from stepkeeper.coordinator import _dropped, _durations, _errors, _exit, _signals
+from stepkeeper._base import _durations
+from stepkeeper._base._durations import Duration
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._log import log
+from stepkeeper._base._threads import Thread
+from stepkeeper.coordinator import _dropped, _errors, _exit, _signals
 from stepkeeper.coordinator._async_wait import shielded, wait_async, wait_for_either
-from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._join import Join
-from stepkeeper.coordinator._latch import Latch
-from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._members import ForeignMember, Members
 from stepkeeper.coordinator._reasons import REQUESTED, StopReason
 from stepkeeper.coordinator._stop import Stop
-from stepkeeper.coordinator._threads import Thread
 from stepkeeper.stats import StepStatsCollector
 from stepkeeper.stats._span import F, wrapped_in
 

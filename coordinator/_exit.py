@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._threads import Thread
 from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._members import Member
-from stepkeeper.coordinator._threads import Thread
 
 EXIT_GRACE_SECS = 10.0
 

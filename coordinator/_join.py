@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
+from stepkeeper._base._durations import Duration, seconds
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._log import log
 from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._durations import Duration, seconds
-from stepkeeper.coordinator._latch import Latch
-from stepkeeper.coordinator._log import log
 from stepkeeper.coordinator._members import Member, Members, current_member
 from stepkeeper.coordinator._stop import Stop
 

@@ -10,8 +10,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from stepkeeper.coordinator._latch import Latch
-from stepkeeper.coordinator._threads import Thread, is_alive, wait_out
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._threads import Thread, is_alive, wait_out
 
 # The looper that the calling code runs in, which must not wait for itself.
 current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)

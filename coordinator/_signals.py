@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from stepkeeper.coordinator._interrupts import second_interrupt
-from stepkeeper.coordinator._log import log
+from stepkeeper._base._log import log
+from stepkeeper.coordinator._ctrl_c import second_interrupt
 from stepkeeper.coordinator._reasons import StopReason
 
 DEFAULT_SIGNALS = tuple(

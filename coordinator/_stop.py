@@ -5,10 +5,10 @@ import signal
 import sys
 from collections.abc import Iterable
 
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._log import log
 from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._interrupts import Interrupts
-from stepkeeper.coordinator._latch import Latch
-from stepkeeper.coordinator._log import log
+from stepkeeper.coordinator._ctrl_c import Interrupts
 from stepkeeper.coordinator._members import Member
 from stepkeeper.coordinator._reasons import REQUESTED, StopReason
 

@@ -9,11 +9,11 @@ from itertools import repeat, starmap
 from time import monotonic_ns
 from typing import Any
 
+from stepkeeper._base._durations import Duration, nanoseconds, seconds
+from stepkeeper._base._latch import Latch
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._async_wait import shielded, wait_async
-from stepkeeper.coordinator._durations import Duration, nanoseconds, seconds
 from stepkeeper.coordinator._errors import asyncio_cancellation, is_cancellation
-from stepkeeper.coordinator._latch import Latch
 from stepkeeper.coordinator._members import current_member
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick

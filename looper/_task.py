@@ -4,8 +4,8 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from stepkeeper._base._durations import Duration
 from stepkeeper.coordinator import Coordinator
-from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._members import Member, current_member
 from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
 from stepkeeper.stats._collector import CPU

@@ -5,10 +5,10 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Literal
 
+from stepkeeper._base._durations import Duration
+from stepkeeper._base._threads import Thread
 from stepkeeper.coordinator import Coordinator, _exit
-from stepkeeper.coordinator._durations import Duration
 from stepkeeper.coordinator._members import Member, current_member
-from stepkeeper.coordinator._threads import Thread
 from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
 from stepkeeper.stats._collector import CPU
 

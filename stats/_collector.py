@@ -8,13 +8,13 @@ from contextlib import suppress
 
 import numpy as np
 
-from stepkeeper.stats import _gpu_clock
-from stepkeeper.stats._gpu_span import GpuSpan
+from stepkeeper._base._text import printable, storable
 from stepkeeper.stats._messages import Kept, fill
 from stepkeeper.stats._series import Series, lock
 from stepkeeper.stats._span import Span
 from stepkeeper.stats._summary import Summary
-from stepkeeper.stats._text import printable, storable
+from stepkeeper.stats.gpu import _clock as _gpu_clock
+from stepkeeper.stats.gpu._span import GpuSpan
 from stepkeeper.stats.schema_pb2 import DeviceStepStats, StepStats
 
 CPU = "/device:CPU:0"

@@ -12,8 +12,8 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from stepkeeper.stats._atomic import write_atomically
-from stepkeeper.stats._text import printable
+from stepkeeper._base._files import write_atomically
+from stepkeeper._base._text import printable
 from stepkeeper.stats._trace import to_trace
 from stepkeeper.stats.schema_pb2 import NodeExecStats, StepStats, StepStatsHolder
 

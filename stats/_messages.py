@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from stepkeeper._base._text import storable
 from stepkeeper.stats._labels import label
 from stepkeeper.stats._series import (
     BYTES,
@@ -22,7 +23,6 @@ from stepkeeper.stats._series import (
     Records,
     Series,
 )
-from stepkeeper.stats._text import storable
 from stepkeeper.stats._threads import thread_name
 from stepkeeper.stats.schema_pb2 import DeviceStepStats, NodeExecStats
 

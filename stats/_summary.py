@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepkeeper.stats._text import printable
+from stepkeeper._base._text import printable
 
 
 class SummaryRow(NamedTuple):

@@ -1,7 +1,7 @@
 """Stop a training loop at any moment, lose nothing, resume bit for bit."""
 
 from stepkeeper import stats
-from stepkeeper._run import Run
+from stepkeeper._run._run import Run
 from stepkeeper.checkpoint import (
     Checkpointer,
     CheckpointError,

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepkeeper import Checkpointer
-from stepkeeper.checkpoint._not_finite import FINITE, INFINITY, NAN, worst_values
+from stepkeeper.checkpoint._snapshot._not_finite import FINITE, INFINITY, NAN, worst_values
 
 LOSS = ("loss", "min")
 

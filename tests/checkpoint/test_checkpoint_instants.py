@@ -6,8 +6,8 @@ import time
 import numpy as np
 from checkpoint_support import save
 
+from stepkeeper._base._parallel import in_parallel
 from stepkeeper.checkpoint import Checkpointer
-from stepkeeper.checkpoint._parallel import in_parallel
 
 
 def test_a_ctrl_c_in_a_save_or_close_is_raised_and_the_next_save_works(at_every_instant, tmp_path):

@@ -9,7 +9,8 @@ import weakref
 import pytest
 
 from stepkeeper import Coordinator, LooperThread
-from stepkeeper.coordinator import _join, _latch
+from stepkeeper._base import _latch
+from stepkeeper.coordinator import _join
 
 
 @pytest.fixture

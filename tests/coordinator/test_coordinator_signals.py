@@ -10,7 +10,7 @@ import pytest
 PRELUDE = """
 import os, signal, sys, threading, time
 from stepkeeper import Coordinator, LooperThread, Preempted
-from stepkeeper.coordinator._latch import Latch
+from stepkeeper._base._latch import Latch
 
 # Whatever started the tests may have been ignoring these.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from stepkeeper import Coordinator, LooperTask, LooperThread, OutOfRangeError
-from stepkeeper.coordinator._latch import Latch
+from stepkeeper._base._latch import Latch
 from stepkeeper.looper import _looper, _tick
 
 both_loops = pytest.mark.parametrize("interval", [None, 0.001])

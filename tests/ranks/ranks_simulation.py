@@ -8,11 +8,11 @@ import threading
 import time
 
 from stepkeeper import Coordinator, StopReason
-from stepkeeper.checkpoint._position import DataPosition
-from stepkeeper.coordinator._ranks import Ranks
-from stepkeeper.looper._boundary import Boundary
-from stepkeeper.looper._pace import Pace
-from stepkeeper.looper._steps import StepDriver
+from stepkeeper._data._position import DataPosition
+from stepkeeper._loop._boundary import Boundary
+from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._driver import StepDriver
+from stepkeeper._ranks._ranks import Ranks
 
 joined = threading.local()
 

@@ -79,7 +79,7 @@ def test_the_verdict_gets_past_a_gap_left_during_the_roll_call():
 
 
 def test_an_alarm_hurries_every_rank_although_the_first_to_raise_it_froze(monkeypatch):
-    monkeypatch.setattr("stepkeeper.coordinator._pulse.HURRIED_SECS", 4)
+    monkeypatch.setattr("stepkeeper._ranks._heartbeat.HURRIED_SECS", 4)
     server = FreezingServer()
     others_done = threading.Barrier(2, server.over.set)
 

@@ -6,7 +6,7 @@ import pytest
 from ranks_simulation import Server, operations_for, simulate
 
 from stepkeeper import Preempted, RankError, StopReason
-from stepkeeper.looper._job import Period, UserJob
+from stepkeeper._loop._job import Period, UserJob
 
 
 def stopped_by_a_few(size, seed, total=12, delay_secs=0.002):

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from ranks_simulation import joined, simulate
 
-from stepkeeper import Checkpointer, Preempted, RankError, Run, StopReason, _run
+from stepkeeper import Checkpointer, Preempted, RankError, Run, StopReason
+from stepkeeper._loop import _boundary, _job
+from stepkeeper._ranks import _ranks
+from stepkeeper._run import _run
 from stepkeeper.checkpoint import _retry, _writer
-from stepkeeper.coordinator import _ranks
-from stepkeeper.looper import _boundary, _job
 
 DISTURBANCES = [
     lambda run: run.coord._stop.request(StopReason.for_signal(15)),
@@ -81,7 +82,7 @@ def test_a_best_value_logged_in_a_step_keeps_that_very_step(tmp_path):
 
 def test_waiting_for_another_ranks_job_is_no_stall(monkeypatch):
     stalls = []
-    monkeypatch.setattr("stepkeeper._attempt.Attempt.abort", lambda *args: stalls.append(args))
+    monkeypatch.setattr("stepkeeper._run._attempt.Attempt.abort", lambda *args: stalls.append(args))
 
     def program(rank, rng):
         def validate(step):

@@ -11,8 +11,8 @@ import weakref
 import pytest
 
 from stepkeeper import Checkpointer, CheckpointError, Preempted, Run, SignatureMismatchError
-from stepkeeper._keeper import Keeper
-from stepkeeper.looper import _boundary
+from stepkeeper._loop import _boundary
+from stepkeeper._loop._saver import Keeper
 
 
 def assert_exact(tmp_path, train, stops):

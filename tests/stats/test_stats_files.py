@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from google.protobuf import text_format
 
+from stepkeeper._base._files import write_atomically
 from stepkeeper.stats import StepStats, StepStatsCollector, load, save
-from stepkeeper.stats._atomic import write_atomically
 
 DATA = Path(__file__).parents[1] / "data/tensorflow"
 BINARY = (DATA / "step_stats.binpb").read_bytes()

@@ -19,7 +19,7 @@ from pathlib import Path
 import xxhash
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
-from stepkeeper.checkpoint._reader import Reader
+from stepkeeper.checkpoint._format._reader import Reader
 
 MEMORY_CAP = 512 << 20
 CPU_SECS_CAP = 2

@@ -9,12 +9,12 @@ from typing import Any, Literal
 import click
 
 from stepkeeper import stats
+from stepkeeper._base._files import write_atomically
+from stepkeeper._base._text import printable
 from stepkeeper._cli import inspection, status, trace
 from stepkeeper._cli.overview import Overview
-from stepkeeper._observe import requests
+from stepkeeper._history import _requests as requests
 from stepkeeper.checkpoint import CheckpointError
-from stepkeeper.stats._atomic import write_atomically
-from stepkeeper.stats._text import printable
 
 _POLL_SECS = 0.2
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from stepkeeper._observe.envelope import Envelope
-from stepkeeper._observe.headlines import by_importance
-from stepkeeper._observe.metrics_file import RESERVED, read_rows
+from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._headlines import by_importance
+from stepkeeper._history._metrics_file import RESERVED, read_rows
 
 RANGES = 1024
 MAX_CURVES = 48

@@ -4,17 +4,18 @@ import re
 from pathlib import Path
 from typing import Any
 
+from stepkeeper._base._text import printable
 from stepkeeper._cli.status import format_time
-from stepkeeper._observe.folder import VERSION, RunFolder
-from stepkeeper._observe.metrics_file import spelled
-from stepkeeper._observe.progress import format_value
-from stepkeeper.checkpoint import CheckpointError, DamagedCheckpointError, _manifest
-from stepkeeper.checkpoint._directory import Directory, identity_of
-from stepkeeper.checkpoint._dtypes import DTYPES
-from stepkeeper.checkpoint._reader import Reader
+from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper._history._folder import VERSION, RunFolder
+from stepkeeper._history._metrics_file import spelled
+from stepkeeper._run._progress import format_value
+from stepkeeper.checkpoint import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._format import _manifest
+from stepkeeper.checkpoint._format._reader import Reader
+from stepkeeper.checkpoint._storage._folder import Directory, identity_of
 from stepkeeper.stats import DataType
 from stepkeeper.stats._summary import format_table
-from stepkeeper.stats._text import printable
 
 _DTYPE_NAMES = {dtype.proto: name for name, dtype in DTYPES.items()}
 

@@ -8,15 +8,15 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from stepkeeper._observe.folder import RunFolder, RunFolderError
-from stepkeeper._observe.history import KILLED, History
-from stepkeeper._observe.records import RANK_ERROR, TRAINING, AttemptRecord, Ending, RankRecord
-from stepkeeper._observe.requests import STOP_COMMAND, is_asked_to_stop
+from stepkeeper._base._process import is_alive, pid_space
+from stepkeeper._history._attempts import KILLED, History
+from stepkeeper._history._folder import RunFolder, RunFolderError
+from stepkeeper._history._records import RANK_ERROR, TRAINING, AttemptRecord, Ending, RankRecord
+from stepkeeper._history._requests import STOP_COMMAND, is_asked_to_stop
 from stepkeeper.checkpoint import CheckpointError
-from stepkeeper.checkpoint._directory import Directory
-from stepkeeper.checkpoint._manifest import Divergence, read_head
+from stepkeeper.checkpoint._format._manifest import Divergence, read_head
 from stepkeeper.checkpoint._retry import STALL_SECS
-from stepkeeper.coordinator._process import is_alive, pid_space
+from stepkeeper.checkpoint._storage._folder import Directory
 from stepkeeper.stats._summary import format_secs
 
 # Far longer than the time between two heartbeats, to allow for cached files and clocks that differ.

@@ -5,7 +5,7 @@ from typing import Any
 
 import plotly.io
 
-from stepkeeper._observe.envelope import Envelope
+from stepkeeper._history._binned_curve import Envelope
 from stepkeeper.stats._summary import format_secs
 
 _LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"

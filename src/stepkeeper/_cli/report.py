@@ -8,13 +8,13 @@ from importlib import resources
 
 from plotly.offline import get_plotlyjs
 
+from stepkeeper._base._text import printable
 from stepkeeper._cli import plots, status
 from stepkeeper._cli.curves import read_curves
 from stepkeeper._cli.overview import Overview
-from stepkeeper._observe import records
-from stepkeeper._observe.envelope import Envelope
+from stepkeeper._history import _records as records
+from stepkeeper._history._binned_curve import Envelope
 from stepkeeper.stats._summary import format_secs
-from stepkeeper.stats._text import printable
 
 _PARTS = {
     records.TRAINING: ("#2563c9", "steps that count"),

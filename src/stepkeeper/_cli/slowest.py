@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from stepkeeper import stats
 from stepkeeper._cli.overview import Overview
-from stepkeeper._observe.records import RankRecord
-from stepkeeper._observe.spans import DATA_SPAN
+from stepkeeper._history._records import RankRecord
+from stepkeeper._history._spans import DATA_SPAN
 from stepkeeper.stats._collector import CPU
 from stepkeeper.stats._labels import notes
 from stepkeeper.stats._summary import format_secs

@@ -4,17 +4,17 @@ import itertools
 import time
 from typing import Any
 
+from stepkeeper._base._text import printable
 from stepkeeper._cli.gpu import gpu_verdict
 from stepkeeper._cli.overview import Overview
 from stepkeeper._cli.slowest import costs_per_step, slowest_rank
-from stepkeeper._observe.folder import VERSION
-from stepkeeper._observe.history import KILLED
-from stepkeeper._observe.progress import Standing, format_rate, format_value
-from stepkeeper._observe.records import LOST, AttemptRecord
+from stepkeeper._history._attempts import KILLED
+from stepkeeper._history._folder import VERSION
+from stepkeeper._history._records import LOST, AttemptRecord
+from stepkeeper._run._progress import Standing, format_rate, format_value
 from stepkeeper.checkpoint._divergence import account_of
 from stepkeeper.stats import Summary
 from stepkeeper.stats._summary import format_secs, format_table
-from stepkeeper.stats._text import printable
 
 _SHOWN = 8  # checkpoints, and columns by rank
 _SHOWN_ROWS = 20

@@ -1,0 +1,257 @@
+"""The place in the data and in the random streams, and the way back to it after a restart.
+
+The user's code above a loop runs again on a resume. So that it draws what it drew before, the streams
+are noted at the start of each stretch that is repeated, set back for it, and then set forward.
+"""
+
+import copy
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from stepkeeper._base._log import log
+from stepkeeper._data._fetch_undo import FetchUndo
+from stepkeeper._data._loader import Loader, fingerprint
+from stepkeeper._data._streams import States, Streams, same, set_states, states_of
+from stepkeeper._frameworks.torch._loaders import shield_workers
+from stepkeeper.checkpoint._state._encode import encode
+from stepkeeper.stats import StepStatsCollector
+
+FRESH, OPEN, DONE = "fresh", "open", "done"  # an epoch before, during and after its pass over the data
+
+_OTHER_BATCHES = (
+    "this epoch's first batch is not what it was before the restart, so the resume is not bit for bit. "
+    "Keep the data and the batch size as they were, shuffle a copy of the data and not the data itself, "
+    "and put any generator of your own in the state"
+)
+
+
+def _unused_loader() -> dict[str, Any]:
+    return {"passes": 0, "reused": None, "origin": {}}
+
+
+class DataPosition:
+    def __init__(self, streams: Streams, stats: StepStatsCollector) -> None:
+        self.taken = 0
+        self._streams, self._stats = streams, stats
+        self._phase = FRESH
+        self._at_entry: States | None = streams.capture()
+        self._at_epoch: States | None = None
+        self._at_pass: States | None = None
+        self._has_begun = self._has_skipped_loop = False
+        self._loader: Loader | None = None
+        # What a checkpoint knows of the loader: see `_loader_state`.
+        self._of_loader: dict[str, Any] = _unused_loader()
+        self._resumed: dict[str, Any] | None = None  # until training is back where it was
+        # What is needed to save a place from before a fetch that failed: see `undo_failed_fetch`.
+        self._fetch = FetchUndo()
+        self._loader_mark: tuple[Any, int] | None = None  # a state of the loader, and `taken` at that time
+        self._before_pass: dict[str, Any] | None = None  # `_loader_state()`, while a pass is being opened
+        self._undone: dict[str, Any] | None = None
+        shield_workers()  # torchdata's loader, if it is in the state, starts them as soon as that is read
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        return self._resumed is not None and self._resumed["phase"] != FRESH
+
+    def state(self) -> dict[str, Any]:
+        if self._resumed is not None and self.is_mid_epoch:
+            return self._resumed
+        if self._undone is not None:
+            return self._undone
+        loader = self._loader_state()
+        if self._phase == OPEN and self._loader and self._loader.stateful:
+            self._loader_mark = copy.deepcopy(loader["state"]), self.taken
+        return self._state_with(loader)
+
+    def undoable(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The same batches, of a pass that has just begun, fetched so that `undo_failed_fetch` can work."""
+        own = self._loader and self._loader.stateful
+        self._loader_mark = (copy.deepcopy(own.get()), self.taken) if own and self._phase == OPEN else None
+        generators = self._streams.generators() | (self._loader.all_generators if self._loader else {})
+        return self._fetch.watching(batches, generators)
+
+    def undo_failed_fetch(self) -> bool:
+        """The loader has raised. Make `state` give the place before that, and return whether it can."""
+        if self._before_pass is not None and self._at_epoch is not None:
+            self._undone = self._state_with(self._before_pass) | {"now": self._at_epoch}
+        elif self._phase == OPEN and self._loader and self._resumed is None:
+            # A loader's own state may have moved past the batch that failed, so use an earlier one.
+            state, taken = self._loader_mark or (None, 0)
+            streams, own = self._streams.capture(), states_of(self._loader.all_generators)
+            loader = self._of_loader | {"now": self._fetch.undone(own), "state": state, "state_at": taken}
+            self._undone = self._state_with(loader)
+            self._undone |= {
+                "now": self._fetch.undone(streams),
+                "in_doubt": self._fetch.unwatched(streams | own),
+            }
+        return self._undone is not None
+
+    def _state_with(self, loader: dict[str, Any]) -> dict[str, Any]:
+        mid_epoch = self._phase != FRESH
+        return {
+            "looped": self._has_begun,
+            "phase": self._phase,
+            "taken": self.taken,
+            "now": self._streams.capture(),
+            "at_entry": self._at_entry if self._has_begun else None,
+            "at_epoch": self._at_epoch if mid_epoch else None,
+            "at_pass": self._at_pass if self._phase == OPEN else None,
+            "loader": loader,
+        }
+
+    def resume(self, state: dict[str, Any]) -> None:
+        self._resumed, self._of_loader = state, state["loader"]
+        self._at_entry, self._fetch.in_doubt = state["at_entry"], state.get("in_doubt", [])
+        self._streams.restore(self._at_entry or state["now"])
+        if not state["looped"]:
+            self._resumed = None  # a trainer that owns the loop goes on from here
+
+    def resume_elsewhere(self, state: dict[str, Any], own_streams: bool) -> None:
+        """Resume with the data split another way: only the random streams can go on, if they were ours."""
+        if own_streams:
+            self.resume(state | {"phase": FRESH, "taken": 0, "loader": _unused_loader()})
+
+    def close(self) -> None:
+        """Let go of the loader, which may have workers."""
+        self._loader = self._loader_mark = None
+
+    def begin_loop(self, again: bool) -> None:
+        """An outermost loop starts. With `again`, it ended before the checkpoint, and a later one resumes."""
+        if self._has_skipped_loop:
+            self._resumed = None  # the place inside that loop is of no use to this one
+        elif self._resumed is not None:
+            self._streams.restore(self._resumed["now"])
+            if not again and not self.is_mid_epoch:
+                self._resumed = None
+        elif (
+            not self._has_begun
+            and self._at_entry is not None
+            and same(self._at_entry, self._streams.capture())
+        ):
+            self._at_entry = None  # nothing above the loop draws, so a resume need not go back for it
+        self._has_begun = True
+
+    def skip_loop(self) -> None:
+        """The loop that has just begun ends at once. Saves keep the place in it until another begins."""
+        self._has_skipped_loop = True
+
+    def begin_epoch(self) -> None:
+        if self._resumed is not None and self.is_mid_epoch:
+            self._streams.restore(self._resumed["at_epoch"])
+        else:
+            self.end_epoch()  # a program that has caught an error may start the same epoch over
+        self._at_epoch = self._streams.capture()
+
+    def end_epoch(self) -> None:
+        self._phase, self.taken, self._resumed = FRESH, 0, None
+        self._before_pass = self._undone = None
+
+    def end_pass(self) -> None:
+        self._phase = DONE
+
+    def begin_pass(self, loader: Iterable[Any], epoch: int, interrupted: Callable[[], bool]) -> Iterator[Any]:
+        """The batches of this epoch that are still to come."""
+        shield_workers()
+        opened = Loader(loader, self._streams.generators().values())
+        opened.set_epoch(epoch)
+        resumed = self._resumed if self.is_mid_epoch else None
+        if resumed is None:
+            self._before_pass = self._loader_state().copy()
+            batches = self._start(opened)
+            self._before_pass = None
+        elif resumed["phase"] == DONE:
+            batches, self.taken = iter(()), resumed["taken"]
+        elif (batches := self._replay(opened, resumed, interrupted)) is None:  # type: ignore[assignment]
+            self._streams.restore(resumed["now"])
+            return iter(())
+        if resumed is not None:
+            self._streams.restore(resumed["now"])
+        self._phase, self._resumed = OPEN if resumed is None else resumed["phase"], None
+        return batches
+
+    def _loader_state(self) -> dict[str, Any]:
+        """`origin`, `at_pass` and `now` are its generators when first seen, when this pass began, and now."""
+        if self._loader is None:
+            return self._of_loader
+        own, now = self._loader.stateful, states_of(self._loader.all_generators)
+        return self._of_loader | {"now": now, "state": own and own.get(), "state_at": self.taken}
+
+    def _start(self, loader: Loader) -> Iterator[Any]:
+        known = self._of_loader
+        first_seen = states_of(loader.generators)
+        carried = None
+        if self._loader is not None:
+            known["reused"] = loader.is_same_as(self._loader)
+        elif not known["passes"]:
+            known["origin"] = first_seen
+        # Resumed between passes. Until two passes have shown whether one loader serves them all, take it
+        # for the same if it starts out the same.
+        elif known["reused"] or (known["reused"] is None and same(known["origin"], first_seen)):
+            set_states(loader.generators, known["now"])
+            carried = known["state"]
+        known["passes"] += 1
+        self._at_pass, known["at_pass"] = self._streams.capture(), states_of(loader.all_generators)
+        is_first, self._loader = self._loader is None, loader
+        if loader.stateful and carried is not None:
+            return self._after_finished_pass(loader, carried)
+        batches = iter(loader.loader)
+        if is_first and loader.stateful:
+            encode({"the loader": loader.loader})  # refuse now what no checkpoint could hold
+        return batches if loader.stateful else self._noting_first(batches)
+
+    def _after_finished_pass(self, loader: Loader, state: Any) -> Iterator[Any]:
+        """Bring the loader to the end of its last pass, drawing nothing, and start the next."""
+        assert loader.stateful
+        loader.stateful.set(state)
+        if hasattr(loader.loader, "next_iter_state"):
+            # torchdata loads lazily, and would draw for the finished pass as well as for the new one.
+            with self._streams.rewound():
+                loader.stateful.get()
+                set_states(loader.generators, self._of_loader["at_pass"])
+            loader.loader._initial_iter_for_state_dict = False  # type: ignore[attr-defined]
+            return iter(loader.loader)
+        # Some loaders start over by themselves, and some first report the end that they stood at.
+        batches = iter(loader.loader)
+        for first in batches:
+            return itertools.chain([first], batches)
+        return iter(loader.loader)
+
+    def _noting_first(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Note the first batch of a pass. On a replay, say so if it is not the one that was noted."""
+
+        def first() -> Iterator[Any]:
+            for batch in itertools.islice(batches, 1):
+                before, self._of_loader["first"] = self._of_loader.get("first"), fingerprint(batch)
+                if self.is_mid_epoch and before != self._of_loader["first"]:
+                    log(logging.WARNING, _OTHER_BATCHES)
+                yield batch
+
+        return itertools.chain(first(), batches)
+
+    def _replay(
+        self, loader: Loader, resumed: dict[str, Any], interrupted: Callable[[], bool]
+    ) -> Iterator[Any] | None:
+        known = self._of_loader
+        self._at_pass = resumed["at_pass"]
+        self._streams.restore(resumed["at_pass"])
+        set_states(loader.generators, known["at_pass"])
+        skip = resumed["taken"]
+        has_state = loader.stateful is not None and known["state"] is not None
+        if loader.stateful and has_state:
+            loader.stateful.set(known["state"])
+            skip -= known.get("state_at", skip)
+        batches = self._noting_first(iter(loader.loader)) if skip and not has_state else iter(loader.loader)
+        for count in range(skip):
+            if interrupted():
+                return None
+            with self._stats.span("data/replay"):
+                if next(batches, self) is self:
+                    raise RuntimeError(
+                        f"the checkpoint is {skip} batches into this epoch, but the loader ended after "
+                        f"{count}: resume with the same data and batch size"
+                    )
+        set_states(loader.generators, known["now"])
+        self._loader, self.taken = loader, resumed["taken"]
+        return batches

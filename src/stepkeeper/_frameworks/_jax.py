@@ -1,0 +1,78 @@
+"""JAX's arrays, random keys and pytrees."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+
+from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stored
+from stepkeeper._frameworks._numpy import ADAPTER as NUMPY
+from stepkeeper._frameworks._numpy import stored_as
+
+
+class JaxAdapter(Adapter):
+    library = "jax"
+
+    def is_array(self, kind: type) -> bool:
+        return issubclass(kind, jax.Array) or kind.__name__ == "PRNGKeyArray"
+
+    def describe(self, array: Any) -> Described:
+        if array.is_deleted():
+            raise TypeError("it was donated to a jitted function; put that function's result in the state")
+        if not array.is_fully_addressable:
+            raise TypeError("it is spread over several JAX processes")
+        extra: Node = {"weak": True} if getattr(array, "weak_type", False) else {}
+        if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+            extra = {"prng": str(jax.random.key_impl(array))}
+            array = jax.random.key_data(array)
+        dtype, shape, details = stored_as(array.dtype, array.shape)
+        # Never tied: they cannot change, and one buffer in two places could not be donated.
+        return Described(dtype, shape, array, object(), details | extra)
+
+    def copy(self, sources: list[Any], targets: list[Any]) -> None:
+        for source in sources:
+            source.copy_to_host_async()
+        NUMPY.copy([np.asarray(source) for source in sources], targets)
+
+    def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
+        host = NUMPY.build(stored, node, None, False)
+        if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
+            raise LookupError(f"it is {host.dtype}, which JAX would narrow unless jax_enable_x64 is set")
+        array = jax.device_put(host)
+        if node.get("weak"):
+            # A weak type yields to the other operand's, so losing it could change later results.
+            # `full_like` passes the weakness on, but takes only one value at a time.
+            weaken = functools.partial(jax.lax.full_like, jax.numpy.asarray(host.dtype.type().item()))
+            weak = jax.vmap(weaken)(array.reshape(-1)).reshape(array.shape)
+            array = weak if weak.dtype == array.dtype else array
+        if "prng" in node:
+            array = jax.random.wrap_key_data(array, impl=node["prng"])
+        return jax.device_put(array, like.sharding) if getattr(like, "committed", False) else array
+
+    def split(self, value: Any) -> tuple[str, dict[str, Any]] | None:
+        if isinstance(value, tuple | list) or jax.tree_util.all_leaves([value]):
+            return None
+        children, _ = _children(value)
+        names = [
+            jax.tree_util.keystr(path).strip(".[]'<>").removeprefix("flat index ") for path, _ in children
+        ]
+        names = names if len(set(names)) == len(names) else [str(index) for index in range(len(names))]
+        return type(value).__qualname__, {
+            name: child for name, (_, child) in zip(names, children, strict=True)
+        }
+
+    def join(self, kind: str, parts: dict[str, Any], like: Any) -> Any:
+        live = self.split(like) if type(like).__qualname__ == kind else None
+        if live is None or list(live[1]) != list(parts):
+            raise LookupError(
+                f"the checkpoint has a pytree {kind} of {list(parts)}, and the state has no such"
+            )
+        return jax.tree_util.tree_unflatten(_children(like)[1], parts.values())
+
+
+def _children(value: Any) -> Any:
+    return jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
+
+
+ADAPTER = JaxAdapter()

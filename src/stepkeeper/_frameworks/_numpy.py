@@ -1,0 +1,125 @@
+"""numpy's arrays, scalars and random generators."""
+
+import ast
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepkeeper._base._parallel import CORES, in_parallel
+from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
+from stepkeeper._frameworks._dtypes import DTYPES
+
+# An array this large is copied by all cores.
+_PARALLEL_BYTES = 4 << 20
+
+
+@functools.lru_cache(maxsize=256)
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """A key of DTYPES, or else a spelling that `named_dtype` reads."""
+    if dtype.hasobject or dtype.kind == "T":
+        raise TypeError(f"its dtype, {dtype}, holds Python objects")
+    if dtype.type.__module__.startswith("ml_dtypes") or (dtype.name in DTYPES and dtype.isnative):
+        return dtype.name
+    return repr(np.lib.format.dtype_to_descr(dtype))
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    if not name.isidentifier():
+        return np.lib.format.descr_to_dtype(ast.literal_eval(name))
+    if name not in DTYPES or DTYPES[name].carrier.name != name:
+        import ml_dtypes  # noqa: F401 (teaches numpy bfloat16 and the like)
+    return np.dtype(name)
+
+
+def stored_as(dtype: np.dtype[Any], shape: tuple[int, ...]) -> tuple[str, tuple[int, ...], Node]:
+    name = dtype_name(dtype)
+    return (name, shape, {}) if name in DTYPES else ("uint8", (*shape, dtype.itemsize), {"dtype": name})
+
+
+def typed(memory: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Stored memory, seen as the array that it was."""
+    if dtype.hasobject:
+        raise ValueError("a stored array cannot hold Python objects")
+    shape = memory.shape if dtype_name(dtype) in DTYPES else memory.shape[:-1]
+    return memory if memory.dtype == dtype else np.ndarray(shape, dtype, memory.reshape(-1))
+
+
+class NumpyAdapter(Adapter):
+    library = "numpy"
+
+    def is_array(self, kind: type) -> bool:
+        return kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic)
+
+    def describe(self, array: Any) -> Described:
+        source = np.asarray(array)
+        dtype, shape, details = stored_as(source.dtype, source.shape)
+        if isinstance(array, np.generic):
+            return Described(dtype, shape, source, id(source), {**details, "scalar": True})
+        if not source.flags.c_contiguous and (order := dense_order(source.shape, source.strides)):
+            details["order"] = order
+        # Reading an address is slow, and only a view can share one under another id.
+        identity: Any = id(source)
+        if source.base is not None:
+            base = source.base
+            same = type(base) is np.ndarray and base.__array_interface__ == source.__array_interface__
+            identity = id(base) if same else (source.ctypes.data, source.dtype, source.shape, source.strides)
+        return Described(dtype, shape, source, identity if source.size else id(source), details)
+
+    def copy(self, sources: list[Any], targets: list[Any]) -> None:
+        pieces: list[tuple[Any, Any]] = []
+        for source, memory in zip(sources, targets, strict=True):
+            target = typed(memory, source.dtype)
+            if source.nbytes < _PARALLEL_BYTES or not source.ndim:
+                target[...] = source
+                continue
+            if source.flags.c_contiguous:
+                source, target = source.reshape(-1), target.reshape(-1)
+            pieces += zip(np.array_split(target, CORES), np.array_split(source, CORES), strict=True)
+        in_parallel(lambda piece: np.copyto(*piece), pieces, CORES)
+
+    def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
+        array = typed(stored.whole(), named_dtype(node.get("dtype", stored.dtype)))
+        if order := node.get("order"):
+            array = np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
+        return array[()] if node.get("scalar") else array
+
+    def is_writable(self, array: Any) -> bool:
+        return isinstance(array, np.ndarray) and array.flags.writeable
+
+    def write(self, array: Any, value: Any) -> None:
+        array[...] = value
+
+    def is_generator(self, kind: type) -> bool:
+        return issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator)
+
+    def stateful(self, value: Any) -> Stateful | None:
+        if isinstance(value, np.random.RandomState):
+            return Stateful("numpy.RandomState", lambda: value.get_state(legacy=False), value.set_state)
+        bits = value.bit_generator if isinstance(value, np.random.Generator) else value
+        if isinstance(bits, np.random.BitGenerator):
+            return _bit_generator_state(bits)
+        return None
+
+    def global_generators(self) -> dict[str, Any]:
+        return {"numpy": np.random.mtrand._rand}
+
+
+def _bit_generator_state(bits: Any) -> Stateful:
+    def get() -> dict[str, Any]:
+        # Without the seed sequence, `spawn` would hand out the same children again after a resume.
+        state: dict[str, Any] = bits.state
+        return (
+            state | {"seeds": bits.seed_seq.state} if type(bits.seed_seq) is np.random.SeedSequence else state
+        )
+
+    def set_(state: dict[str, Any]) -> None:
+        bits.state = {name: value for name, value in state.items() if name != "seeds"}
+        if "seeds" in state and type(bits.seed_seq) is np.random.SeedSequence:
+            np.random.SeedSequence.__init__(bits.seed_seq, **state["seeds"])  # its fields cannot be assigned
+
+    return Stateful(f"numpy.{type(bits).__name__}", get, set_)
+
+
+ADAPTER = NumpyAdapter()

@@ -1,0 +1,165 @@
+"""PyTorch's tensors, modules, optimizers and random generators."""
+
+import functools
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
+from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper._frameworks.torch import _shards as _torch_shards
+from stepkeeper._frameworks.torch._cuda_random import CudaGenerators
+from stepkeeper._frameworks.torch._objects import module_state, optimizer_state
+
+_NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
+
+
+class TorchAdapter(Adapter):
+    library = "torch"
+
+    def is_array(self, kind: type) -> bool:
+        return issubclass(kind, torch.Tensor)
+
+    def describe(self, array: Any) -> Described:
+        details: Node = {}
+        shard = None
+        if type(array) is not torch.Tensor:
+            if isinstance(array, torch.nn.Parameter):
+                details["parameter"] = True
+            array, shard = _plain(array, details)
+        if array.layout is not torch.strided or array.is_quantized or array.is_nested:
+            raise TypeError("it is a sparse, quantized or nested tensor; store its dense parts")
+        if not array.is_cpu:
+            details["device"] = _device_name(array.device)
+        if array.requires_grad:
+            details["requires_grad"] = True
+            array = array.detach()
+        shape = tuple(array.shape)
+        strides = None if array.is_contiguous() else array.stride()
+        if strides and (order := dense_order(shape, strides)):
+            details["order"] = order
+        address = array.data_ptr()
+        lazy_signs = array.is_conj(), array.is_neg()
+        identity = (address or object(), array.dtype, shape, strides, lazy_signs)
+        if any(lazy_signs):
+            # torch would flip the signs on the host, without waiting for a copy from a GPU to arrive.
+            array = array.resolve_conj().resolve_neg()
+        dtype = _NAMES.get(array.dtype)
+        if dtype is None:
+            details["dtype"] = str(array.dtype).removeprefix("torch.")
+            array = array.contiguous().unsqueeze(-1).view(torch.uint8)
+            dtype, shape = "uint8", tuple(array.shape)
+        return Described(dtype, shape, array, identity, details, shard)
+
+    def target(self, memory: NDArray[Any], dtype: str) -> Any:
+        # Made outside inference mode, or a later save outside it could not write here.
+        with torch.inference_mode(False):
+            return _tensor(memory, dtype)
+
+    def copy(self, sources: list[Any], targets: list[Any]) -> None:
+        torch._foreach_copy_(targets, sources)
+
+    def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
+        if _torch_shards.is_sharded(like):
+            tensor = _torch_shards.read(stored, like, lambda memory: _tensor(memory, stored.dtype))
+        else:
+            whole = _torch_shards.assemble(stored) if node.get("sharded") else stored.whole()
+            tensor = _tensor(whole, stored.dtype)
+            if "dtype" in node:
+                tensor = tensor.view(_named_dtype(node["dtype"])).squeeze(-1)
+            if order := node.get("order"):
+                tensor = tensor.permute(order).contiguous().permute([order.index(n) for n in sorted(order)])
+            if place:
+                tensor = tensor.to(_available(node.get("device", "cpu")) if like is None else like.device)
+        if node.get("parameter"):
+            return torch.nn.Parameter(tensor, requires_grad=node.get("requires_grad", False))
+        return tensor.requires_grad_() if node.get("requires_grad") else tensor
+
+    def is_writable(self, array: Any) -> bool:
+        expanded = not array.is_contiguous() and 0 in array.stride()
+        return not (expanded or array.is_inference() or array.grad_fn)
+
+    def write(self, array: Any, value: Any) -> None:
+        with torch.no_grad():
+            array.copy_(value)
+
+    def is_generator(self, kind: type) -> bool:
+        return issubclass(kind, torch.Generator)
+
+    def stateful(self, value: Any) -> Stateful | None:
+        if self.is_generator(type(value)):
+            return Stateful(f"torch.Generator({value.device.type})", value.get_state, value.set_state)
+        if isinstance(value, CudaGenerators):
+            return Stateful("torch.cuda.default_generators", value.get_state, value.set_state)
+        if isinstance(value, torch.nn.Module):
+            return module_state(value)
+        if isinstance(value, torch.optim.Optimizer):
+            return optimizer_state(value)
+        return None
+
+    def global_generators(self) -> dict[str, Any]:
+        return {"torch": torch.default_generator, **_ON_GPUS}
+
+    def seed(self, generator: Any, seed: int) -> None:
+        generator.manual_seed(seed)
+
+    def split(self, value: Any) -> tuple[str, dict[str, Any]] | None:
+        if isinstance(value, torch.dtype):
+            return "dtype", {"name": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return "device", {"name": str(value)}
+        if isinstance(value, torch.Size):
+            return "Size", {"sizes": list(value)}
+        return None
+
+    def join(self, kind: str, parts: dict[str, Any], like: Any) -> Any:
+        if not all(type(part) in (str, list) for part in parts.values()):  # a vast range, say
+            raise LookupError(f"the checkpoint's torch.{kind} is malformed")
+        return {"dtype": _named_dtype, "device": torch.device, "Size": torch.Size}[kind](*parts.values())
+
+
+def _plain(array: Any, details: Node) -> tuple[Any, Any]:
+    """The ordinary tensor that holds the data of a subclass's instance, and its place if it is a shard."""
+    if _torch_shards.is_sharded(array):
+        details["sharded"] = True
+        return _torch_shards.local_part(array)
+    if torch.nn.parameter.is_lazy(array):
+        raise TypeError(
+            "it belongs to a lazy module and has no shape yet; run one batch through the model first"
+        )
+    if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise TypeError(f"it is a {type(array).__name__}, a tensor subclass that keeps its data its own way")
+    return array, None
+
+
+def _tensor(memory: NDArray[Any], dtype: str) -> Any:
+    tensor = torch.from_numpy(memory)
+    return tensor if _NAMES[tensor.dtype] == dtype else tensor.view(_named_dtype(dtype))
+
+
+@functools.cache
+def _named_dtype(name: str) -> Any:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise LookupError(f"this version of torch has no dtype {name!r}")
+    return dtype
+
+
+def _device_name(device: Any) -> str:
+    kind = device.type
+    if kind == "meta":
+        raise TypeError("it is on the meta device and has no data")
+    # "cuda" for the current one, so that each rank gets it back on its own.
+    return "cuda" if kind == "cuda" and device.index == torch._C._cuda_getDevice() else str(device)
+
+
+def _available(name: str) -> Any:
+    """The named device, or the CPU on a machine that lacks it."""
+    device = torch.device(name)
+    backend = getattr(torch, device.type, None)
+    return device if backend and (device.index or 0) < backend.device_count() else "cpu"
+
+
+ADAPTER = TorchAdapter()

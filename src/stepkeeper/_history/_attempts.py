@@ -1,0 +1,145 @@
+"""All attempts at a run, and how their wall time divides."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+from stepkeeper._history._folder import (
+    LaterFormatError,
+    RunFolder,
+    RunFolderError,
+    damaged,
+    read_json,
+    write_json,
+)
+from stepkeeper._history._records import (
+    LOST,
+    MALFORMED,
+    OTHER,
+    START_UP,
+    AttemptRecord,
+    Ending,
+    Mark,
+    Parts,
+    RankRecord,
+    parse_parts,
+)
+
+# Older attempts count only in the totals.
+MAX_ATTEMPTS = 100
+
+KILLED = Ending("killed")
+
+
+@dataclass
+class Account:
+    """Wall time by part, for one attempt or several."""
+
+    parts: Parts = field(default_factory=dict)
+    lost_steps: int = 0
+    idle_secs: float = 0.0  # between attempts, and in none of the parts
+
+    @property
+    def secs(self) -> float:
+        return sum(self.parts.values())
+
+    def __add__(self, other: "Account") -> "Account":
+        parts = {
+            name: self.parts.get(name, 0) + other.parts.get(name, 0) for name in self.parts | other.parts
+        }
+        return Account(parts, self.lost_steps + other.lost_steps, self.idle_secs + other.idle_secs)
+
+
+@dataclass
+class History:
+    attempts: list[AttemptRecord] = field(default_factory=list)
+    earlier: Account = field(default_factory=Account)
+    faults: list[str] = field(default_factory=list)  # files that could not be read
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> Self:
+        """Damage costs only the damaged file. All attempts but the last have an ending."""
+        history = cls()
+        numbers = folder.attempt_numbers()  # first: a new attempt stores the history, then deletes folders
+        with history._noting_faults():
+            history._read_stored(folder)
+        for number in numbers:
+            if not history.attempts or number > history.attempts[-1].number:
+                with history._noting_faults():
+                    history.attempts.append(RankRecord.read(folder.totals(number, 0)).attempt)
+        for attempt in history.attempts[:-1]:
+            attempt.ending = attempt.ending or KILLED
+        return history
+
+    @property
+    def last_entered(self) -> AttemptRecord | None:
+        return next((each for each in reversed(self.attempts) if each.first_step is not None), None)
+
+    def write(self, folder: RunFolder) -> None:
+        surplus = max(len(self.attempts) - MAX_ATTEMPTS, 0)
+        earlier = sum(self.accounts(None)[:surplus], self.earlier)
+        attempts = [vars(attempt) for attempt in self.attempts[surplus:]]
+        write_json(folder.history, {"earlier": vars(earlier), "attempts": attempts})
+
+    def accounts(self, next_step: int | None) -> list[Account]:
+        """One for each attempt. `next_step` is where the run would resume, if its last attempt is over."""
+        accounts: list[Account] = []
+        next_start = 0.0
+        for attempt in reversed(self.attempts):
+            accounts.append(_account(attempt, next_step))
+            accounts[-1].idle_secs = max(next_start - attempt.updated, 0)
+            next_start = attempt.started
+            if attempt.first_step is not None:
+                next_step = min(attempt.first_step, attempt.first_step if next_step is None else next_step)
+        return accounts[::-1]
+
+    def _read_stored(self, folder: RunFolder) -> None:
+        content = read_json(folder.history)
+        try:
+            earlier = content["earlier"]
+            parts, lost_steps = parse_parts(earlier["parts"]), int(earlier["lost_steps"])
+            self.earlier = Account(parts, lost_steps, float(earlier["idle_secs"]))
+            self.attempts = [AttemptRecord.parse(attempt) for attempt in content["attempts"]]
+        except MALFORMED as error:
+            raise damaged(folder.history, error) from None
+
+    @contextlib.contextmanager
+    def _noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError as error:
+            error.__traceback__ = None  # on Python 3.13 it would form a cycle, and hold the user's frames
+        except LaterFormatError:
+            raise
+        except RunFolderError as error:
+            self.faults.append(str(error))
+
+
+def _account(attempt: AttemptRecord, next_step: int | None) -> Account:
+    """The work past `next_step` had to be done again, so all the time since that step counts as lost."""
+    now, first_step = attempt.now, attempt.first_step
+    has_stalled = attempt.ending is not None and attempt.ending.kind == "stalled"
+    if next_step is None or first_step is None or (now.step <= next_step and not has_stalled):
+        return Account(_adding_up(now))
+    start_up = min(now.parts.get(START_UP, 0), now.secs)
+    start = Mark(first_step, start_up, {START_UP: start_up})
+    kept = _at_step(max(next_step, first_step), [start, *attempt.saves], now)
+    return Account(_adding_up(kept) | {LOST: max(now.secs - kept.secs, 0)}, max(now.step - kept.step, 0))
+
+
+def _at_step(step: int, marks: list[Mark], end: Mark) -> Mark:
+    """Exact at a checkpoint that has a mark, and in proportion to the steps at an older one."""
+    before = [mark for mark in marks if mark.step <= step][-1]
+    after = next((mark for mark in marks if mark.step > step), end)
+    share = min((step - before.step) / max(after.step - before.step, 1), 1)
+
+    def between(low: float, high: float) -> float:
+        return low + share * (high - low)
+
+    parts = {name: between(before.parts.get(name, 0), secs) for name, secs in after.parts.items()}
+    return Mark(step, between(before.secs, after.secs), parts)
+
+
+def _adding_up(mark: Mark) -> Parts:
+    return mark.parts | {OTHER: max(mark.secs - sum(mark.parts.values()), 0)}

@@ -1,0 +1,89 @@
+"""The files of a run, apart from its checkpoints.
+
+metrics.jsonl, tensorboard/          what was logged
+stats/history.json                   the attempts before the newest
+stats/closing-row.json               what was logged after the loop, for a run that is extended
+stats/attempt-N/rank-R.json, .binpb  a rank's totals, and its newest records
+stats/attempt-N/.TOKEN               shows each rank that this is still the folder which it entered
+requests/                            what `stepkeeper save` and `stop` ask of the live attempt
+rewound-metrics-N.jsonl              rows that a rewind replaced
+earlier-run-N/                       the files of a run whose checkpoints were taken away
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from stepkeeper._base._files import write_atomically
+from stepkeeper.checkpoint._storage._lease import is_locked
+from stepkeeper.checkpoint._storage._location import RUN_SUBFOLDER
+
+FORMAT = "stepkeeper-run"
+VERSION = 1  # of everything above
+
+
+class RunFolderError(ValueError):
+    """A file of a run cannot be read."""
+
+
+class LaterFormatError(RunFolderError):
+    """A newer stepkeeper wrote it."""
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / RUN_SUBFOLDER
+        self.metrics = path / "metrics.jsonl"
+        self.tensorboard = path / "tensorboard"
+        self.requests = path / "requests"
+        self.stats = path / "stats"
+        self.closing_row = self.stats / "closing-row.json"
+        self.history = self.stats / "history.json"
+
+    def attempt(self, number: int) -> Path:
+        return self.stats / f"attempt-{number}"
+
+    def token(self, number: int, token: str) -> Path:
+        return self.attempt(number) / f".{token}"
+
+    def totals(self, number: int, rank: int) -> Path:
+        return self.attempt(number) / f"rank-{rank}.json"
+
+    def records(self, number: int, rank: int) -> Path:
+        return self.attempt(number) / f"rank-{rank}.binpb"
+
+    def attempt_numbers(self) -> list[int]:
+        found = (re.fullmatch(r"attempt-([0-9]+)", path.name) for path in self.stats.glob("attempt-*"))
+        return sorted(int(match[1]) for match in found if match)
+
+    def is_locked(self) -> bool:
+        """Whether a process holds the folder. Not every file system shows this to other machines."""
+        return is_locked(self.checkpoints)
+
+
+def damaged(path: Path, cause: Exception) -> RunFolderError:
+    return RunFolderError(f"{os.fspath(path)!r} is damaged ({cause!r:.200})")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, "version": VERSION, **content}, allow_nan=False)
+    write_atomically(path, text.encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = {**json.loads(path.read_bytes())}
+        kind, version = content.pop("format"), int(content.pop("version"))
+    except (ValueError, LookupError, TypeError, RecursionError) as error:
+        raise damaged(path, error) from None
+    if kind != FORMAT:
+        raise RunFolderError(f"{os.fspath(path)!r} is not a record of a run")
+    if version > VERSION:
+        raise LaterFormatError(
+            f"{os.fspath(path)!r} has format version {version}, and this stepkeeper reads up to "
+            f"version {VERSION}: upgrade stepkeeper"
+        )
+    return content

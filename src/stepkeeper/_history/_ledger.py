@@ -1,0 +1,144 @@
+"""Where this attempt's time has gone so far, read off the training thread's records."""
+
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._records import (
+    DATA,
+    EPOCH_END_PART,
+    JOB,
+    STALLS,
+    START_UP,
+    STEP_TIME_RANGES,
+    TRAINING,
+    Mark,
+)
+from stepkeeper._history._spans import DATA_SPAN
+from stepkeeper._loop._boundary import EPOCH_END
+from stepkeeper._loop._checkpoint_job import CHECKPOINT
+from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._job import WAIT
+from stepkeeper.stats import StepStatsCollector
+from stepkeeper.stats._series import END, START, THREAD, Records, Series, lock
+
+# These never overlap one another or a job.
+_PARTS = {
+    "step": TRAINING,
+    "data": DATA,
+    "data/replay": START_UP,
+    EPOCH_END: EPOCH_END_PART,
+    CHECKPOINT: STALLS,
+    f"{CHECKPOINT}/hold": STALLS,
+    CHECKPOINT + WAIT: STALLS,
+}
+
+_first_run = threading.Lock()
+
+
+def start_of_attempt() -> float:
+    """On the monotonic clock. A script's first run began with its process: imports are start-up too."""
+    now, stat = time.monotonic(), Path("/proc/self/stat")
+    is_interactive = hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    if not _first_run.acquire(blocking=False) or is_interactive or not stat.exists():
+        return now
+    ticks = int(stat.read_bytes().rpartition(b")")[2].split()[19])
+    return now - max(time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"), 0)
+
+
+class Ledger:
+    """Adds up differences, since the collector may be older than the run and may be cleared during it."""
+
+    def __init__(self, stats: StepStatsCollector, pace: Pace, started: float) -> None:
+        self._stats, self._pace = stats, pace
+        self.started = started
+        self._parts = _PARTS.copy()
+        self._start_up_secs: float | None = None  # None while it lasts
+        self.last_step_end = started  # or the end of start-up
+        self.step_times = Envelope(STEP_TIME_RANGES)
+        self._next_step = 0
+        self._secs: Counter[str] = Counter()
+        self._seen = {
+            row.name: (series.count, series.total_ns, series.max_ns)
+            for row in stats.summary()
+            if (series := stats.series(row.name))
+        }
+
+    def go_on_from(self, step: int) -> None:
+        self._next_step = step
+        self.step_times.cut(step)
+
+    def add_job(self, job: str) -> None:
+        with lock:
+            for name in (job, job + WAIT):
+                series = self._stats.series(name)
+                series.fold()
+                self._seen[name] = series.count, series.total_ns, series.max_ns
+                self._parts[name] = JOB + job
+
+    def end_start_up(self) -> None:
+        """All the time so far that is in no other part was start-up. A later call moves its end."""
+        with lock:
+            secs = self.mark().secs
+            self._start_up_secs = secs - sum(self._secs.values())
+            self.last_step_end = self.started + secs
+
+    def mark(self) -> Mark:
+        """The totals now. Any thread may ask."""
+        with lock:
+            for name, part in list(self._parts.items()):
+                self._read(name, part)
+            secs = time.monotonic() - self.started
+            start_up = secs - sum(self._secs.values()) if self._start_up_secs is None else self._start_up_secs
+            return Mark(self._pace.step, secs, dict(self._secs + Counter({START_UP: start_up})))
+
+    def _read(self, name: str, part: str) -> None:
+        series = self._stats.series(name)
+        series.fold()
+        count, total_ns, max_ns = self._seen.get(name, (0, 0, 0))
+        if series.count < count or series.total_ns < total_ns:
+            count = total_ns = max_ns = 0
+        self._seen[name] = series.count, series.total_ns, series.max_ns
+        self._secs[part] += (series.total_ns - total_ns) / 1e9  # type: ignore[assignment]
+        if part == TRAINING and series.count > count:
+            self._note_steps(series, series.count - count, series.total_ns - total_ns, max_ns)
+
+    def _note_steps(self, series: Series, count: int, total_ns: int, old_max_ns: int) -> None:
+        ring = series.newest()
+        kept = ring[
+            :, np.arange(series.count - min(count, ring.shape[1]), series.count) % (ring.shape[1] or 1)
+        ]
+        durations = kept[END] - kept[START]
+        self.last_step_end = int(kept[END, -1]) / 1e9 if len(durations) else time.monotonic()
+        if waited := _share_spent_in(self._stats.series(DATA_SPAN), kept) * total_ns / 1e9:
+            self._secs.update({DATA: waited, TRAINING: -waited})
+        # Of steps so quick that they have left the ring already, the total and a new maximum are known.
+        if gone := count - len(durations):
+            peak = series.max_ns if series.max_ns > durations.max(initial=old_max_ns) else 0
+            filler = np.full(gone, (total_ns - int(durations.sum()) - peak) / max(gone - bool(peak), 1))
+            filler[gone // 2] = peak or filler[0]
+            durations = np.concatenate([filler, durations])
+        self.step_times.add(np.arange(self._next_step, self._next_step + count), durations / 1e9)
+        self._next_step += count
+
+
+def _share_spent_in(series: Series, steps: Records) -> float:
+    """Of the time of `steps`, which are in order. Spans between steps, or on other threads, play no part."""
+    series.fold()
+    spans = series.newest()
+    if not (spans.size and steps.size):
+        return 0
+    if series.count > spans.shape[1] and (covered := steps[START] >= spans[END].min()).any():
+        steps = steps[:, covered]
+    spans = spans[:, (spans[THREAD] == steps[THREAD, -1]) & (spans[START] >= steps[START, 0])]
+    spans = spans[:, spans[START].argsort()]
+    around = steps[START].searchsorted(spans[START], "right") - 1
+    starts, ends = spans[[START, END]][:, spans[END] <= steps[END, around]]
+    starts[1:] = np.maximum(starts[1:], np.maximum.accumulate(ends)[:-1])  # nested ones count once
+    return int((ends - starts).clip(min=0).sum()) / max(int((steps[END] - steps[START]).sum()), 1)

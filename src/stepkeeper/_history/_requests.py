@@ -1,0 +1,56 @@
+"""Asking a live run to save or stop, through empty files in its folder.
+
+A request carries the token of the attempt that it is for, so no later attempt obeys it.
+"""
+
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from stepkeeper._history._folder import VERSION, RunFolder
+from stepkeeper._loop._counters import Pace
+from stepkeeper.coordinator import StopReason
+
+STOP_COMMAND = StopReason("command", "asked by `stepkeeper stop`")
+
+_NAME = re.compile(rf"(save|stop)\.v{VERSION}\.(\w+)\.\w+")
+
+
+def ask(folder: RunFolder, what: Literal["save", "stop"], token: str) -> Path:
+    """Return the request's file. The run deletes it once it has begun to stop, or has saved."""
+    name = f"{what}.v{VERSION}.{token}.{uuid.uuid4().hex}"
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"the record of the live attempt in {str(folder.path)!r} is damaged")
+    (folder.requests / name).touch()
+    return folder.requests / name
+
+
+def is_asked_to_stop(folder: RunFolder, token: str) -> bool:
+    """Whether such a request is waiting to be read."""
+    matches = (_NAME.fullmatch(path.name) for path in folder.requests.glob("stop.*"))
+    return any(match and match[2] == token for match in matches)
+
+
+class Inbox:
+    def __init__(self, folder: RunFolder, token: str, stop: Callable[[], None]) -> None:
+        self._path, self._token, self._stop = folder.requests, token, stop
+        self._saving: dict[Path, int] = {}  # the step at which each request was taken
+        self.save: Callable[[], None] | None = None  # None until the run can
+        self._path.mkdir(exist_ok=True)
+
+    def poll(self, pace: Pace, saved_step: int | None) -> None:
+        for path in list(self._path.iterdir()):
+            if not (match := _NAME.fullmatch(path.name)):
+                continue
+            if match[2] == self._token and match[1] == "save":
+                if path not in self._saving and self.save:
+                    self._saving[path] = pace.step
+                    self.save()
+                if saved_step is None or saved_step < self._saving.get(path, saved_step + 1):
+                    continue
+                del self._saving[path]
+            elif match[2] == self._token:
+                self._stop()
+            path.unlink(missing_ok=True)

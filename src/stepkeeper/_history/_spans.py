@@ -1,0 +1,35 @@
+"""`run.span`: the user's spans, kept apart from the records that the split of the wall time rests on."""
+
+from stepkeeper._loop._boundary import EPOCH_END
+from stepkeeper._loop._checkpoint_job import CHECKPOINT
+from stepkeeper.stats import StepStatsCollector
+from stepkeeper.stats._collector import CPU, _as_name, canonical_device
+from stepkeeper.stats._series import Series
+
+OWN_RECORDS = frozenset(
+    {"step", "data", "data/replay", "restore", EPOCH_END, CHECKPOINT}
+    | {"checkpoint/hold", "checkpoint/wait", "checkpoint/write"}
+)
+_APART = " (span)"
+DATA_SPAN = "data" + _APART
+
+
+class UserSpans(StepStatsCollector):
+    """Inherits `span` as it is, so the renaming costs only a name's first use. `stats` gets the records."""
+
+    def __init__(self, stats: StepStatsCollector) -> None:
+        super().__init__()
+        self._stats, self._taken = stats, set(OWN_RECORDS)
+
+    def series(self, name: str, device: str = CPU) -> Series:
+        if (text := _as_name(name)) in self._taken and canonical_device(device) == CPU:
+            name = text + _APART
+        return self._stats.series(name, device)
+
+    def reserve(self, job: str) -> None:
+        self._taken.add(_as_name(job))
+        # A decorator may hold one of these already.
+        for span in [*self._cpu_spans.values(), *self._spans.values()]:
+            if span.series is self._stats.series(job):
+                span.series = self.series(job)
+                span.readings = span.series.spans

@@ -1,0 +1,68 @@
+"""How each of a run's loops was left early, and what that says of the state."""
+
+import logging
+import threading
+from types import FrameType
+
+from stepkeeper._base._log import log
+from stepkeeper._loop._boundary import Boundary
+from stepkeeper._loop._caller._leaving import Leaving, place_of
+from stepkeeper._loop._caller._source import (
+    Stack,
+    break_tells_of_itself,
+    catcher_between,
+    name_of_loop,
+    stack_of,
+)
+from stepkeeper._loop._counters import Pace
+
+
+class Exit:
+    """Of one loop. Its `for` statement tells of `break` or an error at once; it may be closed much later."""
+
+    def __init__(self, pace: Pace, boundary: Boundary) -> None:
+        self._pace, self._boundary = pace, boundary
+        self._thread = threading.current_thread()
+        self._begun_in: Stack = {}
+        self._leaving: Leaving | None = None
+        self._left_at_step = 0
+
+    @property
+    def name(self) -> str:
+        return name_of_loop(self._begun_in) if self._begun_in else ""
+
+    def can_be_resumed_after(self, epochs: "Exit | None") -> bool:
+        """Whether a resume that left this loop at once would go on as the program does after its `break`."""
+        if not self._begun_in or (epochs and not epochs._begun_in):
+            return False
+        return not break_tells_of_itself(self._begun_in, epochs._begun_in if epochs else None)
+
+    def note_beginning(self, puller: FrameType | None) -> None:
+        if self._boundary.hold:  # or else nothing is saved, whole or not
+            self._begun_in = stack_of(puller)
+
+    def note_leaving(self, leaving: Leaving, is_in_step: bool) -> None:
+        self._leaving, self._left_at_step = leaving, self._pace.step
+        # What a boundary raises passes through the outer loop too, and finds the state whole.
+        if leaving.by_error and self._boundary.raised is None:
+            where = f"step {self._pace.step:,}" if is_in_step else f"epoch {self._pace.epoch:,}"
+            self._boundary.errors.note_failure(where, is_step=is_in_step)
+            self._pace.alert()
+
+    def note_closing(self, closer: FrameType | None) -> bool:
+        """Return whether `break` has left the loop at this very instant, so that the state has not moved on.
+
+        A step that the closing cut short has been counted already.
+        """
+        leaving = self._leaving if self._pace.step - self._left_at_step <= 1 else None
+        if leaving and leaving.by_break:
+            return leaving.place == place_of(closer) and threading.current_thread() is self._thread
+        is_unexplained = not self._boundary.errors.is_torn and self._boundary.raised is None
+        if is_unexplained and (place := catcher_between(self._begun_in, stack_of(closer))):
+            self._boundary.errors.note_failure(f"the loop at {place}")
+            log(
+                logging.WARNING,
+                f"the loop at {place} was left early inside a `try`, which is taken for an error. If it was "
+                "a `break`, put enumerate, zip or the like in the `for` statement itself, not in a variable",
+            )
+        return False

@@ -1,0 +1,304 @@
+"""A team of several processes, which agree through a key-value store and never through collectives.
+
+On each rank one thread reads the board's messages, so a rank answers even while it trains or is stuck.
+
+A meeting is called as JAX agrees on a preemption step. A rank posts a notice. Each listener holds its own
+training thread at its next boundary and reports how far it is. The meeting is one past the furthest, which
+nobody can have passed. No rank waits on another's training thread for that, so a collective cannot block it.
+"""
+
+import contextlib
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._threads import Thread
+from stepkeeper._ranks._channel import Board, Store, name_attempt, name_ranks
+from stepkeeper._ranks._heartbeat import Pulse
+from stepkeeper._ranks._team import Pace, RankError, Team
+from stepkeeper.coordinator import _errors
+
+# After a failure: how long the ranks have to answer, and then to come out of their step by themselves.
+ROLL_CALL_SECS = 3.0
+UNWIND_SECS = 10.0
+
+_YES, _NO = 1, 2
+
+
+class _Slot(Latch):
+    """A message that a thread waits for, whichever of the two comes first."""
+
+    value: Any = None
+
+
+class Ranks(Team):
+    def __init__(
+        self, connect: Callable[[], Store], rank: int, size: int, *, entry_secs: float, silence_secs: float
+    ) -> None:
+        self.rank, self.size = rank, size
+        self._board = Board(connect, name_attempt(connect(), rank, size, entry_secs))
+        self._turns: Counter[str] = Counter()
+        self._slots: dict[tuple[str, str], _Slot] = {}
+        self._tidying = threading.Lock()
+        self._pace: Pace | None = None
+        self._on_alarm: Callable[[], None] = lambda: None
+        self._on_abandon: Callable[[str], None] = lambda why: None
+        self._alarmed = False
+        self._round = 0  # of calling a meeting
+        self._called_round = -1
+        self._released = Latch()  # unset while the training thread is to be held
+        self._released.set()
+        self._meetings: list[int] = []
+        self._failed, self._left = Latch(), Latch()
+        self._pulse = Pulse(self._board, rank, size, silence_secs, self._announce, self._lose_store)
+        self._listener = Thread(self._listen, name="stepkeeper-ranks")
+        self._listener.start()
+
+    def attach(self, pace: Pace, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]) -> None:
+        self._pace, self._on_alarm, self._on_abandon = pace, on_alarm, on_abandon
+        if self._alarmed:
+            on_alarm()
+
+    def agree(
+        self,
+        topic: str,
+        propose: Callable[[], Any],
+        decide: Callable[[list[Any]], Any],
+        *,
+        scatter: bool = False,
+        prompt: bool = False,
+    ) -> Any:
+        self._turns[topic] += 1
+        name, board = f"{topic}/{self._turns[topic]}", self._board
+        timeout = self._pulse.timeout_secs if prompt else None
+        proposal, own_error = _outcome(propose, self.rank)
+        with self._using_store():
+            board.put(f"{name}/from/{self.rank}", [board.messages_read, proposal])
+            if board.count(name) == self.size:
+                board.post("proposed", name)
+        if self.rank == 0:
+            self._await("proposed", name, timeout)
+            own_error = self._decide(name, decide, scatter) or own_error
+        decision = self._await("decided", name, timeout)
+        if "error" in decision:
+            raise own_error or RankError(decision["error"])
+        with self._using_store():
+            return board.take(f"{name}/to/{self.rank}") if scatter else decision["value"]
+
+    def raise_alarm(self) -> None:
+        if self._board.count("alarm") == 1:
+            self._board.post("alarm")
+
+    def all_reach(self, point: str) -> bool:
+        board = self._board
+        here, judges, answer, done = (f"reach/{point}/{key}" for key in ("here", "judges", "answer", "done"))
+        with self._using_store():
+            board.count(here)
+            _soon(lambda: board.count(here, 0) >= self.size or board.count(answer, 0) > 0)
+            # One rank answers for all, or one that comes just as another gives up would see it differently.
+            if board.count(judges) == 1:
+                board.count(answer, _YES if board.count(here, 0) >= self.size else _NO)
+            _soon(lambda: board.count(answer, 0) > 0)
+            have_all = board.count(answer, 0) == _YES
+            if board.count(done) == self.size:
+                for key in (here, judges, answer, done):
+                    board.forget(key)
+        return have_all
+
+    def call_meeting(self) -> bool:
+        # Read first: if this round ends meanwhile, its meeting is still ahead of us.
+        current = self._round
+        if current != self._called_round and not self.meeting_ahead():
+            self._called_round = current
+            with self._using_store():
+                if self._board.count(f"call/{current}") == 1:
+                    self._board.post("notice", current)
+        return False
+
+    def meeting_due(self, boundary: int) -> bool:
+        self._released.wait(None, self._failed)
+        if self._failed.is_set:
+            raise RankError(self.verdict)
+        due = False
+        while self._meetings and self._meetings[0] <= boundary:
+            due = bool(self._meetings.pop(0))
+        return due
+
+    def meeting_ahead(self) -> bool:
+        return not self._released.is_set or bool(self._meetings) or self._failed.is_set
+
+    def leave(self, error: BaseException | None) -> None:
+        try:
+            if error is None:
+                self.agree("leave", lambda: None, lambda _: None)
+            else:
+                own = f"rank {self.rank} failed: {_errors.describe(error):.2000}"
+                self._announce(own)
+                if self._failed.wait(2 * ROLL_CALL_SECS) and self.verdict not in (own, str(error)):
+                    _errors.add_notes(error, [self.verdict])
+        finally:
+            self._left.set()
+            self._pulse.stop()
+            self._listener.join(1)
+            self._leave_last()
+
+    def _decide(self, name: str, decide: Callable[[list[Any]], Any], scatter: bool) -> BaseException | None:
+        """On rank 0. Returns the error of `decide`, if it raised."""
+        board = self._board
+        with self._using_store():
+            read, proposals = zip(
+                *(board.take(f"{name}/from/{rank}") for rank in range(self.size)), strict=True
+            )
+            board.forget(name)
+        refusal = next((each for each in proposals if "error" in each), None)
+        decision, error = (
+            (refusal, None) if refusal else _outcome(lambda: decide([p["value"] for p in proposals]), 0)
+        )
+        with self._using_store():
+            if scatter and "value" in decision:
+                for rank, value in enumerate(decision.pop("value")):
+                    board.put(f"{name}/to/{rank}", value)
+            board.post("decided", name, decision)
+            with self._tidying:
+                board.delete_messages(min(read))
+        return error
+
+    def _await(self, kind: str, name: str, timeout: float | None) -> Any:
+        slot = self._slots.setdefault((kind, name), _Slot())
+        if not slot.wait(timeout, self._failed):
+            raise RankError(
+                self.verdict
+                or f"waited {timeout:g} s for the other ranks. During training, all must call run.every "
+                "at the same step, and all must log the keep_best metric if it is logged inside a step"
+            )
+        return self._slots.pop((kind, name)).value
+
+    def _listen(self) -> None:
+        try:
+            while self._handle(*self._board.next_message()):
+                pass
+        except Exception as error:
+            self._lose_store(f"is gone ({error!s:.200})")
+
+    def _handle(self, kind: str, *fields: Any) -> bool:
+        """Return whether more messages will follow."""
+        match kind, fields:
+            case "notice", (called_round,):
+                if called_round == self._round:  # or else it was so late that its round is over
+                    self._hold_and_report()
+            case "meeting", (boundary,):
+                self._meetings.append(boundary)
+                self._round += 1
+                self._released.set()
+            case "alarm", ():
+                self._alarmed = True
+                self._pulse.hurry()
+                self._on_alarm()
+            case "roll call", (roll,):
+                self._board.count(f"roll/{roll}/from/{self.rank}")
+                self._board.count(f"roll/{roll}/answers")
+            case "verdict", (why,):
+                self._fail(why)
+                return False
+            case _, (name, *value) if kind == "decided" or self.rank == 0:
+                slot = self._slots.setdefault((kind, name), _Slot())
+                slot.value = value[0] if value else None
+                slot.set()
+                return (kind, name) != ("decided", "leave/1")
+        return True
+
+    def _hold_and_report(self) -> None:
+        board, name = self._board, f"call/{self._round}"
+        self._released = Latch()
+        # The hold comes before the reading, and the training thread counts before it looks for a hold.
+        if self._pace:
+            self._pace.alert()
+        board.put(f"{name}/from/{self.rank}", self._pace.boundaries if self._pace else 0)
+        if board.count(f"{name}/reports") == self.size:
+            board.post("meeting", 1 + max(board.take(f"{name}/from/{rank}") for rank in range(self.size)))
+            board.forget(f"{name}/reports")
+            board.forget(name)
+
+    def _announce(self, why: str) -> None:
+        """End every rank. The first to say so takes a roll call, since its own error may be only an echo."""
+        with contextlib.suppress(RankError), self._using_store():
+            for roll in itertools.count():  # another, if the rank that took the last one died over it
+                if self._board.count(f"roll/{roll}/callers") == 1:
+                    self._call_roll(roll, why)
+                    return
+                if self._failed.wait(2 * ROLL_CALL_SECS, self._left) or self._left.is_set:
+                    return
+
+    def _call_roll(self, roll: int, why: str) -> None:
+        """Post the verdict: `why`, after the names of any ranks that do not answer."""
+        board = self._board
+        board.post_past_gaps("roll call", roll)
+        all_answered = _soon(lambda: board.count(f"roll/{roll}/answers", 0) == self.size)
+        unsure = () if all_answered else range(self.size)
+        if silent := [rank for rank in unsure if not board.has(f"roll/{roll}/from/{rank}")]:
+            why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
+        board.post_past_gaps("verdict", why)
+
+    def _lose_store(self, how: str) -> None:
+        self._fail(f"the process group's store, which rank 0 or its launcher holds, {how}")
+
+    def _fail(self, why: str) -> None:
+        if self._failed.is_set or self._left.is_set:
+            return
+        self.verdict = why
+        self._failed.set()
+        if self._pace:
+            self._pace.alert()
+
+        def abandon() -> None:
+            if not self._left.wait(UNWIND_SECS):  # it is stuck in a collective with the rank that failed
+                self._on_abandon(why)
+
+        Thread(abandon, name="stepkeeper-ranks").start()
+
+    def _leave_last(self) -> None:
+        """The store ends with rank 0 or its launcher, so rank 0 waits until the others are done with it."""
+
+        def wait() -> None:
+            with contextlib.suppress(Exception):  # the store may be gone already
+                self._board.count("left")
+                if self.rank == 0:
+                    # The first roll call will do: counting a rank that died since only prolongs the wait.
+                    expected = self._board.count("roll/0/answers", 0) or self.size
+                    _soon(lambda: self._board.count("left", 0) >= expected)
+
+        # On a thread, since a frozen store would hold this one for ever.
+        thread = Thread(wait, name="stepkeeper-ranks")
+        thread.start()
+        thread.join(2 * ROLL_CALL_SECS)
+
+    @contextlib.contextmanager
+    def _using_store(self) -> Iterator[None]:
+        if self._failed.is_set:
+            raise RankError(self.verdict)
+        try:
+            yield
+        except RuntimeError as error:
+            self._lose_store(f"is gone ({error!s:.200})")
+            raise RankError(self.verdict) from None
+
+
+def _outcome(function: Callable[[], Any], rank: int) -> tuple[dict[str, Any], BaseException | None]:
+    try:
+        return {"value": function()}, None
+    except Exception as error:
+        why = str(error) if isinstance(error, RankError) else f"rank {rank} failed: {_errors.describe(error)}"
+        return {"error": why[:20_000]}, error
+
+
+def _soon(condition: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + ROLL_CALL_SECS
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

@@ -1,0 +1,119 @@
+"""How far the run is: a bar on a terminal, and now and then a plain line anywhere else."""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from stepkeeper._base._log import _importing
+from stepkeeper._base._text import printable
+from stepkeeper._run._screen import Screen
+from stepkeeper.stats._summary import format_secs
+
+LINE_EVERY_SECS = 60.0
+_RATE_WINDOW_SECS = 30.0
+_BAR_COLUMNS = 20
+
+
+class Rate:
+    """Steps per second of wall time, lately. Steps before a resume and its start-up play no part."""
+
+    def __init__(self) -> None:
+        self._changes: deque[tuple[float, int]] = deque()
+
+    def note(self, now: float, step: int) -> float | None:
+        changes = self._changes
+        if not changes or step != changes[-1][1]:
+            changes.append((now, step))
+        while len(changes) > 5 and changes[1][0] < now - _RATE_WINDOW_SECS:
+            changes.popleft()
+        (start, first_step), (end, last_step) = changes[0], changes[-1]
+        if last_step <= first_step or end <= start:
+            return None
+        # A step that is overdue slows the rate; one that is merely under way does not.
+        usual_secs = (end - start) / (len(changes) - 1)
+        return (last_step - first_step) / (max(end, now - usual_secs) - start)
+
+
+class Standing(NamedTuple):
+    step: int
+    total_steps: int | None
+    steps_per_sec: float | None
+    saved_step: int | None = None
+    latest: Mapping[str, float | str] = {}
+
+    @property
+    def secs_left(self) -> float | None:
+        if self.total_steps is None or not self.steps_per_sec or self.step >= self.total_steps:
+            return None
+        return (self.total_steps - self.step) / self.steps_per_sec
+
+    def position(self) -> str:
+        return f"step {self.step:,}" + (f"/{self.total_steps:,}" if self.total_steps else "")
+
+    def details(self) -> list[str]:
+        details = [format_rate(self.steps_per_sec)] if self.steps_per_sec else []
+        details += [] if self.secs_left is None else [f"{format_secs(self.secs_left)} left"]
+        details += [] if self.saved_step is None else [f"saved {self.saved_step:,}"]
+        return details + [f"{printable(name)}={format_value(value)}" for name, value in self.latest.items()]
+
+
+def format_rate(steps_per_sec: float) -> str:
+    if steps_per_sec < 1:
+        return f"{format_secs(1 / steps_per_sec)}/step"
+    return f"{steps_per_sec:,.0f} steps/s" if steps_per_sec >= 100 else f"{steps_per_sec:.3g} steps/s"
+
+
+def format_value(value: float | str) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
+
+
+class Bar:
+    def __init__(self) -> None:
+        with _importing:
+            import tqdm
+
+        self._tqdm = tqdm
+        self._screen = Screen()
+        self._shown: object = None
+        self._is_ascii = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
+
+    def show(self, standing: Standing, now: float) -> None:
+        width = self._screen.width - 1  # a full line would wrap
+        # While nothing happens nothing is drawn, or a debugger's prompt would be painted over.
+        news = width, standing._replace(steps_per_sec=None)
+        if news == self._shown:
+            return
+        self._shown = news
+        line = standing.position()
+        if standing.total_steps:
+            done, columns = min(standing.step, standing.total_steps), min(width // 8, _BAR_COLUMNS)
+            shape = f" |{{bar:{columns or 1}}}|"
+            line += self._tqdm.tqdm.format_meter(
+                done, standing.total_steps, 0, ascii=self._is_ascii, bar_format=shape
+            )
+        for detail in standing.details():
+            if self._tqdm.utils.disp_len(f"{line}  {detail}") <= width:
+                line += f"  {detail}"
+        self._screen.show(line[:width])
+
+    def close(self) -> None:
+        self._screen.close()
+
+
+class Lines:
+    def __init__(self, now: float) -> None:
+        self._due = now + LINE_EVERY_SECS
+
+    def show(self, standing: Standing, now: float) -> None:
+        if now >= self._due:
+            self._due = now + LINE_EVERY_SECS
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed, or None
+                sys.stderr.write(
+                    f"stepkeeper: {', '.join([standing.position(), *standing.details()[:20]])}\n"
+                )
+                sys.stderr.flush()
+
+    def close(self) -> None:
+        pass

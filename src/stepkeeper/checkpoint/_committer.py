@@ -1,0 +1,125 @@
+"""What the holder of a directory does with a written checkpoint: judge it, commit it, prune the rest."""
+
+import contextlib
+import dataclasses
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stepkeeper._base._log import log
+from stepkeeper.checkpoint._catalog import Catalog, Summaries, Summary, last_sound_step
+from stepkeeper.checkpoint._divergence import account_of, find_divergence
+from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._format import _manifest
+from stepkeeper.checkpoint._format._manifest import Divergence, Manifest
+from stepkeeper.checkpoint._retention import Retention, Score, metrics_of_a_resave
+from stepkeeper.checkpoint._storage._folder import Directory, sync
+from stepkeeper.checkpoint._storage._lease import LeaseLostError
+
+
+class Standing(NamedTuple):
+    """What the directory holds that a run must know. It crosses to the other ranks as JSON."""
+
+    best_step: int | None = None
+    score_to_beat: Score | None = None
+
+    @staticmethod
+    def parse(best_step: int | None, score: Any) -> "Standing":
+        return Standing(best_step, (score[0], score[1]) if score else None)
+
+
+class Committer:
+    def __init__(self, directory: Directory, retention: Retention) -> None:
+        self._directory, self._retention = directory, retention
+        self._catalog = Catalog(directory)
+        self._told_of: int | None = None  # the last sound step of the divergence that the user was told of
+        self._has_made_room = False
+
+    def survey(self) -> Standing:
+        """Read the directory anew, as a run does when it resumes."""
+        self.forget()
+        summaries = self._catalog.read_all()
+        self._tell_of(summaries[max(summaries)].diverged if summaries else None)
+        return self._standing(summaries)
+
+    def forget(self) -> None:
+        """Another writer may have changed the directory."""
+        self._catalog = Catalog(self._directory)
+
+    def commit(
+        self, staging: Path, draft: Manifest, metrics: dict[str, float] | None, unsynced: list[str]
+    ) -> Standing:
+        """Complete the manifest `draft`, commit `staging`, and delete what is no longer kept."""
+        step, earlier = draft.step, self._read_earlier()
+        names = {tree.name for tree in draft.state}
+        diverged = find_divergence(step, draft.not_finite or [], names, earlier)
+        draft = dataclasses.replace(
+            draft, metrics=metrics_of_a_resave(step, metrics, earlier), diverged=diverged
+        )
+        kept = self._retention.reasons_to_record(step, Summary.of(staging, draft), earlier)
+        manifest = dataclasses.replace(draft, kept=kept)
+        (staging / _manifest.NAME).write_bytes(manifest.to_bytes())
+        unsynced = [*unsynced, _manifest.NAME]
+        if diverged and diverged.sound_step == step and step in earlier:  # it would replace that one
+            sync(*(staging / name for name in unsynced), staging)
+            aside = self._directory.set_aside(staging, step, "diverged")
+            log(logging.WARNING, f"step {step:,} was saved again and had diverged, so that copy is {aside}")
+            self._tell_of(diverged)
+            return self._standing(earlier)
+        self._catalog.forget(step)  # a commit that fails may have replaced it all the same
+        folder = self._directory.commit(staging, step, unsynced)
+        summaries = earlier | {step: self._catalog.add(folder, manifest)}
+        self._tell_of(diverged)
+        self._prune(summaries)
+        return self._standing(summaries)
+
+    def abandon(self) -> None:
+        """Clear away a try that failed. Its own error is the one to report."""
+        with contextlib.suppress(CheckpointError):
+            self._directory.recover()
+
+    def make_room(self, is_lasting: bool) -> bool:
+        """Delete one checkpoint from a full disk, and return whether there was one to spare."""
+        with self._directory.tidying(), contextlib.suppress(LeaseLostError):
+            summaries = self._read_earlier()
+            spare = self._retention.spare(summaries, is_lasting)
+            if spare and self._delete(spare[0], summaries):
+                if is_lasting or not self._has_made_room:  # or a tight disk would warn at every save
+                    log(logging.WARNING, f"the disk is full, so step {spare[0]:,} was deleted to make room")
+                self._has_made_room = True
+                return True
+        return False
+
+    def _read_earlier(self) -> Summaries:
+        """An old checkpoint that cannot be read is left alone, but nothing is judged without the newest."""
+        summaries = self._catalog.read()
+        sound_step = last_sound_step(summaries)
+        for step, error in self._catalog.unreadable.items():
+            if sound_step is None or step > sound_step:
+                raise error
+        return summaries
+
+    def _prune(self, summaries: Summaries) -> None:
+        self._directory.recover()
+        for step, (folder, error) in self._catalog.damaged.items():
+            with self._directory.tidying():
+                if step not in summaries:  # or else it has just been replaced
+                    log(
+                        logging.WARNING,
+                        error,
+                        moved_to=self._directory.set_aside(folder, step, "damaged").name,
+                    )
+        for step in self._retention.surplus(summaries):
+            self._delete(step, summaries)
+
+    def _delete(self, step: int, summaries: Summaries) -> bool:
+        self._catalog.forget(step)  # the user's files may come back under its name
+        return self._directory.delete(summaries[step].folder, step, summaries[step].files)
+
+    def _standing(self, summaries: Summaries) -> Standing:
+        return Standing(self._retention.best_step(summaries), self._retention.score_to_beat(summaries))
+
+    def _tell_of(self, diverged: Divergence | None) -> None:
+        if diverged and diverged.sound_step != self._told_of:
+            self._told_of = diverged.sound_step
+            log(logging.WARNING, f"training has diverged {account_of(diverged, self._directory.path)}")

@@ -1,0 +1,116 @@
+"""One checkpoint, as one rank sees it."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from stepkeeper._frameworks._adapter import Shape
+from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper.checkpoint._format._manifest import File, read_manifest
+from stepkeeper.checkpoint._format._tensor_file import read_file, verify_file
+from stepkeeper.stats import StringTensorInfoMap, TensorInfo
+from stepkeeper.stats.schema_pb2 import DataType
+
+
+class Reader:
+    """Reads and verifies each file when an array of it is first asked for.
+
+    A rank that the checkpoint does not have sees it as one that it does.
+    """
+
+    def __init__(self, folder: Path, rank: int = 0) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self.rank = rank % self.manifest.ranks
+        self.trees = {each.name: each.tree for each in self.manifest.state if self._is_mine(each.ranks)}
+        self._files = _Files(folder)
+
+    def array(self, name: str, key: str) -> "StoredArray":
+        return self._arrays[name, key]
+
+    def signature(self) -> StringTensorInfoMap:
+        """The dtype and shape of each array, by its name and its key in the safetensors file."""
+        signature = StringTensorInfoMap()
+        for (name, key), array in self._arrays.items():
+            info = TensorInfo(name=key, dtype=DataType.Value(DTYPES[array.dtype].proto))
+            info.tensor_shape.SetInParent()
+            for size in array.shape:
+                info.tensor_shape.dim.add(size=size)
+            tree = self.trees.get(name)
+            is_bare = name not in self.trees or (key == name and type(tree) is dict and "key" in tree)
+            label = key if is_bare else f"{name}/{key}"
+            while label in signature:
+                label += "#"
+            signature[label] = info
+        return signature
+
+    def verify(self) -> None:
+        """Check every checksum of every rank's files, and that plain safetensors opens each."""
+        for file in self.manifest.files:
+            verify_file(self.folder, file)
+
+    def names_that_differ(self) -> list[str]:
+        """The names whose values, shards aside, were not the same on all ranks."""
+        names = {each.name for each in self.manifest.state}
+        differing = {each.name for each in self.manifest.state if each.ranks is not None}
+        for file in self.manifest.files:
+            if file.ranks is not None:
+                # In the pool of bare arrays, each key is a name.
+                keys = {key for key, _, _, *shard in file.arrays if not shard}
+                differing |= {file.name} if keys and file.name in names else keys
+        return sorted(differing)
+
+    def _is_mine(self, ranks: list[int] | None) -> bool:
+        return ranks is None or self.rank in ranks
+
+    @functools.cached_property
+    def _arrays(self) -> dict[tuple[str, str], "StoredArray"]:
+        arrays: dict[tuple[str, str], StoredArray] = {}
+        shards: dict[tuple[str, str], list[tuple[File, Any]]] = {}
+        for file in self.manifest.files:
+            mine = self._is_mine(file.ranks)
+            for row in file.arrays:
+                parts = shards.setdefault((file.name, row[0]), []) if len(row) > 3 else []
+                parts.append((file, row))
+                if mine:
+                    arrays[file.name, row[0]] = StoredArray(self._files, file, row, parts)
+        return arrays
+
+
+class _Files(dict[File, dict[str, NDArray[Any]]]):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def __missing__(self, file: File) -> dict[str, NDArray[Any]]:
+        self[file] = read_file(self._folder, file)
+        return self[file]
+
+    def read(self, file: File, key: str) -> NDArray[Any]:
+        return self[file][key]
+
+
+class StoredArray:
+    __slots__ = ("_file", "_files", "_key", "_parts", "dtype", "shape")
+
+    def __init__(self, files: _Files, file: File, row: Any, parts: list[tuple[File, Any]]) -> None:
+        self._files, self._file, self._key, self._parts = files, file, row[0], parts
+        self.dtype: str = row[1]
+        self.shape: Shape = tuple(row[3] if len(row) > 3 else row[2])
+
+    def whole(self) -> NDArray[Any]:
+        return self._files.read(self._file, self._key)
+
+    def shards(self) -> list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]]:
+        # This rank's own comes last, and so wins over another rank's at the same place.
+        parts = sorted(self._parts, key=lambda part: part[0] is self._file)
+        return [
+            (
+                tuple(row[4]) if len(row) > 3 else (0,) * len(self.shape),
+                tuple(row[2]),
+                functools.partial(self._files.read, file, self._key),
+            )
+            for file, row in parts
+        ]

@@ -1,0 +1,130 @@
+"""A disk that fails or stalls: for how long a write is tried again, and what the user is told."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from stepkeeper._base._latch import Latch
+from stepkeeper._base._log import log
+from stepkeeper.stats._summary import format_secs
+
+# How long writes may fail before that is an error: while a run trains, and at least when someone waits.
+TRAINING_PATIENCE_SECS = 600.0
+WAITING_PATIENCE_SECS = 30.0
+
+# A failure that is over sooner than this costs no checkpoint: the next save waits for it.
+BLIP_SECS = 1.0
+# Only a disk that stays full for this long costs more checkpoints than the save would have replaced.
+LASTING_SECS = 10.0
+
+_SHORTEST_PAUSE_SECS, _LONGEST_PAUSE_SECS, _HURRIED_PAUSE_SECS = 0.05, 15.0, 1.0
+
+# A write has stalled after this long, and this many times as long as the last one took.
+STALL_SECS, _STALL_FACTOR = 10.0, 3
+SLOW_DISK_BYTES_PER_SEC = 100e6  # assumed until a write has been timed
+
+
+class Retry:
+    """The state of one checkpointer's writes. The writer's thread moves it on, and any thread may ask."""
+
+    def __init__(self, patience_secs: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.patience_secs = patience_secs
+        self.speaks = True  # of several ranks, only one does
+        self._clock = clock
+        self._step = 0
+        self._failure: tuple[float, str] | None = None  # when the failures in a row began, and the last one
+        self._try: tuple[float, float] | None = None  # when the try under way began, and when it is overdue
+        self.last_secs = 0.0  # of the last try that succeeded
+        self._deadline: float | None = None
+        self._is_superseded = self._has_warned = False
+        self._nudge = Latch()
+
+    @property
+    def failing_secs(self) -> float:
+        failure = self._failure
+        return self._clock() - failure[0] if failure else 0
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return self._secs_left() <= 0
+
+    @property
+    def has_stalled(self) -> bool:
+        under_way = self._try
+        return under_way is not None and self._clock() >= under_way[1]
+
+    def trouble(self) -> str | None:
+        """What is wrong with the write under way, if anything."""
+        under_way, failure, now = self._try, self._failure, self._clock()
+        if under_way and now >= under_way[1]:
+            return f"the write of step {self._step:,} has not ended after {_spell(now - under_way[0])}"
+        if failure:
+            return f"writes have failed for {_spell(now - failure[0])}, the last with {failure[1]}"
+        return None
+
+    def report_stall(self) -> None:
+        if self.has_stalled and not self._has_warned:
+            self._warn(f"{self.trouble()}: the disk may have stalled")
+
+    def supersede(self) -> None:
+        """A newer snapshot is waiting, so drop this one if the disk keeps failing."""
+        self._is_superseded = True
+        self._nudge.set()
+
+    def give_up_after(self, secs: float | None) -> None:
+        """Someone waits for the last save: try often, for `secs` from now. None takes that back."""
+        self._deadline = None if secs is None else self._clock() + secs
+        self._nudge.set()
+
+    def begin_write(self, step: int) -> None:
+        self._step, self._is_superseded = step, False
+
+    def begin_try(self, nbytes: int) -> None:
+        usual_secs = self.last_secs or nbytes / SLOW_DISK_BYTES_PER_SEC
+        now = self._clock()
+        self._try = now, now + max(STALL_SECS, _STALL_FACTOR * usual_secs)
+
+    def note_success(self) -> None:
+        if self._has_warned and self.speaks:
+            log(logging.WARNING, f"step {self._step:,} is saved, so the disk works again")
+        self.last_secs = self._clock() - self._try[0] if self._try else 0
+        self.note_end()
+
+    def note_failure(self, description: str) -> None:
+        is_first = self._failure is None
+        self._failure, self._try = (self._clock() - self.failing_secs, description), None
+        if is_first and not self.is_out_of_time:
+            trying = f"trying again for up to {_spell(self._secs_left())}"
+            self._warn(f"could not write step {self._step:,} ({description}); {trying}")
+
+    def note_end(self) -> None:
+        self._failure, self._try, self._has_warned = None, None, False
+
+    def pause(self) -> bool:
+        """Wait before the next try, and return whether to drop the snapshot instead."""
+        self._nudge = Latch()  # before anything is read, so that a change from now on ends the wait
+        if not self._should_drop():
+            self._nudge.wait(self.pause_secs())
+        return self._should_drop()
+
+    def pause_secs(self) -> float:
+        """Half as long as the failures have lasted, so the pauses grow geometrically."""
+        longest = _LONGEST_PAUSE_SECS if self._deadline is None else _HURRIED_PAUSE_SECS
+        return min(max(self.failing_secs / 2, _SHORTEST_PAUSE_SECS), longest, max(self._secs_left(), 0))
+
+    def _should_drop(self) -> bool:
+        return self._is_superseded and self.failing_secs >= BLIP_SECS
+
+    def _secs_left(self) -> float:
+        deadline = self._deadline
+        return self.patience_secs - self.failing_secs if deadline is None else deadline - self._clock()
+
+    def _warn(self, text: str) -> None:
+        self._has_warned = True
+        if self.speaks:
+            log(logging.WARNING, text)
+
+
+def _spell(secs: float) -> str:
+    return format_secs(math.ceil(secs))

@@ -1,0 +1,198 @@
+"""The scoped allocator: one contiguous buffer that a job's arrays are copied into."""
+
+import contextlib
+import math
+import mmap
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stepkeeper._frameworks._adapter import Adapter
+from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper.checkpoint._state._encode import Entry, Leaf
+from stepkeeper.stats import ScopedAllocatorOptions
+from stepkeeper.stats.gpu import _cuda
+
+if TYPE_CHECKING:
+    from stepkeeper._frameworks.torch._from_gpu import Downloader
+
+Bytes = NDArray[np.uint8]
+
+DEFAULT_JOBS = ("checkpoint",)
+
+# Each name starts on a multiple of this, so that one growing a little seldom moves the others.
+_NAME_ALIGNMENT = 1 << 16
+
+_MADV_WIPEONFORK = 18  # Linux's, which the mmap module does not name
+
+
+def aligned_bytes(size: int, alignment: int = 64) -> Bytes:
+    """Fresh memory, aligned as torch aligns its own: some kernels round differently otherwise."""
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.__array_interface__["data"][0] % alignment
+    return memory[start : start + size]
+
+
+def _shared_bytes(size: int) -> Bytes:
+    return aligned_bytes(size, mmap.PAGESIZE)
+
+
+def _unshared_bytes(size: int) -> Bytes:
+    """Fresh pages that a forked child sees as zeros.
+
+    Otherwise each DataLoader worker would keep the old snapshot alive, and the next save would
+    fault on every page.
+    """
+    pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        for advice in (_MADV_WIPEONFORK, mmap.MADV_HUGEPAGE):
+            with contextlib.suppress(OSError):  # only advice, which a kernel may lack
+                pages.madvise(advice)
+    return np.frombuffer(pages, np.uint8)
+
+
+def nbytes_of(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * DTYPES[dtype].carrier.itemsize
+
+
+class Layout:
+    """Where the arrays of one name lie: as in a safetensors file, the widest elements first, with no gaps."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves = leaves
+        self.order = sorted(range(len(leaves)), key=lambda at: -DTYPES[leaves[at].dtype].carrier.itemsize)
+        self.spans = [(0, 0)] * len(leaves)
+        self.nbytes = 0
+        for at in self.order:
+            start = self.nbytes
+            self.nbytes += nbytes_of(leaves[at].dtype, leaves[at].shape)
+            self.spans[at] = start, self.nbytes
+        self.by_adapter: dict[Adapter, list[int]] = {}
+        for at, leaf in enumerate(leaves):
+            self.by_adapter.setdefault(leaf.adapter, []).append(at)
+
+    def view(self, memory: Bytes, at: int) -> NDArray[Any]:
+        leaf = self.leaves[at]
+        return np.ndarray(leaf.shape, DTYPES[leaf.dtype].carrier, memory[slice(*self.spans[at])])
+
+
+class Region(NamedTuple):
+    """The copied arrays of one name."""
+
+    layout: Layout
+    memory: Bytes
+    start: int
+    targets: dict[Adapter, list[Any]]
+
+
+class Piece(NamedTuple):
+    """A tensor on a GPU, and its place in the buffer both in bytes and as a tensor."""
+
+    start: int
+    end: int
+    source: Any
+    target: Any
+
+
+class Arena:
+    """If `options` names `job`, the buffer is allocated once and reused; otherwise each copy gets its own."""
+
+    def __init__(self, job: str, options: ScopedAllocatorOptions | None) -> None:
+        if options is not None and not hasattr(options, "enable_op"):
+            raise TypeError(f"allocator must be a ScopedAllocatorOptions; got {options!r}")
+        self.reuses = job in ((options and options.enable_op) or DEFAULT_JOBS)
+        self.allocator_name = "scoped" if self.reuses else "fresh"
+        # Only the checkpoint's copy is never seen by the user's code, which might fork and read it.
+        self._allocate = _unshared_bytes if job == "checkpoint" else _shared_bytes
+        self._downloader: Downloader | None = None
+        self.release()
+
+    def start_copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+        """Copy every array; a name with none gets no region. The last copy's regions are overwritten.
+
+        What comes from a GPU is in its region only after `wait`.
+        """
+        self.wait()
+        regions = self._lay_out(entries)
+        on_host, on_gpus = _copies(entries, regions)
+        if on_gpus:
+            self._download(on_gpus)
+        for adapter, sources, targets in on_host:
+            adapter.copy(sources, targets)
+        if not self.reuses:
+            self.release()
+        return regions
+
+    def wait(self) -> None:
+        """Block until the last copy is whole. Any thread may call this."""
+        if downloader := self._downloader:
+            downloader.wait()
+
+    def release(self) -> None:
+        if self._downloader:
+            self._downloader.close()
+        self._downloader = None
+        self._buffer: Bytes = np.empty(0, np.uint8)
+        self._regions: dict[str, Region] = {}
+
+    def _download(self, pieces: list[Piece]) -> None:
+        from stepkeeper._frameworks.torch import _from_gpu  # which imports torch
+
+        if self.reuses:
+            self._downloader = self._downloader or _from_gpu.Downloader(self._buffer)
+            self._downloader.start(pieces)
+        else:
+            _from_gpu.copy_now(pieces)
+
+    def _lay_out(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+        placed: dict[str, tuple[Layout, int]] = {}
+        end = 0
+        for name, entry in entries.items():
+            if not entry.leaves:
+                continue
+            known = name in self._regions and self._regions[name].layout.leaves == entry.leaves
+            layout = self._regions[name].layout if known else Layout(entry.leaves)
+            start = end + -end % (_NAME_ALIGNMENT if end > _NAME_ALIGNMENT else 64)
+            placed[name], end = (layout, start), start + layout.nbytes
+        if end > len(self._buffer):
+            self.release()  # first, so that there are never two buffers
+            # Room to grow costs nothing until it is written to.
+            size = end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0)
+            self._buffer = self._allocate(size + -size % mmap.PAGESIZE)
+        self._regions = {name: self._region(name, *place) for name, place in placed.items()}
+        return self._regions
+
+    def _region(self, name: str, layout: Layout, start: int) -> Region:
+        last = self._regions.get(name)
+        if last and last.layout is layout and last.start == start:
+            return last
+        memory = self._buffer[start : start + layout.nbytes]
+        targets = {
+            adapter: [adapter.target(layout.view(memory, at), layout.leaves[at].dtype) for at in indices]
+            for adapter, indices in layout.by_adapter.items()
+        }
+        return Region(layout, memory, start, targets)
+
+
+def _copies(
+    entries: Mapping[str, Entry], regions: dict[str, Region]
+) -> tuple[list[tuple[Adapter, list[Any], list[Any]]], list[Piece]]:
+    """The arguments for each adapter's `copy`, and the tensors that go the way of CUDA instead."""
+    on_host, on_gpus = [], []
+    has_cuda = _cuda.running() is not None
+    for name, region in regions.items():
+        for adapter, indices in region.layout.by_adapter.items():
+            sources, targets = [entries[name].sources[at] for at in indices], region.targets[adapter]
+            if has_cuda and adapter.library == "torch":
+                staying = [n for n, source in enumerate(sources) if not source.is_cuda]
+                for at, source, target in zip(indices, sources, targets, strict=True):
+                    start, end = region.layout.spans[at]
+                    if source.is_cuda and end > start:
+                        on_gpus.append(Piece(region.start + start, region.start + end, source, target))
+                sources, targets = [sources[n] for n in staying], [targets[n] for n in staying]
+            if sources:
+                on_host.append((adapter, sources, targets))
+    return on_host, on_gpus

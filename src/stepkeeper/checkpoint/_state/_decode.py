@@ -1,0 +1,249 @@
+"""From a checkpoint back into a live state: first a plan that changes nothing, then the changes."""
+
+import collections
+import copy
+import enum
+import functools
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from typing import Any
+
+from stepkeeper._frameworks._adapter import LIBRARIES, Node, ShardedLike, Stateful, adapter, stateful
+from stepkeeper.checkpoint._errors import CheckpointError, Path, spell
+from stepkeeper.checkpoint._format._reader import Reader, StoredArray
+from stepkeeper.checkpoint._state._classes import (
+    ClassFinder,
+    blank_record,
+    fields_of,
+    is_frozen,
+    is_record,
+    set_fields,
+)
+from stepkeeper.checkpoint._state._decode_arrays import ArrayDecoder, Mode
+from stepkeeper.checkpoint._state._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH
+from stepkeeper.checkpoint._state._plain import CODECS
+from stepkeeper.checkpoint._state._plan import Plan
+
+
+def plan_restore(reader: Reader, state: MutableMapping[str, Any]) -> Callable[[], None]:
+    """Read and check all that `state` names, and return the function that puts it in place."""
+    homes: dict[Hashable, Any] = {}
+    for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
+        plan = Plan()
+        arrays = ArrayDecoder(plan, homes)
+        decoder = _Decoder(reader, plan, arrays)
+        values = {name: decoder.entry(name, live) for name, live in state.items()}
+        plan.check(str(reader.folder))
+        if not arrays.missed_a_home:
+            break
+    if replaced := {name: value for name, value in values.items() if value is not state[name]}:
+        if not isinstance(state, MutableMapping):
+            raise TypeError(f"state must be a dict, so that {next(iter(replaced))!r} can be replaced in it")
+        plan.changes.append(functools.partial(state.update, replaced))
+    return plan.apply
+
+
+class _Decoder:
+    """Walks a stored tree and the live value side by side.
+
+    Each method returns the restored value. Where that is the live object itself, the change to it waits
+    in the plan.
+    """
+
+    def __init__(self, reader: Reader, plan: Plan, arrays: ArrayDecoder) -> None:
+        self._reader = reader
+        self._plan = plan
+        self._mode = Mode(in_place=True, places_arrays=True)
+        self._arrays = arrays
+        self._classes = ClassFinder()
+        self._refilled: dict[int, tuple[Any, Any]] = {}
+
+    def entry(self, name: str, live: Any) -> Any:
+        self._name = name
+        if name not in self._reader.trees:
+            return self._plan.differ(
+                (name,), f"not in the checkpoint, which has {list(self._reader.trees)!s:.500}"
+            )
+        return self._value(self._reader.trees[name], live, (name,))
+
+    def _value(self, node: Any, live: Any, path: Path) -> Any:
+        if len(path) > MAX_DEPTH + 1:
+            raise ValueError("its tree nests too deeply")
+        if type(node) is list:
+            return self._sequence(node, live, path)
+        if type(node) is dict and node["type"] not in CODECS:
+            return _DECODERS[node["type"]](self, node, live, path)
+        self._plan.lacks(live, path, "a plain value")
+        return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
+
+    def _children(self, nodes: Mapping[Any, Any], live: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
+        for key in live:
+            if key not in nodes:
+                self._plan.lacks(live[key], (*path, key), "nothing")
+        return {key: self._value(node, _guide(live, key, node), (*path, key)) for key, node in nodes.items()}
+
+    def _stored(self, node: Node) -> StoredArray:
+        return self._reader.array(node.get("of", self._name), node["key"])
+
+    def _array(self, node: Node, live: Any, path: Path) -> Any:
+        return self._arrays.decode(self._stored(node), node, live, path, self._mode)
+
+    def _stateful(self, node: Node, live: Any, path: Path) -> Any:
+        found = stateful(live)
+        if live is None:
+            return self._plan.differ(
+                path, "the checkpoint has an object's state here, and there is no object"
+            )
+        if not found or found.kind != node["kind"]:
+            have = found.kind if found and found.kind != "state_dict" else type(live).__name__
+            return self._plan.differ(
+                path, f"the checkpoint has the state of a {node['kind']} object; the state has a {have}"
+            )
+        outer, self._mode = self._mode, Mode(in_place=False, places_arrays=not found.places_arrays)
+        value = self._value(node["state"], (found.template or found.get)(), path)
+        self._mode = outer
+        if found.objection and (objection := found.objection(value)):
+            self._plan.differ(path, objection)
+        self._plan.changes.append(functools.partial(_load, found, value, path))
+        return live
+
+    def _mapping(self, node: Node, live: Any, path: Path) -> Any:
+        keys = [key if type(key) is str else self._value(key, None, (*path, "key")) for key in node["keys"]]
+        guide = live if isinstance(live, Mapping) else {}
+        if type(live) is ShardedLike:
+            guide = dict.fromkeys(keys, live)
+        elif guide is not live:
+            self._plan.lacks(live, path, "a dict")
+        items = self._children(dict(zip(keys, node["values"], strict=True)), guide, path)
+        mapping: Any = MAPPINGS[node["type"]]()
+        mapping.update(items)
+        if "factory" in node:
+            mapping.default_factory = FACTORIES.get(node["factory"], getattr(live, "default_factory", None))
+            if mapping.default_factory is None:
+                self._plan.differ(path, "needs a defaultdict's factory: put such a dict here in the state")
+        if "metadata" in node:
+            mapping._metadata = self._value(node["metadata"], None, (*path, "_metadata"))
+        return self._refill(live, node, mapping)
+
+    def _sequence(self, node: Any, live: Any, path: Path) -> Any:
+        kind: type = list if type(node) is list else COLLECTIONS[node["type"]]
+        nodes: Any = node if type(node) is list else node["items"]
+        guide = live if isinstance(live, list | tuple | collections.deque) else ()
+        if guide is not live:
+            self._plan.lacks(live, path, f"a {kind.__name__}")
+        if type(nodes) is list:
+            items = list(self._children(dict(enumerate(nodes)), dict(enumerate(guide)), path).values())
+        else:
+            self._plan.lacks(guide, path, "numbers")
+            items = self._buffer(nodes, None, path)
+        value = collections.deque(items, node["maxlen"]) if kind is collections.deque else kind(items)
+        return self._refill(live, node, value)
+
+    def _buffer(self, node: Node, live: Any, path: Path) -> Any:
+        self._plan.lacks(live, path, "a plain value")
+        data = self._stored(node["data"]).whole().reshape(-1)
+        convert: Any = {"list": type(data).tolist, "bytes": bytes, "bytearray": bytearray}[node["as"]]
+        return self._refill(live, node, convert(data))
+
+    def _refill(self, live: Any, node: Any, value: Any) -> Any:
+        """`live`, if it is a container that can take the items of `value`; or else `value`."""
+        same = type(live) is type(value) and getattr(live, "maxlen", None) == getattr(value, "maxlen", None)
+        if not (same and hasattr(live, "clear") and self._may_change(live, node)):
+            return value
+        self._plan.changes.append(functools.partial(_take_items, live, value))
+        return live
+
+    def _may_change(self, live: Any, node: Any) -> bool:
+        """One object in two places of the state, as in `[[]] * 2`, can take only one stored value."""
+        if not self._mode.in_place:
+            return False
+        _, first = self._refilled.setdefault(id(live), (live, node))
+        return first is node or repr(first) == repr(node)  # by repr, since 1, 1.0 and True are equal
+
+    def _parts(self, node: Node, live: Any, path: Path) -> Any:
+        library = adapter(node["library"])
+        split = library.split(live) if live is not None else None
+        # Not in place: `join` may copy the parts now, before the plan has filled them.
+        outer, self._mode = self._mode, self._mode._replace(in_place=False)
+        parts = self._children(node["fields"], split[1] if split else {}, path)
+        self._mode = outer
+        try:
+            return None if self._plan.differences else library.join(node["kind"], parts, live)
+        except LookupError as error:
+            return self._plan.differ(path, str(error))
+
+    def _enum(self, node: Node, live: Any, path: Path) -> Any:
+        name = node["name"]
+        self._plan.lacks(live, path, "a plain value")
+        kind = self._class(node, live, path, lambda it: issubclass(it, enum.Enum) and name in it.__members__)
+        return None if kind is None else kind[name]
+
+    def _namedtuple(self, node: Node, live: Any, path: Path) -> Any:
+        names = tuple(node["fields"])
+        kind = self._class(
+            node, live, path, lambda it: issubclass(it, tuple) and getattr(it, "_fields", None) == names
+        )
+        guide = live._asdict() if isinstance(live, tuple) and hasattr(live, "_asdict") else None
+        fields = self._fields(node, guide, live, path)
+        return None if kind is None else tuple.__new__(kind, fields.values())
+
+    def _record(self, node: Node, live: Any, path: Path) -> Any:
+        kind = self._class(node, live, path, is_record)
+        fields = self._fields(node, fields_of(live), live, path)
+        if kind is None:
+            return None
+        if type(live) is kind and not is_frozen(kind) and self._may_change(live, node):
+            self._plan.changes.append(functools.partial(set_fields, live, fields))
+            return live
+        record = copy.copy(live) if type(live) is kind else blank_record(kind)
+        set_fields(record, fields)
+        return record
+
+    def _fields(self, node: Node, guide: dict[str, Any] | None, live: Any, path: Path) -> dict[str, Any]:
+        if guide is None:
+            self._plan.lacks(live, path, f"a {node['class']}")
+        return self._children(node["fields"], guide or {}, path)
+
+    def _class(self, node: Node, live: Any, path: Path, fits: Callable[[type], bool]) -> Any:
+        kind = self._classes.find(node["class"], live, fits)
+        if kind is None:
+            members = list(node["fields"]) if "fields" in node else node["name"]
+            advice = "import it, or put one here in the state"
+            self._plan.differ(path, f"needs the class {node['class']} with {members}: {advice}")
+        return kind
+
+
+_DECODERS: dict[str, Callable[[_Decoder, Any, Any, Path], Any]] = {
+    **dict.fromkeys(LIBRARIES, _Decoder._array),
+    **dict.fromkeys(MAPPINGS, _Decoder._mapping),
+    **dict.fromkeys(COLLECTIONS, _Decoder._sequence),
+    "stateful": _Decoder._stateful,
+    "buffer": _Decoder._buffer,
+    "parts": _Decoder._parts,
+    "enum": _Decoder._enum,
+    "namedtuple": _Decoder._namedtuple,
+    "record": _Decoder._record,
+}
+
+
+def _guide(live: Mapping[Any, Any], key: Any, node: Any) -> Any:
+    """The live value at `key`. For a nested defaultdict yet to come, a blank one, which has its factory."""
+    if key in live:
+        return live[key]
+    factory = getattr(live, "default_factory", None)
+    return factory() if factory and type(node) is dict and node.get("factory") == "other" else None
+
+
+def _load(target: Stateful, state: Any, path: Path) -> None:
+    try:
+        target.set(state)
+    except Exception as error:
+        raise CheckpointError(
+            f"{spell(path)} refused its saved state, so the state is only partly restored: {error!r:.1000}"
+        ) from error
+
+
+def _take_items(container: Any, source: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(source)
+    if hasattr(source, "_metadata"):
+        container._metadata = source._metadata

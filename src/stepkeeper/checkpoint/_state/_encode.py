@@ -1,0 +1,220 @@
+"""From a state to JSON trees, and the list of arrays that those trees refer to."""
+
+import collections
+import enum
+import math
+import re
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepkeeper._base._text import storable
+from stepkeeper._frameworks._adapter import Adapter, Node, Shape, Shard, adapters, array_adapter, stateful
+from stepkeeper.checkpoint._errors import Path, UnstorableError, spell
+from stepkeeper.checkpoint._state._classes import class_name, fields_of
+from stepkeeper.checkpoint._state._plain import CODEC_NAMES, CODECS
+
+MAX_DEPTH = 100
+MAPPINGS = {
+    kind.__name__: kind
+    for kind in (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
+}
+COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, collections.deque)}
+FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, collections.Counter)}
+
+# Bytes, and lists of numbers, longer than this are stored as arrays: JSON is slow and holds the GIL.
+_LONG = 256
+
+# With more bare arrays than this among the names, they share one file, since each file costs a sync.
+_MANY = 16
+
+# JSON would read these two code points back as one.
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+
+
+class Leaf(NamedTuple):
+    """An array to be stored, less its data: usually the same from one save to the next."""
+
+    key: str
+    dtype: str
+    shape: Shape
+    shard: Shard | None
+    adapter: Adapter
+    element: str | None = None  # the real dtype, also of one stored as bytes; None for plain values
+
+
+class Entry(NamedTuple):
+    """One name of the state. The pool of a state's many bare arrays is one too, with no tree."""
+
+    tree: Any
+    leaves: list[Leaf]
+    sources: list[Any]
+
+
+def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
+    """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go."""
+    check_names(state)
+    encoder = _Encoder()
+    bare = {name: value for name, value in state.items() if array_adapter(type(value))}
+    if len(bare) <= _MANY:
+        return {name: encoder.entry(name, value) for name, value in state.items()}
+    entries = {name: encoder.entry(name, value) for name, value in state.items() if name not in bare}
+    pool = "arrays"
+    while pool in state:
+        pool += "_"
+    return entries | encoder.pool(pool, bare)
+
+
+def check_names(state: object) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(
+            f'state must map names to values, as in {{"model": model}}; got a {type(state).__name__}'
+        )
+    for name in state:
+        if not isinstance(name, str):
+            raise UnstorableError(f"the names in a state must be strings; got {name!r}")
+
+
+class _Encoder:
+    def __init__(self) -> None:
+        # Each array is kept, so that no other can come to have its address.
+        self._tied: dict[Hashable, tuple[str, str, Any]] = {}
+
+    def entry(self, name: str, value: Any) -> Entry:
+        self._begin(name)
+        return Entry(self._node(value, (name,)), self._leaves, self._sources)
+
+    def pool(self, pool: str, arrays: dict[str, Any]) -> dict[str, Entry]:
+        self._begin(pool)
+        trees = {name: {"of": pool} | self._node(array, (name,)) for name, array in arrays.items()}
+        entries = {name: Entry(tree, [], []) for name, tree in trees.items()}
+        return entries | {pool: Entry(None, self._leaves, self._sources)}
+
+    def _begin(self, name: str) -> None:
+        self._name = name
+        self._keys = {"__metadata__"}  # safetensors keeps this one for itself
+        self._leaves: list[Leaf] = []
+        self._sources: list[Any] = []
+
+    def _node(self, value: Any, path: Path) -> Any:
+        kind = type(value)
+        if kind is bool or value is None:
+            return value
+        if kind is str and (value.isascii() or not _SURROGATE_PAIR.search(value)):
+            return value
+        # Any JSON reader gets these right.
+        if (kind is int and abs(value) < 2**53) or (kind is float and math.isfinite(value)):
+            return value
+        try:
+            if adapter := array_adapter(kind):
+                return self._array(adapter, value, path)
+            if len(path) > MAX_DEPTH:
+                raise UnstorableError(f"{spell(path[:4])}... contains itself, or nests over {MAX_DEPTH} deep")
+            node = self._builtin(value, kind, path)
+            return self._object(value, kind, path) if node is None else node
+        except _Refusal as refusal:
+            raise UnstorableError(f"{spell(path)} cannot be stored: {refusal}") from None
+
+    def _builtin(self, value: Any, kind: type, path: Path) -> Any:
+        name = kind.__name__
+        if MAPPINGS.get(name) is kind:
+            return self._mapping(value, path)
+        if kind is list:
+            return self._items(value, path)
+        if COLLECTIONS.get(name) is kind:
+            node = {"type": name, "items": self._items(list(value), path)}
+            return node | {"maxlen": value.maxlen} if kind is collections.deque else node
+        if kind is bytearray or (kind is bytes and len(value) > _LONG):
+            return {"type": "buffer", "as": name, "data": self._packed(np.frombuffer(value, np.uint8), path)}
+        if kind in CODEC_NAMES:
+            return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
+        return None
+
+    def _object(self, value: Any, kind: type, path: Path) -> Node:
+        if found := stateful(value):
+            return {"type": "stateful", "kind": found.kind, "state": self._node(found.get(), path)}
+        if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+            return {"type": "enum", "class": class_name(kind), "name": value.name}
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            fields = dict(zip(kind._fields, value, strict=True))
+            return {"type": "namedtuple", "class": class_name(kind), "fields": self._fields(fields, path)}
+        for adapter in adapters():
+            if split := adapter.split(value):
+                parts = self._fields(split[1], path)
+                return {"type": "parts", "library": adapter.library, "kind": split[0], "fields": parts}
+        if (attributes := fields_of(value)) is not None:
+            return {"type": "record", "class": class_name(kind), "fields": self._fields(attributes, path)}
+        raise _Refusal(
+            f"it is a {kind.__module__}.{kind.__qualname__}. Give it state_dict and load_state_dict methods, "
+            "or keep arrays, numbers, strings, lists and dicts in its place"
+        )
+
+    def _fields(self, fields: dict[str, Any], path: Path) -> Node:
+        return {name: self._node(field, (*path, name)) for name, field in fields.items()}
+
+    def _items(self, items: list[Any], path: Path) -> Any:
+        kinds = set(map(type, items)) if len(items) > _LONG else None
+        if kinds == {float} or (kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**63):
+            numbers = np.array(items, np.float64 if kinds == {float} else np.int64)
+            return {"type": "buffer", "as": "list", "data": self._packed(numbers, path)}
+        return [self._node(item, (*path, index)) for index, item in enumerate(items)]
+
+    def _packed(self, values: Any, path: Path) -> Any:
+        """Plain values that are an array only because they are many. A NaN among them is no divergence."""
+        node = self._node(values, path)
+        self._leaves[-1] = self._leaves[-1]._replace(element=None)
+        return node
+
+    def _mapping(self, mapping: Any, path: Path) -> Node:
+        node: Node = {
+            "type": type(mapping).__name__,
+            "keys": [
+                key if type(key) is str and key.isascii() else self._node(key, (*path, key))
+                for key in mapping
+            ],
+            "values": [self._node(value, (*path, key)) for key, value in mapping.items()],
+        }
+        if factory := getattr(mapping, "default_factory", None):
+            node["factory"] = next((name for name, kind in FACTORIES.items() if kind is factory), "other")
+        # A module's state_dict carries the version of each submodule here, and loading depends on it.
+        if metadata := getattr(mapping, "_metadata", None):
+            node["metadata"] = self._node(metadata, (*path, "_metadata"))
+        return node
+
+    def _array(self, adapter: Adapter, array: Any, path: Path) -> Node:
+        dtype, shape, source, identity, details, shard = _refusing(adapter.describe, array)
+        # Whether an empty shard is tied cannot be told, and every rank must give the same answer.
+        tied = self._tied.get(identity) if shard is None else None
+        if tied is None:
+            tied = self._tied[identity] = self._name, self._new_key(path), array
+            element = details.get("dtype", dtype) if details else dtype
+            self._leaves.append(Leaf(tied[1], dtype, shape, shard, adapter, element))
+            self._sources.append(source)
+        node = {"type": adapter.library, "key": tied[1]}
+        if tied[0] != self._name:
+            node["of"] = tied[0]
+        return node | details if details else node
+
+    def _new_key(self, path: Path) -> str:
+        """A readable name in the safetensors file. The tree refers to it, so it need only be unique."""
+        key = str(path[1]) if len(path) == 2 else "/".join(map(str, path[1:] or path))
+        if not key.isascii():
+            key = storable(key)
+        if key in self._keys:
+            key = f"{key}#{len(self._leaves)}"
+            while key in self._keys:
+                key += "#"
+        self._keys.add(key)
+        return key
+
+
+class _Refusal(Exception):
+    """Why one value cannot be stored. Not a TypeError, which a user's own `state_dict` might raise."""
+
+
+def _refusing(function: Any, value: Any) -> Any:
+    try:
+        return function(value)
+    except TypeError as error:
+        raise _Refusal(str(error)) from None
