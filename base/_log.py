@@ -1,6 +1,6 @@
 """The library's log: structlog, onto the standard logger "stepkeeper" unless the user has set it up."""
 
-import concurrent.futures.thread  # noqa: F401 (see `_importing`)
+import concurrent.futures.thread  # noqa: F401 (see `import_lock`)
 import contextlib
 import logging
 import os
@@ -15,16 +15,16 @@ _standard = logging.getLogger("stepkeeper")
 # A child forked while another thread is importing a module would wait for that import for ever.
 # A module with a pair of fork hooks must be loaded beforehand, as concurrent.futures.thread is above:
 # one that registers them while a fork waits here has its `after` hook called without its `before`.
-_importing = threading.RLock()
+import_lock = threading.RLock()
 os.register_at_fork(
-    before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
+    before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release
 )
 
 
 def log(level: int, event: str, /, **fields: Any) -> None:
     # A broken handler or a closed stream must not get in the way of a stop.
     with contextlib.suppress(Exception):
-        with _importing:
+        with import_lock:
             import structlog  # slow to import, and most programs never log
 
         if structlog.is_configured():

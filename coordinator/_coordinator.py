@@ -302,7 +302,7 @@ class Coordinator:
         return signum == signal.SIGINT and interrupts.handled > 1
 
     def _on_dropped_interrupt(self, interrupt: KeyboardInterrupt) -> None:
-        self._stop.interrupts.held = interrupt
+        self._stop.interrupts.deferred = interrupt
         self._note_interrupt(interrupt)
 
     def _end_block(self) -> None:
@@ -331,12 +331,12 @@ class Coordinator:
 
     def _interrupt_join(self, interrupt: KeyboardInterrupt) -> None:
         if self._note_interrupt(interrupt):
-            self._stop.interrupts.held = None
+            self._stop.interrupts.deferred = None
             self._release_signals()
             for task in self._members.on_event_loop_of(threading.get_ident()):
                 task.unshield()
             raise interrupt
-        self._stop.interrupts.held = interrupt
+        self._stop.interrupts.deferred = interrupt
 
     def _missed_the_join(self, interrupt: KeyboardInterrupt) -> bool:
         """Whether this is a first Ctrl-C that came while leaving a block, but not while `join` waited."""

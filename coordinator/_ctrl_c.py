@@ -18,7 +18,7 @@ class Interrupts:
     def __init__(self) -> None:
         self.handled = 0
         self.first_raised: KeyboardInterrupt | None = None
-        self.held: KeyboardInterrupt | None = None  # until `join` has waited
+        self.deferred: KeyboardInterrupt | None = None  # until `join` has waited
         self._raised_twice = False
         self._runner: object = None
 

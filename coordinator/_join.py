@@ -83,8 +83,8 @@ class Join:
         advice = [self._blocked_message()] if self._blocked else []
         self._stop.raise_error(notes + advice)
         interrupts = self._stop.interrupts
-        if (interrupt := interrupts.held) and threading.current_thread() is threading.main_thread():
-            interrupts.held = None
+        if (interrupt := interrupts.deferred) and threading.current_thread() is threading.main_thread():
+            interrupts.deferred = None
             _errors.add_notes(interrupt, notes)
             raise interrupt
         if live and ignore_live:

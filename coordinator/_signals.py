@@ -54,7 +54,7 @@ class Listener:
                     _restore(signum)
 
 
-class Holdover(Listener):
+class DeferredSignals(Listener):
     """Notes the signals of `listener` until it is closed itself. Not Ctrl-C, which must still get out."""
 
     def __init__(self, listener: Listener | None) -> None:

@@ -81,7 +81,7 @@ def _ask_for_event_loop() -> Generator[None, None, None]:
     yield
 
 
-class Life:
+class TickLoop:
     """Runs hooks on a schedule until the coordinator stops.
 
     Without an event loop it blocks where it would await. It suspends just once, when a hook first
@@ -99,7 +99,7 @@ class Life:
         self._device = device
         self._on_event_loop = False
 
-    async def live(self, hooks: Hooks, name: str, stop: Latch, on_event_loop: bool) -> None:
+    async def run(self, hooks: Hooks, name: str, stop: Latch, on_event_loop: bool) -> None:
         self._on_event_loop = on_event_loop
         self._series = self._coord.stats.series(name, self._device)
         try:

@@ -7,7 +7,7 @@ from typing import Any
 from stepkeeper._base._durations import Duration
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.coordinator._members import Member, current_member
-from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
+from stepkeeper.looper._looper import Hooks, TickLoop, name_of, set_target
 from stepkeeper.stats._collector import CPU
 
 
@@ -30,7 +30,7 @@ class LooperTask(Hooks):
     ) -> None:
         set_target(self, target, args, kwargs)
         self.name = name or name_of(self if target is None else target)
-        self.__life = Life(coord, timer_interval_secs, device)
+        self.__tick_loop = TickLoop(coord, timer_interval_secs, device)
         self._stepkeeper_member = Member(self)
         self._coord = coord
         self._timer_interval_secs = timer_interval_secs
@@ -45,7 +45,9 @@ class LooperTask(Hooks):
         if member.started.is_set:
             raise RuntimeError(f"the task {self.name!r} has been run already; make a new LooperTask")
         member.ident = threading.get_ident()
-        member.coroutine = self.__life.live(self, self.name, self._coord._stop.requested, on_event_loop=True)
+        member.coroutine = self.__tick_loop.run(
+            self, self.name, self._coord._stop.requested, on_event_loop=True
+        )
         outer = current_member.get()
         try:
             try:

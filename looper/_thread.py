@@ -9,7 +9,7 @@ from stepkeeper._base._durations import Duration
 from stepkeeper._base._threads import Thread
 from stepkeeper.coordinator import Coordinator, _exit
 from stepkeeper.coordinator._members import Member, current_member
-from stepkeeper.looper._looper import Hooks, Life, name_of, set_target
+from stepkeeper.looper._looper import Hooks, TickLoop, name_of, set_target
 from stepkeeper.stats._collector import CPU
 
 Backend = Literal["asyncio", "trio"]
@@ -39,7 +39,7 @@ class LooperThread(Thread, Hooks):
             raise ValueError(f'backend must be "asyncio" or "trio"; got {backend!r}')
         super().__init__(name=name or name_of(self if target is None else target))
         set_target(self, target, args, kwargs)
-        self.__life = Life(coord, timer_interval_secs, device)
+        self.__tick_loop = TickLoop(coord, timer_interval_secs, device)
         self.__backend = backend
         self._stepkeeper_member = Member(self)
         # Subclasses written for TensorFlow read these two.
@@ -143,27 +143,27 @@ class LooperThread(Thread, Hooks):
         self._stepkeeper_member.ended.set()
 
     def __loop(self) -> None:
-        life = self.__life.live(self, self.name, self.__stop, on_event_loop=False)
+        coroutine = self.__tick_loop.run(self, self.name, self.__stop, on_event_loop=False)
         try:
-            life.send(None)
+            coroutine.send(None)
         except StopIteration:
             return
-        self.__continue_on_event_loop(life)
+        self.__continue_on_event_loop(coroutine)
 
-    def __continue_on_event_loop(self, life: Coroutine[Any, Any, None]) -> None:
+    def __continue_on_event_loop(self, coroutine: Coroutine[Any, Any, None]) -> None:
         import anyio
 
         @types.coroutine
         def resume() -> Generator[Any, Any, None]:
             # `await` refuses a coroutine that has been started by hand.
-            yield from life.__await__()
+            yield from coroutine.__await__()
 
         async def main() -> None:
             await resume()
 
-        self._stepkeeper_member.coroutine = life
+        self._stepkeeper_member.coroutine = coroutine
         try:
             anyio.run(main, backend=self.__backend)
         except BaseException as error:
             # Nobody else can cancel this loop, so a cancellation that ends it is the target's own failure.
-            self.__life.report(error)
+            self.__tick_loop.report(error)

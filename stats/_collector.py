@@ -9,8 +9,8 @@ from contextlib import suppress
 import numpy as np
 
 from stepkeeper._base._text import printable, storable
-from stepkeeper.stats._messages import Kept, fill
-from stepkeeper.stats._series import Series, lock
+from stepkeeper.stats._messages import RecentRecords, fill
+from stepkeeper.stats._series import Series, series_lock
 from stepkeeper.stats._span import Span
 from stepkeeper.stats._summary import Summary
 from stepkeeper.stats.gpu import _clock as _gpu_clock
@@ -25,7 +25,7 @@ MAX_NAME_LENGTH = 500
 OTHER = "(other)"
 
 
-def _as_name(value: object) -> str:
+def as_name(value: object) -> str:
     try:
         text = str(value)
     except Exception:  # recording never raises into the user's loop
@@ -35,7 +35,7 @@ def _as_name(value: object) -> str:
 
 def canonical_device(device: object) -> str:
     """TensorFlow's spelling of a device, given that or torch's."""
-    text = printable(_as_name(device))
+    text = printable(as_name(device))
     if match := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", text):
         return f"/device:{'CPU' if match[1] == 'cpu' else 'GPU'}:{match[2] or 0}"
     return text
@@ -79,7 +79,7 @@ class StepStatsCollector:
 
     def series(self, name: str, device: str = CPU) -> Series:
         """The series that a looper or a job records into. Internal to stepkeeper."""
-        name, device = _as_name(name), canonical_device(device)
+        name, device = as_name(name), canonical_device(device)
         if (device, name) not in self._series and len(self._series) >= MAX_NAMES:
             name = OTHER
             if (device, name) not in self._series and len(self._series) >= 2 * MAX_NAMES:
@@ -90,13 +90,13 @@ class StepStatsCollector:
     def devices(self) -> list[str]:
         """The devices that have records."""
         _gpu_clock.read_all()
-        with lock:
+        with series_lock:
             return sorted({series.device for series in self._folded()})
 
     def summary(self) -> Summary:
         """One row per device and name, the largest total first within a device."""
         _gpu_clock.read_all()
-        with lock:
+        with series_lock:
             rows = [series.row() for series in self._folded()]
         return Summary(sorted(rows, key=lambda row: (row.device, -row.total_secs)))
 
@@ -117,13 +117,13 @@ class StepStatsCollector:
     def clear(self) -> None:
         """Forget everything recorded. Running loopers and open spans go on recording."""
         _gpu_clock.read_all()
-        with lock:
+        with series_lock:
             for series in self._folded():
                 series.clear()
 
     def last_end_ns(self, thread_id: int) -> int:
         """When that thread last ended a record, on the monotonic clock. Internal to stepkeeper."""
-        with lock:
+        with series_lock:
             self._folded()
             return max((series.last_end_ns(thread_id) for series in list(self._series.values())), default=0)
 
@@ -153,7 +153,7 @@ class StepStatsCollector:
         if not gpu:
             return Span(self.series(name, device))
         series_on = functools.cache(lambda index: self.series(name, f"cuda:{index}"))
-        return GpuSpan(series_on, None if _as_name(device) == "cuda" else int(gpu[1]))
+        return GpuSpan(series_on, None if as_name(device) == "cuda" else int(gpu[1]))
 
     def _folded(self) -> list[Series]:
         everything = list(self._series.values())
@@ -161,13 +161,13 @@ class StepStatsCollector:
             series.fold()
         return [series for series in everything if series.count]
 
-    def _kept(self) -> dict[str, list[Kept]]:
-        kept: dict[str, list[Kept]] = {}
+    def _kept(self) -> dict[str, list[RecentRecords]]:
+        kept: dict[str, list[RecentRecords]] = {}
         _gpu_clock.read_all()
-        with lock:
+        with series_lock:
             for series in self._folded():
                 records = series.newest_with_memory()
                 kept.setdefault(series.device, []).append(
-                    Kept(series, records, series.count - records.shape[1])
+                    RecentRecords(series, records, series.count - records.shape[1])
                 )
         return kept

@@ -29,34 +29,34 @@ from stepkeeper.stats.schema_pb2 import DeviceStepStats, NodeExecStats
 _LENGTH_DELIMITED = 2
 
 
-class Kept(NamedTuple):
+class RecentRecords(NamedTuple):
     series: Series
     records: Records
     dropped: int
 
 
-def fill(message: DeviceStepStats, kept: list[Kept], epoch_ns: int) -> None:
+def fill(message: DeviceStepStats, recent: list[RecentRecords], epoch_ns: int) -> None:
     """Add the records to `message` in the order of their starts, an enclosing one first."""
-    kept = [part for part in kept if part.records.size]
-    if not kept:
+    recent = [part for part in recent if part.records.size]
+    if not recent:
         return
-    records = np.concatenate([part.records for part in kept], axis=1)
-    owners = np.repeat(np.arange(len(kept)), [part.records.shape[1] for part in kept])
+    records = np.concatenate([part.records for part in recent], axis=1)
+    owners = np.repeat(np.arange(len(recent)), [part.records.shape[1] for part in recent])
     order = np.lexsort((-records[END], records[START]))
     records, owners = records[:, order], owners[order]
 
     numbers = _encode(_number_fields(records, epoch_ns))
-    heads = np.array([_head(part.series.name, numbers.itemsize) for part in kept], object)
+    heads = np.array([_head(part.series.name, numbers.itemsize) for part in recent], object)
     message.MergeFromString(
         b"".join(np.stack([heads[owners], numbers.astype(object)], axis=1).ravel().tolist())
     )
 
     # The oldest kept record of a name says how many went before it.
     dropped = np.zeros_like(owners)
-    dropped[np.unique(owners, return_index=True)[1]] = [part.dropped for part in kept]
+    dropped[np.unique(owners, return_index=True)[1]] = [part.dropped for part in recent]
     details = np.vstack([dropped, records[[FAILED, MISSED, BYTES, PEAK_BYTES]]])
     for index in np.flatnonzero(details.any(axis=0)).tolist():
-        _add_details(message.node_stats[index], kept[owners[index]].series, *details[:, index].tolist())
+        _add_details(message.node_stats[index], recent[owners[index]].series, *details[:, index].tolist())
     for thread in np.unique(records[THREAD]).tolist():
         message.thread_names[thread] = storable(thread_name(thread))
 

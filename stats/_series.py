@@ -34,8 +34,10 @@ _INT64 = "n" if struct.calcsize("n") == 8 else "q"
 
 # Reentrant, because a signal handler or a finalizer may record while its own thread is folding.
 # Held across a fork, so that the child gets whole series and a lock that it can take.
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+series_lock = threading.RLock()
+os.register_at_fork(
+    before=series_lock.acquire, after_in_parent=series_lock.release, after_in_child=series_lock.release
+)
 
 
 @dataclass(slots=True)
@@ -110,18 +112,18 @@ class Series:
 
     def note_memory(self, nbytes: int, peak_bytes: int) -> None:
         """Give these bytes to the records that have ended since the last such reading."""
-        with lock:
+        with series_lock:
             self._memory.extend((monotonic_ns(), nbytes, peak_bytes))
             if len(self._memory) > 6 * (self._capacity + 1):
                 del self._memory[: 3 * (self._capacity + 1)]
 
     def note_end(self, thread: int, time: int) -> None:
         """Count as a sign of life from `thread` a record that is made later."""
-        with lock:
+        with series_lock:
             self._last_ends[thread] = max(time, self._last_ends.pop(thread, 0))
 
     def fold(self) -> None:
-        with lock:
+        with series_lock:
             if self._folding:
                 return
             try:
@@ -133,7 +135,7 @@ class Series:
                 self._folding = False
 
     def clear(self) -> None:
-        with lock:
+        with series_lock:
             self.fold()
             self._totals, self._ring = _Totals(), np.zeros((FIELDS, 0), np.int64)
 

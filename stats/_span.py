@@ -9,7 +9,7 @@ from time import monotonic_ns
 from types import FrameType, TracebackType
 from typing import Any, TypeVar, cast
 
-from stepkeeper.stats._series import BACKLOG, Series, lock
+from stepkeeper.stats._series import BACKLOG, Series, series_lock
 from stepkeeper.stats._threads import current
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -33,7 +33,7 @@ class Span:
         now = monotonic_ns()
         if self.start or self.overlaps:
             # This very object is open already, further up the stack or on another thread or task.
-            with lock:
+            with series_lock:
                 self.overlaps.setdefault(sys._getframe(1), []).append(now)
         else:
             self.start = now
@@ -69,7 +69,7 @@ class Span:
 
     def _overlapping_start(self, frame: FrameType) -> int | None:
         """The start that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
-        with lock:
+        with series_lock:
             if frame not in self.overlaps:
                 if self.start or not self.overlaps:
                     start, self.start = self.start, 0

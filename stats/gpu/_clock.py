@@ -142,7 +142,7 @@ def clock_of(index: int) -> GpuClock | None:
 
 def read_all() -> None:
     # CUDA may block behind a stuck GPU, and the watchdog has to get at the series then.
-    if _series.lock._is_owned():  # type: ignore[attr-defined]
+    if _series.series_lock._is_owned():  # type: ignore[attr-defined]
         return
     for clock in list(_clocks.values()):
         with contextlib.suppress(Exception):  # the GPU has failed, and the program's next call will say so

@@ -6,7 +6,7 @@ from time import monotonic_ns
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
-from stepkeeper.stats._series import Series, lock
+from stepkeeper.stats._series import Series, series_lock
 from stepkeeper.stats._span import F, wrapped_in
 from stepkeeper.stats._threads import current
 from stepkeeper.stats.gpu import _cuda
@@ -38,7 +38,7 @@ class GpuSpan:
             entry = self._begin()
         except Exception:  # recording never raises into the user's loop
             entry = _Entry(self._series_on(self._index or 0), monotonic_ns())
-        with lock:
+        with series_lock:
             self._open.setdefault(sys._getframe(1), []).append(entry)
 
     def __exit__(
@@ -70,7 +70,7 @@ class GpuSpan:
 
     def _close(self, frame: FrameType) -> _Entry | None:
         """The entry that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
-        with lock:
+        with series_lock:
             if not self._open:
                 return None
             if frame not in self._open:

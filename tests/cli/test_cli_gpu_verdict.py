@@ -5,7 +5,7 @@ import pytest
 from stepkeeper._cli.gpu import gpu_verdict
 from stepkeeper._history import _gpu as gpu
 from stepkeeper._history._folder import write_json
-from stepkeeper._history._records import DATA, START_UP, TRAINING, AttemptRecord, Mark, RankRecord
+from stepkeeper._history._records import DATA, START_UP, TRAINING, AttemptRecord, RankRecord, TimeSplit
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from stepkeeper._history._records import DATA, START_UP, TRAINING, AttemptRecord
     ],
 )
 def test_the_verdict_blames_data_only_if_the_gpu_waited_for_it(busy, data_secs, expected, tmp_path):
-    now = Mark(9, 600, {START_UP: 500, TRAINING: 100 - data_secs, DATA: data_secs})
+    now = TimeSplit(9, 600, {START_UP: 500, TRAINING: 100 - data_secs, DATA: data_secs})
     record = RankRecord(AttemptRecord(1, "token", "host", 1, 1, 0, now), gpu=gpu.GpuUse("card", busy, 10**9))
     write_json(tmp_path / "rank-0.json", record.to_json())
     assert gpu_verdict(RankRecord.read(tmp_path / "rank-0.json")).startswith(expected)

@@ -11,7 +11,7 @@ from cli_support import command, status_of, until
 from stepkeeper import Run, StepStatsCollector, stats
 from stepkeeper._cli import overview
 from stepkeeper._history._folder import RunFolder, write_json
-from stepkeeper._history._records import AttemptRecord, Mark, RankRecord
+from stepkeeper._history._records import AttemptRecord, RankRecord, TimeSplit
 
 
 def skip_ahead(monkeypatch, secs):
@@ -25,7 +25,7 @@ def test_a_run_killed_on_another_machine_shows_its_lost_steps(tmp_path, run_prog
         with Run("run", save_every_steps=10) as run:
             for step in run.steps():
                 if step == 17:
-                    run._attempt.keeper.wait()
+                    run._attempt.saver.wait()
                     run._observer._journal.write_totals()
                     os.kill(os.getpid(), 9)
     """
@@ -96,7 +96,7 @@ def test_ranks_last_heard_at_different_steps_are_compared_fairly(tmp_path, capac
             end = now + (8000 * (step == 0) + 21 + extra_ms) * 10**6
             collector.series("data").record(now, now + wait)
             collector.series("step").record(now + wait, now := end)
-        mark = Mark(steps, now / 1e9, {"training": now / 1e9})
+        mark = TimeSplit(steps, now / 1e9, {"training": now / 1e9})
         attempt = AttemptRecord(1, "t", "host", 1, 2, time.time(), mark, first_step=0)
         record = RankRecord(attempt, rows=collector.summary(), on_training_thread=["data", "step"])
         write_json(folder.totals(1, rank), record.to_json())

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from stepkeeper import CheckpointError, Coordinator, Run, SignatureMismatchError, StepStatsCollector
 from stepkeeper._history import _attempts as history
 from stepkeeper._history._attempts import KILLED, History
-from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper._history._ledger import Ledger
-from stepkeeper._history._records import AttemptRecord, Ending, Mark
-from stepkeeper._loop._counters import Pace
+from stepkeeper._history._records import AttemptRecord, Ending, TimeSplit
+from stepkeeper._loop._counters import StepCounters
 
 
 def fail(run):
@@ -124,7 +124,7 @@ def test_the_parts_are_what_the_training_thread_spent(tmp_path):
 
 def attempt(number, started, first_step, now, saves=(), ending=KILLED):
     def mark(step, secs):
-        return Mark(step, secs, {"start-up": 10, "training": (secs - 10) / 2, "job x": (secs - 10) / 4})
+        return TimeSplit(step, secs, {"start-up": 10, "training": (secs - 10) / 2, "job x": (secs - 10) / 4})
 
     saves = [mark(*save) for save in saves]
     return AttemptRecord(number, "t", "host", 1, 1, started, mark(*now), first_step, saves, ending)
@@ -191,19 +191,19 @@ def test_stats_are_written_while_a_step_is_still_under_way(tmp_path):
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 10**9), st.floats(width=32)), max_size=9), max_size=5))
 def test_an_envelope_keeps_the_extremes_of_every_range(chunks):
-    envelope, ranges = Envelope(8), {}
+    envelope, ranges = BinnedCurve(8), {}
     for chunk in chunks:
         envelope.add(np.array([step for step, _ in chunk]), np.array([value for _, value in chunk]))
     for step, value in (point for chunk in chunks for point in chunk if np.isfinite(point[1])):
         ranges.setdefault(step // envelope.width, []).append(value)
-    _, _, low, high = Envelope(8).load(json.loads(json.dumps(envelope.to_json()))).points()
+    _, _, low, high = BinnedCurve(8).load(json.loads(json.dumps(envelope.to_json()))).points()
     assert list(zip(low, high, strict=True)) == [(min(each), max(each)) for _, each in sorted(ranges.items())]
 
 
 @pytest.mark.parametrize("capacity", [0, 7, 1000])
 def test_a_slow_step_shows_even_if_its_record_was_dropped(capacity):
     stats = StepStatsCollector(capacity)
-    ledger = Ledger(stats, Pace(), 0)
+    ledger = Ledger(stats, StepCounters(), 0)
     for step in range(200):
         stats.series("step").record(1, 1 + (10**9 if step == 120 else 1000))
         if step % 50 == 49:

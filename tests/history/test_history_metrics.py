@@ -79,7 +79,7 @@ KILLED = """
         for step in run.steps(40):
             run.log(loss=step, attempt=attempt)
             if step == kill_at:
-                run._attempt.keeper.wait()
+                run._attempt.saver.wait()
                 run._observer.metrics.flush()
                 os.kill(os.getpid(), 9)
 """

@@ -8,7 +8,7 @@ from stepkeeper import Run, StepStatsCollector, stats
 from stepkeeper._history import _journal as journal
 from stepkeeper._history import _newest_records as kept
 from stepkeeper._history._ledger import Ledger
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 
 
 def parts_and_totals(run):
@@ -52,7 +52,7 @@ def test_a_data_span_in_a_step_is_waiting_for_data_and_not_training(tmp_path):
 @pytest.mark.parametrize("capacity", [12, 1000])
 def test_data_spans_that_are_nested_or_elsewhere_or_dropped_count_rightly(capacity):
     collector = StepStatsCollector(capacity)
-    ledger, data = Ledger(collector, Pace(), 0), collector.series("data (span)")
+    ledger, data = Ledger(collector, StepCounters(), 0), collector.series("data (span)")
     for start in range(1000, 101_000, 1000):
         data.record(start + 150, start + 200)
         data.record(start + 100, start + 400)

@@ -10,7 +10,7 @@ import time
 from stepkeeper import Coordinator, StopReason
 from stepkeeper._data._position import DataPosition
 from stepkeeper._loop._boundary import Boundary
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper._loop._driver import StepDriver
 from stepkeeper._ranks._ranks import Ranks
 
@@ -77,15 +77,15 @@ class NoStreams:
 
 class Rank:
     def __init__(self, team):
-        self.team, self.pace, self.coord = team, Pace(), Coordinator()
-        self.boundary = Boundary(self.pace, self.coord, team, None, contextlib.nullcontext)
+        self.team, self.counters, self.coord = team, StepCounters(), Coordinator()
+        self.boundary = Boundary(self.counters, self.coord, team, None, contextlib.nullcontext)
         position = DataPosition(NoStreams(), self.coord.stats)
-        self.driver = StepDriver(self.pace, self.boundary, position, self.coord)
-        team.attach(self.pace, lambda: None, lambda why: None)
+        self.driver = StepDriver(self.counters, self.boundary, position, self.coord)
+        team.attach(self.counters, lambda: None, lambda why: None)
 
     def stop(self, reason=None):
         self.coord._stop.request(reason or StopReason("requested"))
-        self.pace.alert()
+        self.counters.alert()
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ def stopped_by_a_few(size, seed, total=12, delay_secs=0.002):
                     rank.stop(StopReason.for_signal(rng.choice([1, 15])))
                 if collective:
                     collective.wait()
-        return rank.pace.step, raised.value.code
+        return rank.counters.step, raised.value.code
 
     results = simulate(size, program, seed, delay_secs)
     assert len(set(results)) == 1, results
@@ -43,7 +43,7 @@ def test_many_ranks_stop_on_one_step(size):
 
 def add_job(rank, name, work, **period):
     period = Period(period.get("steps"), period.get("seconds"), None)
-    rank.boundary.add(UserJob(name, period, rank.pace, rank.coord, work, None), None)
+    rank.boundary.add(UserJob(name, period, rank.counters, rank.coord, work, None), None)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -127,8 +127,8 @@ def test_a_background_error_on_one_rank_stops_all_at_one_step():
             for step in rank.driver.steps(None):
                 if (rank.team.rank, step) == (1, 2):
                     rank.coord.request_stop(OSError("disk"))
-                    rank.pace.alert()
-        return rank.pace.step, str(raised.value)
+                    rank.counters.alert()
+        return rank.counters.step, str(raised.value)
 
     steps, messages = zip(*simulate(3, program), strict=True)
     assert len(set(steps)) == 1

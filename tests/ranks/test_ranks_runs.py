@@ -151,7 +151,7 @@ def test_nan_on_one_rank_is_divergence_and_all_ranks_agree_on_the_best(tmp_path)
             for step in run.steps(5):
                 run.state["w"] *= np.nan if (rank, step) == (1, 2) else 1
                 run.log(loss=[3, 2, 1, np.nan, np.nan][step])
-        return run._observer._attempt.keeper.standing
+        return run._observer._attempt.saver.standing
 
     assert simulate(2, program, whole_runs=True) == [(2, (2, 2.0))] * 2
     assert steps_in(tmp_path) == [2, 5]

@@ -60,7 +60,7 @@ def test_a_value_that_came_with_nan_weights_does_not_raise_the_bar(tmp_path):
     weights = np.ones(2)
     with Run(tmp_path, {"w": weights}, keep=1, keep_best=("loss", "min")) as run:
         for step in run.steps(5):
-            run._attempt.keeper.wait()
+            run._attempt.saver.wait()
             weights[:], loss = [(1, 0.5), (math.nan, 0.1), (1, 0.3), (1, 0.4), (1, 0.6)][step]
             run.log(loss=loss)
     assert (steps_in(tmp_path), Checkpointer(tmp_path / "checkpoints").best_step()) == ([3, 5], 3)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper._history._headlines import by_importance
 from stepkeeper._history._metrics_file import RESERVED, read_rows
 
@@ -15,9 +15,9 @@ RANGES = 1024
 MAX_CURVES = 48
 
 
-def read_curves(path: Path, foremost: Iterable[str] = ()) -> tuple[dict[str, Envelope], int]:
+def read_curves(path: Path, foremost: Iterable[str] = ()) -> tuple[dict[str, BinnedCurve], int]:
     """Up to `MAX_CURVES` metrics, the `foremost` before any others, and how many more there are."""
-    curves: dict[str, Envelope] = {}
+    curves: dict[str, BinnedCurve] = {}
     chosen = dict.fromkeys(itertools.islice(foremost, MAX_CURVES))
     left_out: set[str] = set()
     for rows in read_rows(path):
@@ -32,7 +32,7 @@ def read_curves(path: Path, foremost: Iterable[str] = ()) -> tuple[dict[str, Env
                 steps, values = (_column(having, "step", np.int64), _column(having, name, np.float64))
             except (ValueError, TypeError, OverflowError):
                 raise ValueError(f"{str(path)!r} has a value of {name!r} that is not a number") from None
-            curves.setdefault(name, Envelope(RANGES)).add(steps, values)
+            curves.setdefault(name, BinnedCurve(RANGES)).add(steps, values)
     return {name: curves[name] for name in chosen if name in curves}, len(left_out)
 
 

@@ -13,7 +13,7 @@ from stepkeeper._run._progress import format_value
 from stepkeeper.checkpoint import CheckpointError, DamagedCheckpointError
 from stepkeeper.checkpoint._format import _manifest
 from stepkeeper.checkpoint._format._reader import Reader
-from stepkeeper.checkpoint._storage._folder import Directory, identity_of
+from stepkeeper.checkpoint._storage._folder import FolderStorage, identity_of
 from stepkeeper.stats import DataType
 from stepkeeper.stats._summary import format_table
 
@@ -62,7 +62,7 @@ def _checkpoints(path: Path) -> list[Path]:
     if not path.is_dir():
         raise CheckpointError(f"{str(path)!r} {'is not a folder' if path.exists() else 'does not exist'}")
     for folder in (RunFolder(path).checkpoints, path):
-        if folder.is_dir() and (committed := Directory(folder).committed()):
+        if folder.is_dir() and (committed := FolderStorage(folder).committed()):
             return list(committed.values())[::-1]
     if (path / _manifest.NAME).exists() or re.search(r"step-[0-9]+$", path.name):
         return [path]

@@ -16,7 +16,7 @@ from stepkeeper._history._requests import STOP_COMMAND, is_asked_to_stop
 from stepkeeper.checkpoint import CheckpointError
 from stepkeeper.checkpoint._format._manifest import Divergence, read_head
 from stepkeeper.checkpoint._retry import STALL_SECS
-from stepkeeper.checkpoint._storage._folder import Directory
+from stepkeeper.checkpoint._storage._folder import FolderStorage
 from stepkeeper.stats._summary import format_secs
 
 # Far longer than the time between two heartbeats, to allow for cached files and clocks that differ.
@@ -39,7 +39,7 @@ class Overview:
             is_locked = self._read()  # it may have recorded its ending, and gone, since the first reading
         if self.state == "killed":
             self.last.ending = KILLED
-        self._directory = Directory(folder.checkpoints)
+        self._directory = FolderStorage(folder.checkpoints)
         self._committed = self._directory.committed()
         self.checkpoints = list(self._committed)
         # What was saved is not lost by moving the checkpoints elsewhere.

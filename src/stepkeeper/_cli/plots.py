@@ -5,15 +5,15 @@ from typing import Any
 
 import plotly.io
 
-from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper.stats._summary import format_secs
 
 _LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"
 
 
-def curve(envelope: Envelope, resumed_at: Sequence[int], height: int, in_secs: bool = False) -> str:
+def curve(binned: BinnedCurve, resumed_at: Sequence[int], height: int, in_secs: bool = False) -> str:
     """The mean as a line over the band from least to greatest, and a dotted line at each resume."""
-    points = envelope.points()
+    points = binned.points()
     mean, low, high = ([float(f"{each:.7g}") for each in row] for row in points[1:].tolist())
     steps = points[0].round().tolist()
     edge = {"x": steps, "mode": "lines", "line": {"width": 1, "color": _BAND}}
@@ -37,7 +37,7 @@ def curve(envelope: Envelope, resumed_at: Sequence[int], height: int, in_secs: b
         "hovermode": "x unified",
         "shapes": [
             *(_upright(step, "#7b8494", "dot") for step in resumed_at),
-            *(_upright(step, _BAD, "solid") for step in envelope.not_finite_at()[:20]),
+            *(_upright(step, _BAD, "solid") for step in binned.not_finite_at()[:20]),
         ],
     }
     return _figure([*band * is_reduced, line], layout, height)

@@ -13,7 +13,7 @@ from stepkeeper._cli import plots, status
 from stepkeeper._cli.curves import read_curves
 from stepkeeper._cli.overview import Overview
 from stepkeeper._history import _records as records
-from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper.stats._summary import format_secs
 
 _PARTS = {
@@ -70,15 +70,15 @@ def _wall_time(overview: Overview) -> str:
 
 
 def _curves(overview: Overview, resumed_at: Sequence[int]) -> str:
-    def figure(name: str, envelope: Envelope, in_secs: bool = False) -> str:
-        bad = envelope.not_finite_at()
+    def figure(name: str, binned: BinnedCurve, in_secs: bool = False) -> str:
+        bad = binned.not_finite_at()
         note = f" <span class=bad>NaN or infinite, first at about step {bad[0]:,}</span>" if bad else ""
-        plot = plots.curve(envelope, resumed_at, 220, in_secs)
+        plot = plots.curve(binned, resumed_at, 220, in_secs)
         return f"<figure><figcaption>{_text(name)}{note}</figcaption>{plot}</figure>"
 
     curves, left_out = read_curves(overview.folder.metrics, overview.newest.latest)
     figures = [figure("time per step", overview.lead.step_times, in_secs=True)]
-    figures += [figure(name, envelope) for name, envelope in curves.items()]
+    figures += [figure(name, binned) for name, binned in curves.items()]
     more = f" Another {left_out:,} metrics are in metrics.jsonl." if left_out else ""
     return (
         f"<section id=curves><h2>Step time and metrics</h2><div class=plots>{''.join(figures)}</div>"

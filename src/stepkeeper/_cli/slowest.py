@@ -40,7 +40,7 @@ class Verdict(NamedTuple):
         return self.why if self.rank is None else f"rank {self.rank} is the slowest: {self.why}"
 
 
-class _Kept(NamedTuple):
+class _Records(NamedTuple):
     """The kept records of one name on one rank."""
 
     places: NDArray[np.int64]  # among all that had this name
@@ -48,7 +48,7 @@ class _Kept(NamedTuple):
     ends: NDArray[np.int64]
 
 
-_Load = Callable[[int, str], _Kept]  # by rank and name
+_Load = Callable[[int, str], _Records]  # by rank and name
 
 
 def costs_per_step(record: RankRecord, usual: bool = False) -> Costs:
@@ -148,12 +148,12 @@ def _loader(overview: Overview) -> _Load:
             return stats.StepStats()
 
     @functools.cache
-    def load(rank: int, name: str) -> _Kept:
+    def load(rank: int, name: str) -> _Records:
         devices = [each for each in read(rank).dev_stats if each.device == CPU]
         nodes = [node for each in devices for node in each.node_stats if node.node_name == name]
         dropped = (notes(name, nodes[0].timeline_label) or (0,))[0] if nodes else 0
         starts = np.array([node.all_start_nanos for node in nodes], np.int64)
         durations = np.array([node.all_end_rel_nanos for node in nodes], np.int64)
-        return _Kept(np.arange(dropped, dropped + len(nodes)), durations, starts + durations)
+        return _Records(np.arange(dropped, dropped + len(nodes)), durations, starts + durations)
 
     return load

@@ -11,7 +11,7 @@ from stepkeeper._cli.slowest import costs_per_step, slowest_rank
 from stepkeeper._history._attempts import KILLED
 from stepkeeper._history._folder import VERSION
 from stepkeeper._history._records import LOST, AttemptRecord
-from stepkeeper._run._progress import Standing, format_rate, format_value
+from stepkeeper._run._progress import Progress, format_rate, format_value
 from stepkeeper.checkpoint._divergence import account_of
 from stepkeeper.stats import Summary
 from stepkeeper.stats._summary import format_secs, format_table
@@ -128,14 +128,14 @@ def losses_are(overview: Overview) -> str:
 
 def _progress(overview: Overview) -> str:
     newest, rate = overview.newest, overview.steps_per_sec
-    standing = Standing(overview.step, newest.total_steps, rate)
-    progress = [at_least(overview.was_cut_off(overview.history.last_entered)) + standing.position()]
+    progress_now = Progress(overview.step, newest.total_steps, rate)
+    progress = [at_least(overview.was_cut_off(overview.history.last_entered)) + progress_now.position()]
     progress += [f"epoch {newest.epoch:,}"] if newest.epoch else []
     if secs := overview.overdue_secs:
         return ", ".join([*progress, f"no step has ended for {format_secs(round(secs))}"])
     progress += [format_rate(rate)] if rate else []
-    if overview.state == "running" and standing.secs_left and not overview.stopping:
-        progress.append(f"{format_secs(standing.secs_left)} left")
+    if overview.state == "running" and progress_now.secs_left and not overview.stopping:
+        progress.append(f"{format_secs(progress_now.secs_left)} left")
     return ", ".join(progress)
 
 

@@ -20,9 +20,9 @@ from stepkeeper._history._records import (
     START_UP,
     AttemptRecord,
     Ending,
-    Mark,
     Parts,
     RankRecord,
+    TimeSplit,
     parse_parts,
 )
 
@@ -123,12 +123,12 @@ def _account(attempt: AttemptRecord, next_step: int | None) -> Account:
     if next_step is None or first_step is None or (now.step <= next_step and not has_stalled):
         return Account(_adding_up(now))
     start_up = min(now.parts.get(START_UP, 0), now.secs)
-    start = Mark(first_step, start_up, {START_UP: start_up})
+    start = TimeSplit(first_step, start_up, {START_UP: start_up})
     kept = _at_step(max(next_step, first_step), [start, *attempt.saves], now)
     return Account(_adding_up(kept) | {LOST: max(now.secs - kept.secs, 0)}, max(now.step - kept.step, 0))
 
 
-def _at_step(step: int, marks: list[Mark], end: Mark) -> Mark:
+def _at_step(step: int, marks: list[TimeSplit], end: TimeSplit) -> TimeSplit:
     """Exact at a checkpoint that has a mark, and in proportion to the steps at an older one."""
     before = [mark for mark in marks if mark.step <= step][-1]
     after = next((mark for mark in marks if mark.step > step), end)
@@ -138,8 +138,8 @@ def _at_step(step: int, marks: list[Mark], end: Mark) -> Mark:
         return low + share * (high - low)
 
     parts = {name: between(before.parts.get(name, 0), secs) for name, secs in after.parts.items()}
-    return Mark(step, between(before.secs, after.secs), parts)
+    return TimeSplit(step, between(before.secs, after.secs), parts)
 
 
-def _adding_up(mark: Mark) -> Parts:
+def _adding_up(mark: TimeSplit) -> Parts:
     return mark.parts | {OTHER: max(mark.secs - sum(mark.parts.values()), 0)}

@@ -10,7 +10,7 @@ _EMPTY = np.array([[0], [0], [0], [np.inf], [-np.inf], [0]])
 _COMBINE = (np.add, np.add, np.add, np.minimum, np.maximum, np.add)
 
 
-class Envelope:
+class BinnedCurve:
     """The mean, least and greatest value in each of `size` ranges of steps, which double as needed."""
 
     def __init__(self, size: int) -> None:

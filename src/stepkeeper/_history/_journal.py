@@ -16,14 +16,14 @@ from stepkeeper._history._earlier_work import set_aside
 from stepkeeper._history._folder import RunFolder, RunFolderError, write_json
 from stepkeeper._history._ledger import Ledger
 from stepkeeper._history._newest_records import newest_records
-from stepkeeper._history._records import AttemptRecord, Ending, Mark, RankRecord
+from stepkeeper._history._records import AttemptRecord, Ending, RankRecord, TimeSplit
 from stepkeeper._ranks._team import Team
 from stepkeeper._run._entry import claim_folder
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._errors import is_disk_full
 from stepkeeper.stats import StepStatsCollector, save
 from stepkeeper.stats._collector import CPU
-from stepkeeper.stats._series import lock
+from stepkeeper.stats._series import series_lock
 
 HEARTBEAT_SECS = 2.0
 _OTHER_RANKS_SECS = 30.0
@@ -87,7 +87,7 @@ class Journal:
         if self.record and self._team.rank == 0:
             set_aside(self._folder, self._before, self.record.attempt.number, resumed_at)
 
-    def note_save(self, mark: Mark) -> None:
+    def note_save(self, mark: TimeSplit) -> None:
         """Written before the checkpoint counts, so that what a crash loses is known from that very step."""
         with self._writing:
             if self.record and self._team.rank == 0:
@@ -116,7 +116,7 @@ class Journal:
                 return
             self.refresh(record)
             record.rows = self._stats.summary()
-            with lock:
+            with series_lock:
                 record.attempt.now, record.attempt.written = self._ledger.mark(), time.time()
                 record.secs_since_step = time.monotonic() - self._ledger.last_step_end
                 record.step_times = copy.deepcopy(self._ledger.step_times)

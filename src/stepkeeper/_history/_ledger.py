@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper._history._records import (
     DATA,
     EPOCH_END_PART,
@@ -18,15 +18,15 @@ from stepkeeper._history._records import (
     START_UP,
     STEP_TIME_RANGES,
     TRAINING,
-    Mark,
+    TimeSplit,
 )
 from stepkeeper._history._spans import DATA_SPAN
 from stepkeeper._loop._boundary import EPOCH_END
 from stepkeeper._loop._checkpoint_job import CHECKPOINT
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper._loop._job import WAIT
 from stepkeeper.stats import StepStatsCollector
-from stepkeeper.stats._series import END, START, THREAD, Records, Series, lock
+from stepkeeper.stats._series import END, START, THREAD, Records, Series, series_lock
 
 # These never overlap one another or a job.
 _PARTS = {
@@ -55,13 +55,13 @@ def start_of_attempt() -> float:
 class Ledger:
     """Adds up differences, since the collector may be older than the run and may be cleared during it."""
 
-    def __init__(self, stats: StepStatsCollector, pace: Pace, started: float) -> None:
-        self._stats, self._pace = stats, pace
+    def __init__(self, stats: StepStatsCollector, counters: StepCounters, started: float) -> None:
+        self._stats, self._counters = stats, counters
         self.started = started
         self._parts = _PARTS.copy()
         self._start_up_secs: float | None = None  # None while it lasts
         self.last_step_end = started  # or the end of start-up
-        self.step_times = Envelope(STEP_TIME_RANGES)
+        self.step_times = BinnedCurve(STEP_TIME_RANGES)
         self._next_step = 0
         self._secs: Counter[str] = Counter()
         self._seen = {
@@ -75,7 +75,7 @@ class Ledger:
         self.step_times.cut(step)
 
     def add_job(self, job: str) -> None:
-        with lock:
+        with series_lock:
             for name in (job, job + WAIT):
                 series = self._stats.series(name)
                 series.fold()
@@ -84,19 +84,19 @@ class Ledger:
 
     def end_start_up(self) -> None:
         """All the time so far that is in no other part was start-up. A later call moves its end."""
-        with lock:
+        with series_lock:
             secs = self.mark().secs
             self._start_up_secs = secs - sum(self._secs.values())
             self.last_step_end = self.started + secs
 
-    def mark(self) -> Mark:
+    def mark(self) -> TimeSplit:
         """The totals now. Any thread may ask."""
-        with lock:
+        with series_lock:
             for name, part in list(self._parts.items()):
                 self._read(name, part)
             secs = time.monotonic() - self.started
             start_up = secs - sum(self._secs.values()) if self._start_up_secs is None else self._start_up_secs
-            return Mark(self._pace.step, secs, dict(self._secs + Counter({START_UP: start_up})))
+            return TimeSplit(self._counters.step, secs, dict(self._secs + Counter({START_UP: start_up})))
 
     def _read(self, name: str, part: str) -> None:
         series = self._stats.series(name)

@@ -17,7 +17,7 @@ from stepkeeper._history._folder import VERSION, RunFolder
 from stepkeeper._history._headlines import by_importance
 from stepkeeper._history._metrics_file import RESERVED, MetricsFile, Row, unspelled
 from stepkeeper._history._tensorboard import EventFile
-from stepkeeper._loop._counters import NEVER, Pace
+from stepkeeper._loop._counters import NEVER, StepCounters
 
 # With this many values waiting, `log` waits for the writer.
 MAX_WAITING = 50_000
@@ -74,7 +74,7 @@ class Metrics:
 
     def __init__(
         self,
-        pace: Pace,
+        counters: StepCounters,
         folder: RunFolder | None,
         guard: Callable[[str], contextlib.AbstractContextManager[None]],
         check_folder: Callable[[], None],
@@ -82,12 +82,12 @@ class Metrics:
     ) -> None:
         """`guard` keeps an error from ending the run. `check_folder` raises once the folder is not ours."""
         self._folder, self._best_name = folder, best_name
-        self._pace, self._guard, self._check_folder = pace, guard, check_folder
-        self._first_step = self._least_step = self._snapshot_step = pace.step
-        self._noted_below = pace.step  # the rows before this step are in `latest`
+        self._counters, self._guard, self._check_folder = counters, guard, check_folder
+        self._first_step = self._least_step = self._snapshot_step = counters.step
+        self._noted_below = counters.step  # the rows before this step are in `latest`
         self._file = folder and MetricsFile(folder.metrics)
         sinks: list[Sink] = [self._file, EventFile(folder.tensorboard)] if folder and self._file else []
-        self._outlets = [_Outlet(sink, pace.step) for sink in sinks]
+        self._outlets = [_Outlet(sink, counters.step) for sink in sinks]
         self._rows: list[_Gathered] = []
         self._waiting = 0
         self._writing = threading.Lock()
@@ -122,7 +122,7 @@ class Metrics:
             raise ValueError(f"{min(RESERVED & values.keys())!r} is set by the run; choose another name")
         with _lock:
             # A step that fails is taken back, perhaps after its row was written.
-            rows, step = self._rows, max(self._pace.step, self._least_step)
+            rows, step = self._rows, max(self._counters.step, self._least_step)
             if rows and rows[-1][0] >= step:
                 rows[-1][2].update(values)
                 return
@@ -132,7 +132,7 @@ class Metrics:
             self._wait_for_writer()
 
     def state(self) -> dict[str, Any]:
-        self._snapshot_step = self._pace.step
+        self._snapshot_step = self._counters.step
         noted_below = self._noted_below  # read first, since the writer sets it last
         return {
             "version": VERSION,
@@ -149,7 +149,7 @@ class Metrics:
         """Write the rows of the finished steps."""
         drained, self._drained = self._drained, Latch()
         try:
-            self._write_rows_below(self._pace.step)
+            self._write_rows_below(self._counters.step)
         finally:
             drained.set()
         if row := self._open_row():
@@ -183,7 +183,7 @@ class Metrics:
 
     def _open_row(self) -> _Gathered | None:
         with _lock:
-            if not self._rows or self._rows[-1][0] < self._pace.step:
+            if not self._rows or self._rows[-1][0] < self._counters.step:
                 return None
             step, when, values = self._rows[-1]
             values = values.copy()
@@ -201,7 +201,7 @@ class Metrics:
 
     def _write_rows_below(self, step: int, durably: bool = False) -> None:
         with _lock:
-            self._least_step = max(self._least_step, min(step, self._pace.step))
+            self._least_step = max(self._least_step, min(step, self._counters.step))
             closed = self._rows[: bisect.bisect_left(self._rows, step, key=_step_of)]
         for _, _, values in closed:
             self._settle(values)  # with no lock held, so that a hung device holds up no checkpoint

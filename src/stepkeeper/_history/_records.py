@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from stepkeeper._history._binned_curve import Envelope
+from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper._history._folder import damaged, read_json
 from stepkeeper._history._gpu import GpuUse
 from stepkeeper.stats import SummaryRow
@@ -30,7 +30,7 @@ RANK_ERROR = "RankError: "  # begins the detail of an ending that tells which ra
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 
 
-class Mark(NamedTuple):
+class TimeSplit(NamedTuple):
     """The totals of an attempt at one instant."""
 
     step: int
@@ -38,8 +38,8 @@ class Mark(NamedTuple):
     parts: Parts
 
     @staticmethod
-    def parse(step: Any, secs: Any, parts: Any) -> "Mark":
-        return Mark(int(step), float(secs), parse_parts(parts))
+    def parse(step: Any, secs: Any, parts: Any) -> "TimeSplit":
+        return TimeSplit(int(step), float(secs), parse_parts(parts))
 
 
 class Ending(NamedTuple):
@@ -76,9 +76,9 @@ class AttemptRecord:
     pid: int
     ranks: int
     started: float  # Unix time
-    now: Mark
+    now: TimeSplit
     first_step: int | None = None  # None until the run is entered
-    saves: list[Mark] = field(default_factory=list)  # at its newest snapshots
+    saves: list[TimeSplit] = field(default_factory=list)  # at its newest snapshots
     ending: Ending | None = None
     written: float = 0  # Unix time, read anew: the clock behind `now.secs` stands still in a suspend
     pid_space: str = ""
@@ -103,9 +103,9 @@ class AttemptRecord:
         first_step, ending, saved_step = content["first_step"], content["ending"], content.get("saved_step")
         return cls(
             *(kind(content[name]) for name, kind in _PLAIN_FIELDS.items()),
-            now=Mark.parse(*content["now"]),  # type: ignore[misc]
+            now=TimeSplit.parse(*content["now"]),  # type: ignore[misc]
             first_step=None if first_step is None else int(first_step),
-            saves=[Mark.parse(*mark) for mark in content["saves"]],
+            saves=[TimeSplit.parse(*mark) for mark in content["saves"]],
             ending=None if ending is None else Ending(*map(str, ending)),
             written=float(content.get("written", 0)),
             pid_space=str(content.get("pid_space", "")),
@@ -131,7 +131,7 @@ class RankRecord:
     stopping: str | None = None  # why it was asked to stop
     rows: list[SummaryRow] = field(default_factory=list)
     on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
-    step_times: Envelope = field(default_factory=lambda: Envelope(STEP_TIME_RANGES))  # of the whole run
+    step_times: BinnedCurve = field(default_factory=lambda: BinnedCurve(STEP_TIME_RANGES))  # of the whole run
     gpu: GpuUse | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class RankRecord:
             record.attempt = AttemptRecord.parse(content["attempt"])
             record.rows = [SummaryRow(*row) for row in content["rows"]]
             record.gpu = GpuUse.parse(*content["gpu"]) if content.get("gpu") else None
-            record.step_times = Envelope(STEP_TIME_RANGES).load(content["step_times"])
+            record.step_times = BinnedCurve(STEP_TIME_RANGES).load(content["step_times"])
         except MALFORMED as error:
             raise damaged(path, error) from None
         return record

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from stepkeeper._history._folder import VERSION, RunFolder
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper.coordinator import StopReason
 
 STOP_COMMAND = StopReason("command", "asked by `stepkeeper stop`")
@@ -40,13 +40,13 @@ class Inbox:
         self.save: Callable[[], None] | None = None  # None until the run can
         self._path.mkdir(exist_ok=True)
 
-    def poll(self, pace: Pace, saved_step: int | None) -> None:
+    def poll(self, counters: StepCounters, saved_step: int | None) -> None:
         for path in list(self._path.iterdir()):
             if not (match := _NAME.fullmatch(path.name)):
                 continue
             if match[2] == self._token and match[1] == "save":
                 if path not in self._saving and self.save:
-                    self._saving[path] = pace.step
+                    self._saving[path] = counters.step
                     self.save()
                 if saved_step is None or saved_step < self._saving.get(path, saved_step + 1):
                     continue

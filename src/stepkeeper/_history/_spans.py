@@ -3,7 +3,7 @@
 from stepkeeper._loop._boundary import EPOCH_END
 from stepkeeper._loop._checkpoint_job import CHECKPOINT
 from stepkeeper.stats import StepStatsCollector
-from stepkeeper.stats._collector import CPU, _as_name, canonical_device
+from stepkeeper.stats._collector import CPU, as_name, canonical_device
 from stepkeeper.stats._series import Series
 
 OWN_RECORDS = frozenset(
@@ -22,12 +22,12 @@ class UserSpans(StepStatsCollector):
         self._stats, self._taken = stats, set(OWN_RECORDS)
 
     def series(self, name: str, device: str = CPU) -> Series:
-        if (text := _as_name(name)) in self._taken and canonical_device(device) == CPU:
+        if (text := as_name(name)) in self._taken and canonical_device(device) == CPU:
             name = text + _APART
         return self._stats.series(name, device)
 
     def reserve(self, job: str) -> None:
-        self._taken.add(_as_name(job))
+        self._taken.add(as_name(job))
         # A decorator may hold one of these already.
         for span in [*self._cpu_spans.values(), *self._spans.values()]:
             if span.series is self._stats.series(job):

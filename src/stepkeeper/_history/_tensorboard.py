@@ -16,7 +16,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from stepkeeper._base._log import _importing, log
+from stepkeeper._base._log import import_lock, log
 from stepkeeper._base._text import storable
 from stepkeeper._history._metrics_file import RESERVED, Row
 from stepkeeper.checkpoint._storage._folder import sync
@@ -70,7 +70,7 @@ class EventFile:
 
     def _import(self) -> tuple[Any, Any] | None:
         try:
-            with _importing:
+            with import_lock:
                 from tensorboard.compat.proto import event_pb2
                 from tensorboard.summary.writer.record_writer import RecordWriter
         except Exception as error:

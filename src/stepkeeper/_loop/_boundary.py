@@ -8,10 +8,10 @@ from time import monotonic_ns
 from stepkeeper._base._latch import Latch
 from stepkeeper._loop._breaks import OUT_OF_PASS, Breaks
 from stepkeeper._loop._caught import CaughtErrors
-from stepkeeper._loop._checkpoint_job import CHECKPOINT, Memo, Saves
-from stepkeeper._loop._counters import NEVER, Pace
+from stepkeeper._loop._checkpoint_job import CHECKPOINT, CheckpointJob, Memo
+from stepkeeper._loop._counters import NEVER, StepCounters
 from stepkeeper._loop._job import SLOW_NS, Job, UserJob
-from stepkeeper._loop._proposal import Wish, merge
+from stepkeeper._loop._proposal import RankProposal, merge
 from stepkeeper._ranks._team import RankError, Team
 from stepkeeper.coordinator import Coordinator, Preempted, StopReason
 from stepkeeper.coordinator._reasons import EARLY_END_STATUS
@@ -28,7 +28,7 @@ _MAX_STRIDE = 2000
 
 
 class Boundary:
-    """Runs on the training thread. Other threads only set a request here and alert the pace.
+    """Runs on the training thread. Other threads only set a request here and alert the counters.
 
     Whatever is not fixed by the step and epoch counts is settled in a meeting of all ranks, so that they
     take the same path through this class. A single process meets itself.
@@ -36,13 +36,13 @@ class Boundary:
 
     def __init__(
         self,
-        pace: Pace,
+        counters: StepCounters,
         coord: Coordinator,
         team: Team,
-        saves: Saves | None,
+        saves: CheckpointJob | None,
         own_randomness: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
-        self._pace, self._coord, self._team, self._saves = pace, coord, team, saves
+        self._counters, self._coord, self._team, self._saves = counters, coord, team, saves
         self._saver = saves.saver if saves else None
         self.hold = saves.hold if saves else None
         self._own_randomness = own_randomness
@@ -50,7 +50,7 @@ class Boundary:
         self.jobs: dict[str, UserJob] = {}
         self.epoch_end = Tick(coord.stats.series(EPOCH_END), None, coord._is_clean)
         self._alarm = Latch()
-        self.errors = CaughtErrors(pace, coord)
+        self.errors = CaughtErrors(counters, coord)
         self.breaks = Breaks(speaks=team.rank == 0)
         self.told_to_stop = False  # `run.should_stop()` has said yes
         self.save_requested = self.finish_requested = self.finished = False
@@ -78,7 +78,7 @@ class Boundary:
             job.timer.due = monotonic_ns() + min(self._resumed["timers"][job.name], job.timer.interval)
         period = job.period
         self._job_list += f"{job.name}({period.steps}, {period.nanoseconds}, {period.epochs}, {rank}) "
-        self._pace.alert()
+        self._counters.alert()
         # Before training starts, the first boundary compares the jobs. Later, no boundary is sure to.
         if self._has_met and not self.is_alone:
             self._agree(self._wish(f"run.every({job.name})"), prompt=True)
@@ -90,7 +90,7 @@ class Boundary:
 
     def request_save(self) -> None:
         self.save_requested = True
-        self._pace.alert()
+        self._counters.alert()
 
     def on_alarm(self) -> None:
         """Some rank is about to be ended. Called from any thread."""
@@ -102,17 +102,17 @@ class Boundary:
         # From the training thread it is immediate, so every rank must call it. From another it is a request.
         self.must_finish |= threading.current_thread() is self._thread
         self.finish_requested = True
-        self._pace.alert()
+        self._counters.alert()
 
     def cross(self, place: str, *, meet: bool = False, final: bool = False, run_owed: bool = True) -> bool:
         """Do what is due, and return whether the loops must end. With `final`, return only once saved."""
-        pace = self._pace
-        pace.alarm_ns = NEVER  # before anything is read, so that an alert from now on is not lost
+        counters = self._counters
+        counters.alarm_ns = NEVER  # before anything is read, so that an alert from now on is not lost
         self.note_going_on(is_leaving=final)
-        meet |= self._team.meeting_due(pace.boundaries) or final or bool(self.hold and self.hold.is_open)
+        meet |= self._team.meeting_due(counters.boundaries) or final or bool(self.hold and self.hold.is_open)
         meet |= not self._has_met or (self.must_finish and not self.finished)
         meet |= self._follows_best_in_step(place) or (place == EPOCH_BOUNDARY and not self.is_alone)
-        owed = [job.count(pace) for job in self._all_jobs()]
+        owed = [job.count(counters) for job in self._all_jobs()]
         if meet or any(owed) or (self._wants_meeting() and self._team.call_meeting()):
             self._settle(place, final, run_owed)
         self._rearm()
@@ -141,7 +141,7 @@ class Boundary:
         if not by_all:
             return
         for job in self._all_jobs():
-            job.count(self._pace)
+            job.count(self._counters)
         self._meet("a break")
         # A program that breaks out because it is being stopped must go on from here when it is restarted.
         is_stopping = self.told_to_stop or (is_outermost and self.reason is not None)
@@ -152,7 +152,7 @@ class Boundary:
             breaks.left_loop = None
         if is_outermost:
             breaks.note_last_loop_left()
-        self._pace.alert()
+        self._counters.alert()
 
     def resumes_after(self, loop: str) -> bool:
         """Whether the checkpoint is of a `break` out of `loop`. It says so once."""
@@ -169,8 +169,8 @@ class Boundary:
             saves.save(self._memo())
 
     def _all_reach(self, point: str) -> bool:
-        with self._pace.waiting():
-            return self._team.all_reach(f"{point}/{self._pace.boundaries}")
+        with self._counters.waiting():
+            return self._team.all_reach(f"{point}/{self._counters.boundaries}")
 
     def _hold_through(self, work: str, place: str) -> None:
         if self.stopped_at is None and work in (*self._agreed.slow, *self._agreed.untimed):
@@ -201,37 +201,39 @@ class Boundary:
         )
 
     def _rearm(self) -> None:
-        pace, jobs = self._pace, self._all_jobs()
-        pace.due_step = min([pace.step + _MAX_STRIDE, *(each.due for job in jobs for each in job.by_steps)])
+        counters, jobs = self._counters, self._all_jobs()
+        counters.due_step = min(
+            [counters.step + _MAX_STRIDE, *(each.due for job in jobs for each in job.by_steps)]
+        )
         alarm = min([NEVER, *(job.timer.due for job in jobs if job.timer and not job.late)])
         # An alert that lands inside this line is overwritten, so look once more after it.
-        pace.alarm_ns = alarm
-        if self._team.meeting_ahead() or any(job.count(pace) for job in jobs) or self._wants_meeting():
-            pace.alert()
+        counters.alarm_ns = alarm
+        if self._team.meeting_ahead() or any(job.count(counters) for job in jobs) or self._wants_meeting():
+            counters.alert()
 
     def _settle(self, place: str, final: bool, run_owed: bool) -> None:
         self._meet(place, prompt=self._follows_best_in_step(place))
         if self.breaks.is_after_last_loop and self._agreed.rescued and _ends_in_failure(self.reason):
-            self.stopped_at = self._pace.boundaries  # the restart runs the code after the `break` again
+            self.stopped_at = self._counters.boundaries  # the restart runs the code after the `break` again
             if self._saver:
                 self._saver.begin_last_save(self.reason)
         # After a stop in mid-epoch the code below the batch loop runs, and will again: save none of it.
-        if self.stopped_at != self._pace.boundaries:
+        if self.stopped_at != self._counters.boundaries:
             if run_owed and not (final and self._agreed.torn):
                 self._run_jobs(place)
             ending = self._is_hurried or (self.reason is not None and self.stopped_at is None)
             self._save_if_due(place, final or ending)
             if ending:
-                self.stopped_at = self._pace.boundaries
-        if final or self.stopped_at == self._pace.boundaries:
+                self.stopped_at = self._counters.boundaries
+        if final or self.stopped_at == self._counters.boundaries:
             self._complete(place)
 
-    def _wish(self, place: str) -> Wish:
+    def _wish(self, place: str) -> RankProposal:
         now, reason, jobs = monotonic_ns(), self._coord._stop.reason, self._all_jobs()
         times = {job.name: job.tick.last_ns for job in self.jobs.values()}
         times |= {EPOCH_END: self.epoch_end.last_ns, _AFTER_LOOP: self.breaks.after_loop_ns}
-        return Wish(
-            place=f"{place} (step {self._pace.step}, epoch {self._pace.epoch})",
+        return RankProposal(
+            place=f"{place} (step {self._counters.step}, epoch {self._counters.epoch})",
             jobs=self._job_list.strip(),
             reason=[reason.kind, reason.detail, reason.signum] if reason else None,
             save=self.save_requested,
@@ -252,11 +254,11 @@ class Boundary:
         logged = self._saver is not None and self._saver.best_was_logged
         return logged and place == STEP_END and not self.is_alone
 
-    def _agree(self, wish: Wish, prompt: bool = False) -> Wish:
+    def _agree(self, proposal: RankProposal, prompt: bool = False) -> RankProposal:
         if self.is_alone:
-            return wish
-        with self._pace.waiting():
-            return Wish(*self._team.agree("meet", lambda: wish, merge, prompt=prompt))
+            return proposal
+        with self._counters.waiting():
+            return RankProposal(*self._team.agree("meet", lambda: proposal, merge, prompt=prompt))
 
     def _meet(self, place: str, prompt: bool = False) -> None:
         if self.hold and self.hold.is_open and not self.is_alone:
@@ -267,16 +269,16 @@ class Boundary:
         is_last = self.errors.is_torn or (
             self.breaks.is_after_last_loop and _ends_in_failure(self._coord._stop.reason)
         )
-        wish = self._wish(place)._replace(rescued=rescued or (held is not None and is_last))
+        proposal = self._wish(place)._replace(rescued=rescued or (held is not None and is_last))
         # Only those that we carry: one made since must wait for the next meeting.
-        self.save_requested &= not wish.save
-        self.finish_requested &= not wish.finish
-        self._agreed = agreed = self._agree(wish, prompt)
+        self.save_requested &= not proposal.save
+        self.finish_requested &= not proposal.finish
+        self._agreed = agreed = self._agree(proposal, prompt)
         self._has_met = True
         self.finished |= agreed.finish
         for job in self._all_jobs():
             job.late |= job.name in agreed.late
-            job.put_off, job.was_busy = job.name in agreed.busy, job.name in wish.busy
+            job.put_off, job.was_busy = job.name in agreed.busy, job.name in proposal.busy
         if self._saves:
             self._saves.note_meeting(agreed, held)
         if agreed.reason:
@@ -305,7 +307,7 @@ class Boundary:
             held = (slow or job.name in self._agreed.untimed) and self._open_hold(place)
             try:
                 with self._own_randomness() if job.timer else contextlib.nullcontext():
-                    job.run(self._pace.step)
+                    job.run(self._counters.step)
             except BaseException as error:
                 self.errors.note_failure(f"job {job.name!r}", error)
                 raise
@@ -335,14 +337,14 @@ class Boundary:
         saves.hold_snapshot(self._memo())
         return True
 
-    def _writer_is_free(self, saves: Saves, place: str, to_save: bool) -> bool:
+    def _writer_is_free(self, saves: CheckpointJob, place: str, to_save: bool) -> bool:
         """Wait for the write under way on every rank. Training does not wait for a failing disk."""
         job = saves.job
         if job.put_off:
             with job.waits:
                 saves.saver.wait_while_healthy(to_save)
-            wish = self._wish(place)
-            job.put_off, job.was_busy = CHECKPOINT in self._agree(wish).busy, CHECKPOINT in wish.busy
+            proposal = self._wish(place)
+            job.put_off, job.was_busy = CHECKPOINT in self._agree(proposal).busy, CHECKPOINT in proposal.busy
         return not job.put_off
 
     def _memo(self) -> Memo:

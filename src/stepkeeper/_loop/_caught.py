@@ -1,14 +1,14 @@
 """Errors that have passed through a run's loops, and that the program may have caught inside the block."""
 
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper.coordinator import Coordinator, _errors
 
 
 class CaughtErrors:
     """The run never sees the `except` clause. It learns of it when the program goes on."""
 
-    def __init__(self, pace: Pace, coord: Coordinator) -> None:
-        self._pace, self._coord = pace, coord
+    def __init__(self, counters: StepCounters, coord: Coordinator) -> None:
+        self._counters, self._coord = counters, coord
         self._whole_from = 0  # the step count from which the state is whole again
         self._last: tuple[int, str] | None = None  # the count that puts the last error behind, and its text
         self._reported: list[BaseException] = []  # the coordinator's errors, when a boundary last raised
@@ -18,7 +18,7 @@ class CaughtErrors:
     def is_torn(self) -> bool:
         """Whether the state may hold half a step. It is the program's own again after one more whole step."""
         # A second Ctrl-C can land anywhere, also in a step that catches it, or in a loop that is not ours.
-        return self._pace.step < self._whole_from or self._coord._stop.interrupts.twice
+        return self._counters.step < self._whole_from or self._coord._stop.interrupts.twice
 
     @property
     def has_stopped_the_run(self) -> bool:
@@ -26,20 +26,22 @@ class CaughtErrors:
 
     def description(self) -> str | None:
         """The last error, unless the program has trained on since."""
-        if self._stopper is None and self._last and self._pace.step < self._last[0]:
+        if self._stopper is None and self._last and self._counters.step < self._last[0]:
             return self._last[1]
         return self._stopper
 
     def note_failure(self, where: str, error: BaseException | None = None, is_step: bool = False) -> None:
         """Work on the state was cut short. A step that was counts as done if the program trains on."""
-        if self._pace.step >= self._whole_from or is_step:  # or else it is that error, on its way further out
-            self._whole_from = self._pace.step + (2 if is_step else 1)
+        if (
+            self._counters.step >= self._whole_from or is_step
+        ):  # or else it is that error, on its way further out
+            self._whole_from = self._counters.step + (2 if is_step else 1)
             if is_step or self._last is None or self._last[0] != self._whole_from:
                 self._last = self._whole_from, _caught_in(where, error)
 
     def note_harmless(self, where: str, error: BaseException | None) -> None:
         """An error between steps, which leaves the state whole."""
-        self._last = self._pace.step + 1, _caught_in(where, error)
+        self._last = self._counters.step + 1, _caught_in(where, error)
 
     def note_raising(self) -> None:
         self._reported = self._coord._stop.errors
@@ -50,7 +52,7 @@ class CaughtErrors:
         if not isinstance(raised, Exception):
             return False
         text = f"{_errors.describe(raised)}, which the program caught"
-        self._last = self._pace.step + 1, text
+        self._last = self._counters.step + 1, text
         if reported:
             self._coord._stop.forget(reported)
             self._stopper = text

@@ -7,7 +7,7 @@ from time import monotonic_ns
 NEVER = 2**62
 
 
-class Pace:
+class StepCounters:
     """Between two steps the driver compares two numbers, and does nothing more unless one is reached."""
 
     __slots__ = ("alarm_ns", "due_step", "epoch", "has_looped", "step", "waited_until_ns")

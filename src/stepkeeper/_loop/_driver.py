@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from stepkeeper._loop._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
 from stepkeeper._loop._breaks import OUT_OF_PASS
 from stepkeeper._loop._caller._leaving import Leaving, Loop
-from stepkeeper._loop._counters import NEVER, Pace
+from stepkeeper._loop._counters import NEVER, StepCounters
 from stepkeeper._loop._exits import Exit
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.stats._series import BACKLOG, Laps
@@ -48,14 +48,16 @@ class Position(Protocol):
 
 
 class StepDriver:
-    """Counts and records steps and epochs, and stops at the boundary whenever the pace says so.
+    """Counts and records steps and epochs, and stops at the boundary whenever the counters says so.
 
     A step that `break` cuts short is done, and a snapshot is held from there. One that an error cuts short
     counts as done only if the program trains on, and nothing is saved until it has ended another.
     """
 
-    def __init__(self, pace: Pace, boundary: Boundary, position: Position, coord: Coordinator) -> None:
-        self._pace, self._boundary, self._position, self._coord = pace, boundary, position, coord
+    def __init__(
+        self, counters: StepCounters, boundary: Boundary, position: Position, coord: Coordinator
+    ) -> None:
+        self._counters, self._boundary, self._position, self._coord = counters, boundary, position, coord
         self._step_series, self._data_series = coord.stats.series("step"), coord.stats.series("data")
         self._laps = Laps(self._step_series)
         self._laps.restart()
@@ -98,15 +100,15 @@ class StepDriver:
         return self._tracked("steps", self._only_pass(loader, group))
 
     def end_step(self) -> None:
-        pace = self._pace
+        counters = self._counters
         if self._open:
             raise RuntimeError(
                 "run.steps and run.batches end their steps themselves, and in run.epochs only they can be "
                 "resumed: call end_step only in a loop that uses none of the three"
             )
-        pace.step += 1
+        counters.step += 1
         self._laps.marks.append(now := monotonic_ns())
-        if now >= pace.alarm_ns or pace.step >= pace.due_step:
+        if now >= counters.alarm_ns or counters.step >= counters.due_step:
             self._cross(STEP_END)
             self._laps.restart()
 
@@ -134,7 +136,7 @@ class StepDriver:
             if not self._open:
                 self._outermost = early_exit
             self._open[kind] = reference
-            self._pace.has_looped = True
+            self._counters.has_looped = True
             early_exit.note_beginning(sys._getframe().f_back)
             try:
                 yield from body
@@ -148,7 +150,7 @@ class StepDriver:
         def note_leaving(leaving: Leaving) -> None:
             early_exit.note_leaving(leaving, is_in_step="steps" in self._open or not self._passes)
 
-        loop, early_exit = track(), Exit(self._pace, self._boundary)
+        loop, early_exit = track(), Exit(self._counters, self._boundary)
         reference = weakref.ref(loop)
         return Loop(loop, note_leaving)
 
@@ -164,7 +166,7 @@ class StepDriver:
                 self._boundary.hold_after_break(self._outermost_name())
         except BaseException as error:
             self._deferred = error
-            self._pace.alert()
+            self._counters.alert()
 
     def _go_below_break(self) -> None:
         self._boundary.hold_after_break(OUT_OF_PASS)
@@ -189,25 +191,25 @@ class StepDriver:
         if len(self._data_series.spans) > BACKLOG:
             self._data_series.fold()
             self._step_series.fold()
-        pace = self._pace
-        stride = self.gpu_memory.read(pace.step)
+        counters = self._counters
+        stride = self.gpu_memory.read(counters.step)
         ending = self._boundary.cross(place, **options)
         if stride:
-            pace.due_step = min(pace.due_step, pace.step + stride)
+            counters.due_step = min(counters.due_step, counters.step + stride)
         return ending
 
     def _settle_cut_short(self, failed: bool) -> None:
         if self._cut_short:
             self._step_series.record(*self._cut_short, failed=failed)
-            self._pace.step -= failed
+            self._counters.step -= failed
             self._cut_short = None
 
     def _cut(self, start: int) -> None:
         self._cut_short = start, monotonic_ns()
-        self._pace.step += 1
+        self._counters.step += 1
 
     def _steps(self, total: int) -> Steps:
-        pace, laps = self._pace, self._laps
+        counters, laps = self._counters, self._laps
         mark, now = laps.marks.append, monotonic_ns
         if nested := "epochs" in self._open:
             self._begin_pass((), None)
@@ -215,40 +217,40 @@ class StepDriver:
                 return
         else:
             self.total_steps = None if total == NEVER else total
-            if not self._begin_outermost(total, again=total < pace.step):
+            if not self._begin_outermost(total, again=total < counters.step):
                 return
-        ending = self._cross("the start of the steps", meet=True, run_owed=total >= pace.step)
-        while not ending and pace.step < total:
+        ending = self._cross("the start of the steps", meet=True, run_owed=total >= counters.step)
+        while not ending and counters.step < total:
             laps.restart()
             start = now()
             try:
-                for step in range(pace.step, max(min(total, pace.due_step), pace.step + 1)):
+                for step in range(counters.step, max(min(total, counters.due_step), counters.step + 1)):
                     yield step
-                    pace.step = step + 1
+                    counters.step = step + 1
                     mark(start := now())
-                    if start >= pace.alarm_ns:
+                    if start >= counters.alarm_ns:
                         break
             except GeneratorExit:
                 self._cut(start)
                 raise
             ending = self._cross(STEP_END)
         if nested:
-            self._end_pass(whole=pace.step >= total, hold=True)
+            self._end_pass(whole=counters.step >= total, hold=True)
         else:
-            self._cross("the end of the steps", final=True, run_owed=total >= pace.step)
+            self._cross("the end of the steps", final=True, run_owed=total >= counters.step)
 
     def _epochs(self, total: int) -> Steps:
-        pace, position = self._pace, self._position
+        counters, position = self._counters, self._position
         self._total_epochs = total
-        if not self._begin_outermost(total, again=total < pace.epoch + position.is_mid_epoch):
+        if not self._begin_outermost(total, again=total < counters.epoch + position.is_mid_epoch):
             return
         ending = self._cross("the start of the epochs", meet=True, run_owed=not position.is_mid_epoch)
-        while not ending and pace.epoch < total:
+        while not ending and counters.epoch < total:
             self._passes, self._pass_is_whole, self._below_loop = 0, True, False
             position.begin_epoch()
             start = monotonic_ns()
             try:
-                yield pace.epoch
+                yield counters.epoch
             except GeneratorExit:
                 self._count_whole_epoch_as_step(start)
                 has_failed = self._boundary.errors.is_torn or self._boundary.raised is not None
@@ -287,7 +289,7 @@ class StepDriver:
     def _end_epoch(self) -> None:
         if self._below_loop:
             self._boundary.epoch_end.__exit__(None, None, None)
-        self._pace.epoch += 1
+        self._counters.epoch += 1
         self._position.end_epoch()
 
     def _begin_pass(self, loader: Iterable[Any], group: int | None) -> Iterator[Any]:
@@ -298,7 +300,7 @@ class StepDriver:
             )
         self._passes, self._pass_is_whole = 1, False
         try:
-            batches = self._position.begin_pass(loader, self._pace.epoch, self._is_interrupted)
+            batches = self._position.begin_pass(loader, self._counters.epoch, self._is_interrupted)
         except Exception:
             self._save_after_loader_error()
             raise
@@ -327,8 +329,8 @@ class StepDriver:
             per_epoch = -(-len(loader) // group)
         except TypeError:  # a DataLoader over a dataset that has no length
             return
-        epoch_start = self._pace.step - -(-self._position.taken // group)
-        self.total_steps = epoch_start + per_epoch * ((self._total_epochs or 1) - self._pace.epoch)
+        epoch_start = self._counters.step - -(-self._position.taken // group)
+        self.total_steps = epoch_start + per_epoch * ((self._total_epochs or 1) - self._counters.epoch)
 
     def _end_pass(self, whole: bool, hold: bool) -> None:
         if whole and self._boundary.stopped_at is None:
@@ -343,7 +345,7 @@ class StepDriver:
             yield from self._pass(loader, group, hold=False)
 
     def _pass(self, loader: Iterable[Any], group: int | None, hold: bool) -> Steps:
-        pace, position, now, thread = self._pace, self._position, monotonic_ns, self._laps.thread
+        counters, position, now, thread = self._counters, self._position, monotonic_ns, self._laps.thread
         is_replay, asked = position.is_mid_epoch, now()
         batches = self._begin_pass(loader, group or 1)
         opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
@@ -362,10 +364,10 @@ class StepDriver:
                     waits += (asked, start, thread)
                     position.taken += len(batch) if group else 1
                     yield batch
-                    pace.step += 1
+                    counters.step += 1
                     asked = now()
                     steps += (start, asked, thread)
-                    if asked >= pace.alarm_ns or pace.step >= pace.due_step:
+                    if asked >= counters.alarm_ns or counters.step >= counters.due_step:
                         break
                 else:
                     break

@@ -14,14 +14,14 @@ from stepkeeper._loop._caller._source import (
     name_of_loop,
     stack_of,
 )
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 
 
 class Exit:
     """Of one loop. Its `for` statement tells of `break` or an error at once; it may be closed much later."""
 
-    def __init__(self, pace: Pace, boundary: Boundary) -> None:
-        self._pace, self._boundary = pace, boundary
+    def __init__(self, counters: StepCounters, boundary: Boundary) -> None:
+        self._counters, self._boundary = counters, boundary
         self._thread = threading.current_thread()
         self._begun_in: Stack = {}
         self._leaving: Leaving | None = None
@@ -42,19 +42,19 @@ class Exit:
             self._begun_in = stack_of(puller)
 
     def note_leaving(self, leaving: Leaving, is_in_step: bool) -> None:
-        self._leaving, self._left_at_step = leaving, self._pace.step
+        self._leaving, self._left_at_step = leaving, self._counters.step
         # What a boundary raises passes through the outer loop too, and finds the state whole.
         if leaving.by_error and self._boundary.raised is None:
-            where = f"step {self._pace.step:,}" if is_in_step else f"epoch {self._pace.epoch:,}"
+            where = f"step {self._counters.step:,}" if is_in_step else f"epoch {self._counters.epoch:,}"
             self._boundary.errors.note_failure(where, is_step=is_in_step)
-            self._pace.alert()
+            self._counters.alert()
 
     def note_closing(self, closer: FrameType | None) -> bool:
         """Return whether `break` has left the loop at this very instant, so that the state has not moved on.
 
         A step that the closing cut short has been counted already.
         """
-        leaving = self._leaving if self._pace.step - self._left_at_step <= 1 else None
+        leaving = self._leaving if self._counters.step - self._left_at_step <= 1 else None
         if leaving and leaving.by_break:
             return leaving.place == place_of(closer) and threading.current_thread() is self._thread
         is_unexplained = not self._boundary.errors.is_torn and self._boundary.raised is None

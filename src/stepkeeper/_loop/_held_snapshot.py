@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from stepkeeper.coordinator import StopReason
 
 
-class Saver(Protocol):
+class SaverProtocol(Protocol):
     """What `Run` hands the driver."""
 
     last_write_failed: bool  # or was dropped for a newer one
@@ -46,10 +46,10 @@ class Saver(Protocol):
     def drop_best(self) -> None: ...
 
 
-class Hold:
+class HeldSnapshot:
     """A snapshot that is written only if the run is told to end before the training thread is back."""
 
-    def __init__(self, saver: Saver) -> None:
+    def __init__(self, saver: SaverProtocol) -> None:
         self._saver = saver
         self._lock = threading.Lock()
         self._snapshot: Any = None

@@ -10,7 +10,7 @@ from stepkeeper._base._durations import seconds as to_seconds
 from stepkeeper._base._latch import Latch
 from stepkeeper._base._log import log
 from stepkeeper._base._threads import Thread
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick
@@ -58,7 +58,7 @@ class Job:
         self,
         name: str,
         period: Period,
-        pace: Pace,
+        counters: StepCounters,
         coord: Coordinator,
         busy: Callable[[], bool],
         milestones: int | None = None,
@@ -67,8 +67,10 @@ class Job:
         self.name = name
         self.period = period
         self.is_busy = busy
-        self.by_steps = [Schedule.after(steps, pace.step) for steps in (period.steps, milestones) if steps]
-        self._by_epochs = [Schedule.after(period.epochs, pace.epoch)] if period.epochs else []
+        self.by_steps = [
+            Schedule.after(steps, counters.step) for steps in (period.steps, milestones) if steps
+        ]
+        self._by_epochs = [Schedule.after(period.epochs, counters.epoch)] if period.epochs else []
         interval = period.nanoseconds
         self.timer = None if interval is None else Schedule(interval, first=monotonic_ns() + interval)
         self.tick = Tick(coord.stats.series(name), self.timer, coord._is_clean)
@@ -78,9 +80,9 @@ class Job:
         self.put_off = False  # because it was busy on some rank
         self.was_busy = False  # on this one
 
-    def count(self, pace: Pace) -> bool:
+    def count(self, counters: StepCounters) -> bool:
         """Become owed if a count has come due, and return whether all ranks know that it is to run."""
-        for schedules, position in ((self.by_steps, pace.step), (self._by_epochs, pace.epoch)):
+        for schedules, position in ((self.by_steps, counters.step), (self._by_epochs, counters.epoch)):
             for schedule in schedules:
                 if position >= schedule.due:
                     schedule.advance(position)
@@ -113,13 +115,18 @@ class Copier(Protocol):
         """Block until the last snapshot has arrived from the GPUs."""
 
 
-class Sequel:
+class BackgroundCall:
     """A job's `then`: called in the background on a snapshot of what the job returned, one call at a time."""
 
     def __init__(
-        self, name: str, then: Callable[[Any], object], copy: Copier, pace: Pace, coord: Coordinator
+        self,
+        name: str,
+        then: Callable[[Any], object],
+        copy: Copier,
+        counters: StepCounters,
+        coord: Coordinator,
     ) -> None:
-        self._name, self._then, self._copy, self._pace, self._coord = name, then, copy, pace, coord
+        self._name, self._then, self._copy, self._counters, self._coord = name, then, copy, counters, coord
         self._tick = Tick(coord.stats.series(f"{name}/then"), None, coord._is_clean)
         coord.stats.series(name).allocator = copy.allocator_name
         self.done = Latch()
@@ -142,7 +149,7 @@ class Sequel:
                 self._coord._report(error, "job failed in the background", job=self._name)
             finally:
                 done.set()
-                self._pace.alert()  # a job that was put off may go now
+                self._counters.alert()  # a job that was put off may go now
 
         Thread(call, name=f"{self._name}/then").start()
         self.done = done
@@ -156,39 +163,41 @@ class UserJob(Job):
         self,
         name: str,
         period: Period,
-        pace: Pace,
+        counters: StepCounters,
         coord: Coordinator,
         work: Callable[[int], Any] | None,
-        sequel: Sequel | None,
+        then_call: BackgroundCall | None,
     ) -> None:
-        super().__init__(name, period, pace, coord, lambda: sequel is not None and not sequel.done.is_set)
+        super().__init__(
+            name, period, counters, coord, lambda: then_call is not None and not then_call.done.is_set
+        )
         self._work = work  # None on a rank that the job is not for
-        self._sequel = sequel
+        self._then_call = then_call
 
     def wait(self, alarm: Latch, is_named: bool) -> None:
         """Wait for the last `then` or the `alarm`. Unless it `is_named` already, only until it is overdue."""
-        if not self._sequel or self._sequel.done.is_set:
+        if not self._then_call or self._then_call.done.is_set:
             return
-        secs = None if is_named else self._sequel.allowance_secs(OVERDUE_SECS)
+        secs = None if is_named else self._then_call.allowance_secs(OVERDUE_SECS)
         with self.waits:
             # A moment even after an alarm, since a nested run goes on through one.
-            has_ended = self._sequel.done.wait(0.01) or self._sequel.done.wait(secs, alarm)
+            has_ended = self._then_call.done.wait(0.01) or self._then_call.done.wait(secs, alarm)
         if not (has_ended or alarm.is_set):
             log(logging.WARNING, f"the `then` of job {self.name!r} has held up the run for {secs:.0f} s")
 
     def wait_at_exit(self, waited_secs: float) -> None:
         """Give the last `then` a bounded time, of which the other jobs have used `waited_secs`."""
-        if not self._sequel:
+        if not self._then_call:
             return
-        secs = self._sequel.allowance_secs(LAST_CALL_SECS) - waited_secs
-        if not self._sequel.done.wait(min(secs, _SILENT_WAIT_SECS)) and secs > _SILENT_WAIT_SECS:
+        secs = self._then_call.allowance_secs(LAST_CALL_SECS) - waited_secs
+        if not self._then_call.done.wait(min(secs, _SILENT_WAIT_SECS)) and secs > _SILENT_WAIT_SECS:
             log(logging.WARNING, f"waiting up to {secs:.0f} s for the `then` of job {self.name!r}")
-            self._sequel.done.wait(secs - _SILENT_WAIT_SECS)
-        if not self._sequel.done.is_set:
+            self._then_call.done.wait(secs - _SILENT_WAIT_SECS)
+        if not self._then_call.done.is_set:
             log(logging.ERROR, f"the `then` of job {self.name!r} has not returned, and is left unfinished")
 
     def close(self) -> None:
-        self._work = self._sequel = None
+        self._work = self._then_call = None
 
     def run(self, step: int) -> None:
         self.begin()
@@ -197,5 +206,5 @@ class UserJob(Job):
             return self.pass_over()
         with self.tick:
             value = self._work(step)
-            if self._sequel:
-                self.tick.nbytes = self._sequel.start(value)
+            if self._then_call:
+                self.tick.nbytes = self._then_call.start(value)

@@ -6,7 +6,7 @@ from stepkeeper._ranks._team import RankError
 from stepkeeper.coordinator import StopReason
 
 
-class Wish(NamedTuple):
+class RankProposal(NamedTuple):
     """Plain JSON values, since they may cross to other ranks. Lists hold the names of jobs."""
 
     place: str  # must be the same on all ranks
@@ -25,36 +25,38 @@ class Wish(NamedTuple):
     untimed: list[str]
 
 
-def merge(proposals: list[Any]) -> Wish:
-    """One wish that grants them all."""
+def merge(proposals: list[Any]) -> RankProposal:
+    """One proposal that grants them all."""
     if len(proposals) == 1:
-        return Wish(*proposals[0])
-    wishes = [Wish(*proposal) for proposal in proposals]
-    first = wishes[0]
-    for rank, wish in enumerate(wishes):
-        if wish.jobs != first.jobs:
+        return RankProposal(*proposals[0])
+    parsed = [RankProposal(*proposal) for proposal in proposals]
+    first = parsed[0]
+    for rank, proposal in enumerate(parsed):
+        if proposal.jobs != first.jobs:
             raise RankError(
-                f"the ranks' jobs differ: rank 0 has [{first.jobs}] and rank {rank} has [{wish.jobs}]. "
+                f"the ranks' jobs differ: rank 0 has [{first.jobs}] and rank {rank} has [{proposal.jobs}]. "
                 "Call run.every alike on all ranks, with rank=0 for a job that only one should run"
             )
-        if wish.place != first.place:
+        if proposal.place != first.place:
             raise RankError(
-                f"the ranks are out of step: rank 0 is at {first.place} and rank {rank} at {wish.place}. "
+                f"the ranks are out of step: rank 0 is at {first.place} and rank {rank} at {proposal.place}. "
                 "Every rank must take the same number of steps, and reach the same break or finish()"
             )
     merged: dict[str, Any] = {
-        "reason": _gravest(wishes),
-        "best": next((wish.best for wish in wishes if wish.best is not None), None),
+        "reason": _gravest(parsed),
+        "best": next((proposal.best for proposal in parsed if proposal.best is not None), None),
     }
     for flag in ("save", "finish", "rescued", "unsaved", "failed", "torn"):
-        merged[flag] = any(getattr(wish, flag) for wish in wishes)
+        merged[flag] = any(getattr(proposal, flag) for proposal in parsed)
     for names in ("late", "busy", "slow", "untimed"):
-        merged[names] = sorted({name for wish in wishes for name in getattr(wish, names)})
+        merged[names] = sorted({name for proposal in parsed for name in getattr(proposal, names)})
     return first._replace(**merged)
 
 
-def _gravest(wishes: list[Wish]) -> list[Any] | None:
-    reasons = [(StopReason(*wish.reason), rank) for rank, wish in enumerate(wishes) if wish.reason]
+def _gravest(parsed: list[RankProposal]) -> list[Any] | None:
+    reasons = [
+        (StopReason(*proposal.reason), rank) for rank, proposal in enumerate(parsed) if proposal.reason
+    ]
     if not reasons:
         return None
     # A rank that only heard of an error from another has nothing to add to that one's account.

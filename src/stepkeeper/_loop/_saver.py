@@ -9,11 +9,11 @@ from typing import Any, Protocol
 
 from stepkeeper._base._log import log
 from stepkeeper._data._position import DataPosition
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper._ranks._team import Team
 from stepkeeper._run import _entry
 from stepkeeper.checkpoint import Checkpointer, _retry
-from stepkeeper.checkpoint._committer import Standing
+from stepkeeper.checkpoint._committer import BestSoFar
 from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME
 from stepkeeper.checkpoint._retention import Score, is_better
 from stepkeeper.checkpoint._snapshot._arena import nbytes_of
@@ -34,19 +34,19 @@ class Companion(Protocol):
         """Make durable all that the checkpoint will vouch for. Called on the writer's thread."""
 
 
-class Keeper:
-    """The step driver's `Saver`."""
+class Saver:
+    """The step driver's `SaverProtocol`."""
 
     def __init__(
         self,
         checkpointer: Checkpointer,
         state: MutableMapping[str, Any],
-        pace: Pace,
+        counters: StepCounters,
         position: DataPosition,
         coord: Coordinator,
         team: Team,
     ) -> None:
-        self._checkpointer, self._state, self._pace = checkpointer, state, pace
+        self._checkpointer, self._state, self._counters = checkpointer, state, counters
         self._position, self._team = position, team
         self._retention, self.retry = checkpointer._retention, checkpointer._retry
         self.retry.patience_secs = _retry.TRAINING_PATIENCE_SECS
@@ -55,7 +55,7 @@ class Keeper:
         self._writes = coord.stats.series("checkpoint/write")
         for name in ("checkpoint", "checkpoint/hold"):
             coord.stats.series(name).allocator = checkpointer._arena.allocator_name
-        self.standing = Standing()
+        self.standing = BestSoFar()
         self._accepted: Score | None = None  # the last value that beat the best
         self._scored_step = -1  # of the last checkpoint with such a value that `standing` includes
         self._logged: Any = None
@@ -85,12 +85,14 @@ class Keeper:
             _entry.check_shared(directory, self._team)
         everything: dict[str, Any] = {**self._state, RUN_STATE_NAME: None}
         self.saved_step = step = checkpointer.restore(everything, asked)
-        self.standing = Standing.parse(*agree("open", lambda: None, lambda _: self._go_on_from(step, resume)))
+        self.standing = BestSoFar.parse(
+            *agree("open", lambda: None, lambda _: self._go_on_from(step, resume))
+        )
         if step is None:
             return None
         own: dict[str, Any] = everything.pop(RUN_STATE_NAME)
         self._state.update(everything)
-        self._pace.step, self._pace.epoch, self._earlier_secs = step, own["epoch"], own["save_secs"]
+        self._counters.step, self._counters.epoch, self._earlier_secs = step, own["epoch"], own["save_secs"]
         self.handed_over_step = step
         self._resume_position(own["position"])
         return own
@@ -109,7 +111,7 @@ class Keeper:
         """A value of the `keep_best` metric was logged. It may still be on a device: it is read later."""
         self._logged = value
         self.best_was_logged |= threading.current_thread() is self._thread
-        self._pace.alert()
+        self._counters.alert()
 
     def best_candidate(self) -> float | None:
         if self._logged is None or self._retention.best is None:
@@ -126,28 +128,28 @@ class Keeper:
         return self.standing.score_to_beat
 
     def accept_best(self, value: float) -> None:
-        self._accepted, self._logged = (self._pace.step, value), None
+        self._accepted, self._logged = (self._counters.step, value), None
 
     def drop_best(self) -> None:
         self._logged = None
 
     def is_irreplaceable(self) -> bool:
-        return self._metrics() is not None or self._retention.is_milestone(self._pace.step)
+        return self._metrics() is not None or self._retention.is_milestone(self._counters.step)
 
     def snapshot(self, memo: dict[str, Any]) -> Snapshot:
         self._supersede()
         self.wait()
         start = time.monotonic()
         own = {
-            "epoch": self._pace.epoch,
-            "looped": self._pace.has_looped,
+            "epoch": self._counters.epoch,
+            "looped": self._counters.has_looped,
             "save_secs": self._measured_secs,
             "jobs": memo,
             "position": self._position.state(),
             "companions": {name: companion.state() for name, companion in self.companions.items()},
         }
         everything = {**self._state, RUN_STATE_NAME: own}
-        snapshot = self._checkpointer._snapshot(self._pace.step, everything, self._metrics())
+        snapshot = self._checkpointer._snapshot(self._counters.step, everything, self._metrics())
         snapshot.before_commit = self._before_commit
         self._stall_secs, self._nbytes = time.monotonic() - start, snapshot.nbytes
         return snapshot
@@ -156,7 +158,7 @@ class Keeper:
         start, step, stall_secs = time.monotonic_ns(), snapshot.step, self._stall_secs
         is_best = snapshot.metrics is not None
 
-        def on_end(standing: Standing | None, failure: BaseException | None) -> None:
+        def on_end(standing: BestSoFar | None, failure: BaseException | None) -> None:
             self._writes.record(start, time.monotonic_ns(), failed=standing is None)
             self.last_write_failed = standing is None
             if standing is not None:
@@ -169,12 +171,12 @@ class Keeper:
 
         self.handed_over_step, self._handed_over_best, self.last_write_failed = step, is_best, False
         self._checkpointer._start_write(snapshot, on_end)
-        self._checkpointer._written.wakers[self] = self._pace.alert  # a save that was put off may go then
+        self._checkpointer._written.wakers[self] = self._counters.alert  # a save that was put off may go then
         if not self.is_busy():
-            self._pace.alert()
+            self._counters.alert()
 
     def wait(self, timeout: float | None = None) -> None:
-        with self._pace.waiting():
+        with self._counters.waiting():
             self._checkpointer._written.wait(timeout)
 
     def wait_while_healthy(self, to_save: bool) -> None:
@@ -193,7 +195,7 @@ class Keeper:
         secs = max(now - self._saved_at, _retry.WAITING_PATIENCE_SECS)
         if reason and reason.kind in ("signal", "time_limit"):
             secs = max(secs, _retry.TRAINING_PATIENCE_SECS)  # whoever ends the job says how long there is
-        if self._pace.step == self._handled_step:
+        if self._counters.step == self._handled_step:
             secs = 0
         self.retry.give_up_after(min(secs, max(self.deadline - now, _retry.BLIP_SECS)))
 
@@ -202,21 +204,21 @@ class Keeper:
         self.retry.give_up_after(None)
         failure, self.failure = self.failure, None
         if failure is not None:
-            self._handled_step = self._pace.step
+            self._handled_step = self._counters.step
         return failure
 
     def insist(self) -> None:
         self._handled_step = None
 
     def _metrics(self) -> dict[str, float] | None:
-        if self.best_name and self._accepted and self._accepted[0] == self._pace.step:
+        if self.best_name and self._accepted and self._accepted[0] == self._counters.step:
             return {self.best_name: self._accepted[1]}
         return None
 
     def _supersede(self) -> bool:
         """Let a save of this step stand in for a write that keeps failing, if it can."""
         step = self.handed_over_step
-        is_needed = self._retention.is_milestone(step) and step != self._pace.step
+        is_needed = self._retention.is_milestone(step) and step != self._counters.step
         is_needed |= self._handed_over_best and self._metrics() is None
         if not is_needed:
             self.retry.supersede()
@@ -231,7 +233,7 @@ class Keeper:
         leaves = [leaf for entry in encode(self._state).values() for leaf in entry.leaves]
         self._nbytes = sum(nbytes_of(leaf.dtype, leaf.shape) for leaf in leaves)
 
-    def _go_on_from(self, step: int | None, resume: bool | int) -> Standing:
+    def _go_on_from(self, step: int | None, resume: bool | int) -> BestSoFar:
         if step is None:
             self._checkpointer._refuse_a_lower(0)  # here, so that no save has to list the directory
         else:

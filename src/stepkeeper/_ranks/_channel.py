@@ -1,4 +1,4 @@
-"""The ranks' notice board, on any key-value store: one ordered stream of messages, and parcels."""
+"""The ranks' notice channel, on any key-value store: one ordered stream of messages, and parcels."""
 
 import itertools
 import json
@@ -31,7 +31,7 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
 
 
-class Board:
+class Channel:
     """One rank's view. All keys lie under a name that is new with each attempt, so no old one is read."""
 
     def __init__(self, connect: Callable[[], Store], attempt: str) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from stepkeeper._base._latch import Latch
 from stepkeeper._base._threads import Thread
-from stepkeeper._ranks._channel import Board
+from stepkeeper._ranks._channel import Channel
 
 # Once a signal has come. Launchers kill 30 s after it, and the ranks should say why before then.
 HURRIED_SECS = 20.0
 
 
-class Pulse:
+class Heartbeat:
     """Calls `on_silence` if the next rank falls silent, and `on_lost` if the store itself does.
 
     Silence is counted in beats of our own, not on the clock, so suspending the whole job is not a failure.
@@ -18,14 +18,14 @@ class Pulse:
 
     def __init__(
         self,
-        board: Board,
+        channel: Channel,
         rank: int,
         size: int,
         timeout_secs: float,
         on_silence: Callable[[str], None],
         on_lost: Callable[[str], None],
     ) -> None:
-        self._board, self._rank, self._next = board, rank, (rank + 1) % size
+        self._channel, self._rank, self._next = channel, rank, (rank + 1) % size
         self._on_silence, self._on_lost = on_silence, on_lost
         self.timeout_secs = timeout_secs
         self._interval = min(timeout_secs / 10, 2) if timeout_secs < float("inf") else timeout_secs
@@ -50,11 +50,11 @@ class Pulse:
 
     def _beat(self) -> None:
         def beat() -> int:
-            self._board.count(f"pulse/{self._rank}")
+            self._channel.count(f"pulse/{self._rank}")
             self._beats += 1
-            if self._board.count("alarm", 0):  # its message never comes if a rank dies over it
+            if self._channel.count("alarm", 0):  # its message never comes if a rank dies over it
                 self.hurry()
-            return self._board.count(f"pulse/{self._next}", 0)
+            return self._channel.count(f"pulse/{self._next}", 0)
 
         try:
             if self._stands_still(beat):

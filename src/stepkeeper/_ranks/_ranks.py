@@ -1,6 +1,6 @@
 """A team of several processes, which agree through a key-value store and never through collectives.
 
-On each rank one thread reads the board's messages, so a rank answers even while it trains or is stuck.
+On each rank one thread reads the channel's messages, so a rank answers even while it trains or is stuck.
 
 A meeting is called as JAX agrees on a preemption step. A rank posts a notice. Each listener holds its own
 training thread at its next boundary and reports how far it is. The meeting is one past the furthest, which
@@ -17,9 +17,9 @@ from typing import Any
 
 from stepkeeper._base._latch import Latch
 from stepkeeper._base._threads import Thread
-from stepkeeper._ranks._channel import Board, Store, name_attempt, name_ranks
-from stepkeeper._ranks._heartbeat import Pulse
-from stepkeeper._ranks._team import Pace, RankError, Team
+from stepkeeper._ranks._channel import Channel, Store, name_attempt, name_ranks
+from stepkeeper._ranks._heartbeat import Heartbeat
+from stepkeeper._ranks._team import RankError, StepCounters, Team
 from stepkeeper.coordinator import _errors
 
 # After a failure: how long the ranks have to answer, and then to come out of their step by themselves.
@@ -40,11 +40,11 @@ class Ranks(Team):
         self, connect: Callable[[], Store], rank: int, size: int, *, entry_secs: float, silence_secs: float
     ) -> None:
         self.rank, self.size = rank, size
-        self._board = Board(connect, name_attempt(connect(), rank, size, entry_secs))
+        self._channel = Channel(connect, name_attempt(connect(), rank, size, entry_secs))
         self._turns: Counter[str] = Counter()
         self._slots: dict[tuple[str, str], _Slot] = {}
         self._tidying = threading.Lock()
-        self._pace: Pace | None = None
+        self._counters: StepCounters | None = None
         self._on_alarm: Callable[[], None] = lambda: None
         self._on_abandon: Callable[[str], None] = lambda why: None
         self._alarmed = False
@@ -54,12 +54,14 @@ class Ranks(Team):
         self._released.set()
         self._meetings: list[int] = []
         self._failed, self._left = Latch(), Latch()
-        self._pulse = Pulse(self._board, rank, size, silence_secs, self._announce, self._lose_store)
+        self._heartbeat = Heartbeat(self._channel, rank, size, silence_secs, self._announce, self._lose_store)
         self._listener = Thread(self._listen, name="stepkeeper-ranks")
         self._listener.start()
 
-    def attach(self, pace: Pace, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]) -> None:
-        self._pace, self._on_alarm, self._on_abandon = pace, on_alarm, on_abandon
+    def attach(
+        self, counters: StepCounters, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]
+    ) -> None:
+        self._counters, self._on_alarm, self._on_abandon = counters, on_alarm, on_abandon
         if self._alarmed:
             on_alarm()
 
@@ -73,13 +75,13 @@ class Ranks(Team):
         prompt: bool = False,
     ) -> Any:
         self._turns[topic] += 1
-        name, board = f"{topic}/{self._turns[topic]}", self._board
-        timeout = self._pulse.timeout_secs if prompt else None
+        name, channel = f"{topic}/{self._turns[topic]}", self._channel
+        timeout = self._heartbeat.timeout_secs if prompt else None
         proposal, own_error = _outcome(propose, self.rank)
         with self._using_store():
-            board.put(f"{name}/from/{self.rank}", [board.messages_read, proposal])
-            if board.count(name) == self.size:
-                board.post("proposed", name)
+            channel.put(f"{name}/from/{self.rank}", [channel.messages_read, proposal])
+            if channel.count(name) == self.size:
+                channel.post("proposed", name)
         if self.rank == 0:
             self._await("proposed", name, timeout)
             own_error = self._decide(name, decide, scatter) or own_error
@@ -87,26 +89,26 @@ class Ranks(Team):
         if "error" in decision:
             raise own_error or RankError(decision["error"])
         with self._using_store():
-            return board.take(f"{name}/to/{self.rank}") if scatter else decision["value"]
+            return channel.take(f"{name}/to/{self.rank}") if scatter else decision["value"]
 
     def raise_alarm(self) -> None:
-        if self._board.count("alarm") == 1:
-            self._board.post("alarm")
+        if self._channel.count("alarm") == 1:
+            self._channel.post("alarm")
 
     def all_reach(self, point: str) -> bool:
-        board = self._board
+        channel = self._channel
         here, judges, answer, done = (f"reach/{point}/{key}" for key in ("here", "judges", "answer", "done"))
         with self._using_store():
-            board.count(here)
-            _soon(lambda: board.count(here, 0) >= self.size or board.count(answer, 0) > 0)
+            channel.count(here)
+            _soon(lambda: channel.count(here, 0) >= self.size or channel.count(answer, 0) > 0)
             # One rank answers for all, or one that comes just as another gives up would see it differently.
-            if board.count(judges) == 1:
-                board.count(answer, _YES if board.count(here, 0) >= self.size else _NO)
-            _soon(lambda: board.count(answer, 0) > 0)
-            have_all = board.count(answer, 0) == _YES
-            if board.count(done) == self.size:
+            if channel.count(judges) == 1:
+                channel.count(answer, _YES if channel.count(here, 0) >= self.size else _NO)
+            _soon(lambda: channel.count(answer, 0) > 0)
+            have_all = channel.count(answer, 0) == _YES
+            if channel.count(done) == self.size:
                 for key in (here, judges, answer, done):
-                    board.forget(key)
+                    channel.forget(key)
         return have_all
 
     def call_meeting(self) -> bool:
@@ -115,8 +117,8 @@ class Ranks(Team):
         if current != self._called_round and not self.meeting_ahead():
             self._called_round = current
             with self._using_store():
-                if self._board.count(f"call/{current}") == 1:
-                    self._board.post("notice", current)
+                if self._channel.count(f"call/{current}") == 1:
+                    self._channel.post("notice", current)
         return False
 
     def meeting_due(self, boundary: int) -> bool:
@@ -142,18 +144,18 @@ class Ranks(Team):
                     _errors.add_notes(error, [self.verdict])
         finally:
             self._left.set()
-            self._pulse.stop()
+            self._heartbeat.stop()
             self._listener.join(1)
             self._leave_last()
 
     def _decide(self, name: str, decide: Callable[[list[Any]], Any], scatter: bool) -> BaseException | None:
         """On rank 0. Returns the error of `decide`, if it raised."""
-        board = self._board
+        channel = self._channel
         with self._using_store():
             read, proposals = zip(
-                *(board.take(f"{name}/from/{rank}") for rank in range(self.size)), strict=True
+                *(channel.take(f"{name}/from/{rank}") for rank in range(self.size)), strict=True
             )
-            board.forget(name)
+            channel.forget(name)
         refusal = next((each for each in proposals if "error" in each), None)
         decision, error = (
             (refusal, None) if refusal else _outcome(lambda: decide([p["value"] for p in proposals]), 0)
@@ -161,10 +163,10 @@ class Ranks(Team):
         with self._using_store():
             if scatter and "value" in decision:
                 for rank, value in enumerate(decision.pop("value")):
-                    board.put(f"{name}/to/{rank}", value)
-            board.post("decided", name, decision)
+                    channel.put(f"{name}/to/{rank}", value)
+            channel.post("decided", name, decision)
             with self._tidying:
-                board.delete_messages(min(read))
+                channel.delete_messages(min(read))
         return error
 
     def _await(self, kind: str, name: str, timeout: float | None) -> Any:
@@ -179,7 +181,7 @@ class Ranks(Team):
 
     def _listen(self) -> None:
         try:
-            while self._handle(*self._board.next_message()):
+            while self._handle(*self._channel.next_message()):
                 pass
         except Exception as error:
             self._lose_store(f"is gone ({error!s:.200})")
@@ -189,18 +191,18 @@ class Ranks(Team):
         match kind, fields:
             case "notice", (called_round,):
                 if called_round == self._round:  # or else it was so late that its round is over
-                    self._hold_and_report()
+                    self._pause_and_report()
             case "meeting", (boundary,):
                 self._meetings.append(boundary)
                 self._round += 1
                 self._released.set()
             case "alarm", ():
                 self._alarmed = True
-                self._pulse.hurry()
+                self._heartbeat.hurry()
                 self._on_alarm()
             case "roll call", (roll,):
-                self._board.count(f"roll/{roll}/from/{self.rank}")
-                self._board.count(f"roll/{roll}/answers")
+                self._channel.count(f"roll/{roll}/from/{self.rank}")
+                self._channel.count(f"roll/{roll}/answers")
             case "verdict", (why,):
                 self._fail(why)
                 return False
@@ -211,23 +213,23 @@ class Ranks(Team):
                 return (kind, name) != ("decided", "leave/1")
         return True
 
-    def _hold_and_report(self) -> None:
-        board, name = self._board, f"call/{self._round}"
+    def _pause_and_report(self) -> None:
+        channel, name = self._channel, f"call/{self._round}"
         self._released = Latch()
         # The hold comes before the reading, and the training thread counts before it looks for a hold.
-        if self._pace:
-            self._pace.alert()
-        board.put(f"{name}/from/{self.rank}", self._pace.boundaries if self._pace else 0)
-        if board.count(f"{name}/reports") == self.size:
-            board.post("meeting", 1 + max(board.take(f"{name}/from/{rank}") for rank in range(self.size)))
-            board.forget(f"{name}/reports")
-            board.forget(name)
+        if self._counters:
+            self._counters.alert()
+        channel.put(f"{name}/from/{self.rank}", self._counters.boundaries if self._counters else 0)
+        if channel.count(f"{name}/reports") == self.size:
+            channel.post("meeting", 1 + max(channel.take(f"{name}/from/{rank}") for rank in range(self.size)))
+            channel.forget(f"{name}/reports")
+            channel.forget(name)
 
     def _announce(self, why: str) -> None:
         """End every rank. The first to say so takes a roll call, since its own error may be only an echo."""
         with contextlib.suppress(RankError), self._using_store():
             for roll in itertools.count():  # another, if the rank that took the last one died over it
-                if self._board.count(f"roll/{roll}/callers") == 1:
+                if self._channel.count(f"roll/{roll}/callers") == 1:
                     self._call_roll(roll, why)
                     return
                 if self._failed.wait(2 * ROLL_CALL_SECS, self._left) or self._left.is_set:
@@ -235,13 +237,13 @@ class Ranks(Team):
 
     def _call_roll(self, roll: int, why: str) -> None:
         """Post the verdict: `why`, after the names of any ranks that do not answer."""
-        board = self._board
-        board.post_past_gaps("roll call", roll)
-        all_answered = _soon(lambda: board.count(f"roll/{roll}/answers", 0) == self.size)
+        channel = self._channel
+        channel.post_past_gaps("roll call", roll)
+        all_answered = _soon(lambda: channel.count(f"roll/{roll}/answers", 0) == self.size)
         unsure = () if all_answered else range(self.size)
-        if silent := [rank for rank in unsure if not board.has(f"roll/{roll}/from/{rank}")]:
+        if silent := [rank for rank in unsure if not channel.has(f"roll/{roll}/from/{rank}")]:
             why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
-        board.post_past_gaps("verdict", why)
+        channel.post_past_gaps("verdict", why)
 
     def _lose_store(self, how: str) -> None:
         self._fail(f"the process group's store, which rank 0 or its launcher holds, {how}")
@@ -251,8 +253,8 @@ class Ranks(Team):
             return
         self.verdict = why
         self._failed.set()
-        if self._pace:
-            self._pace.alert()
+        if self._counters:
+            self._counters.alert()
 
         def abandon() -> None:
             if not self._left.wait(UNWIND_SECS):  # it is stuck in a collective with the rank that failed
@@ -265,11 +267,11 @@ class Ranks(Team):
 
         def wait() -> None:
             with contextlib.suppress(Exception):  # the store may be gone already
-                self._board.count("left")
+                self._channel.count("left")
                 if self.rank == 0:
                     # The first roll call will do: counting a rank that died since only prolongs the wait.
-                    expected = self._board.count("roll/0/answers", 0) or self.size
-                    _soon(lambda: self._board.count("left", 0) >= expected)
+                    expected = self._channel.count("roll/0/answers", 0) or self.size
+                    _soon(lambda: self._channel.count("left", 0) >= expected)
 
         # On a thread, since a frozen store would hold this one for ever.
         thread = Thread(wait, name="stepkeeper-ranks")

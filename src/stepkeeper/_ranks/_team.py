@@ -8,7 +8,7 @@ class RankError(RuntimeError):
     """Another rank failed, fell silent or disagreed with this one."""
 
 
-class Pace(Protocol):
+class StepCounters(Protocol):
     """The training thread, as seen from the thread that agrees with the other ranks."""
 
     @property
@@ -44,7 +44,9 @@ class Team:
         decision = decide([propose()])
         return decision[0] if scatter else decision
 
-    def attach(self, pace: Pace, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]) -> None:
+    def attach(
+        self, counters: StepCounters, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]
+    ) -> None:
         """Connect the training thread's counter, and what to do when any rank raises the alarm.
 
         `on_abandon` is told why, if a rank has failed and this one's training thread does not come back.

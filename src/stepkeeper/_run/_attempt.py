@@ -20,11 +20,11 @@ from stepkeeper._frameworks.torch._training import (
     settle_buckets,
 )
 from stepkeeper._loop._boundary import Boundary
-from stepkeeper._loop._checkpoint_job import Saves
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._checkpoint_job import CheckpointJob
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper._loop._driver import StepDriver
 from stepkeeper._loop._job import Period
-from stepkeeper._loop._saver import Keeper
+from stepkeeper._loop._saver import Saver
 from stepkeeper._ranks._team import Team
 from stepkeeper._run import _limits
 from stepkeeper._run._nesting import Nesting
@@ -41,19 +41,19 @@ _LAST_WRITE_SECS = 60
 class Attempt:
     def __init__(
         self,
-        pace: Pace,
+        counters: StepCounters,
         coord: Coordinator,
         team: Team,
         state: MutableMapping[str, Any],
         checkpointer: Checkpointer | None,
     ) -> None:
-        self.pace, self.coord, self.team = pace, coord, team
+        self.counters, self.coord, self.team = counters, coord, team
         self._state = state
         self.checkpointer = checkpointer
         self._is_open = False
         self._over, self._urgent = Latch(), Latch()
         self._training_thread = threading.get_native_id()
-        self.keeper: Keeper | None = None
+        self.saver: Saver | None = None
         self.resumed: dict[str, Any] | None = None  # the run's own state from the checkpoint
         self.nesting = Nesting(self)
         # Called when the process is about to end without leaving the `with` block.
@@ -61,9 +61,9 @@ class Attempt:
 
     @property
     def has_unsaved_steps(self) -> bool:
-        if not (self._is_open and self.keeper and self.boundary.hold) or self.ctrl_c_count > 1:
+        if not (self._is_open and self.saver and self.boundary.hold) or self.ctrl_c_count > 1:
             return False
-        return self.pace.step > self.keeper.handed_over_step and not self.boundary.hold.is_open
+        return self.counters.step > self.saver.handed_over_step and not self.boundary.hold.is_open
 
     @property
     def ctrl_c_count(self) -> int:
@@ -88,25 +88,27 @@ class Attempt:
         self.coord.stop_on_signals()
 
     def open(self, resume: bool | int, save_every: Period) -> None:
-        pace, coord = self.pace, self.coord
+        counters, coord = self.counters, self.coord
         streams = Streams({**self._state, RUN_STATE_NAME: loader_generators() if self.checkpointer else None})
         self._position = position = DataPosition(streams, coord.stats)
         saves = None
         if self.checkpointer:
             if self.team.size > 1:
                 settle_buckets(self._state)
-            self.keeper = Keeper(self.checkpointer, self._state, pace, position, coord, self.team)
+            self.saver = Saver(self.checkpointer, self._state, counters, position, coord, self.team)
             with (
                 coord.stats.span("restore"),
                 reporting_overridden_settings(self._state if self.team.rank == 0 else {}),
             ):
-                self.resumed = self.keeper.open(resume)
-            saves = Saves(self.keeper, save_every, self.checkpointer._retention.every, pace, coord)
-        self.boundary = Boundary(pace, coord, self.team, saves, streams.apart)
+                self.resumed = self.saver.open(resume)
+            saves = CheckpointJob(self.saver, save_every, self.checkpointer._retention.every, counters, coord)
+        self.boundary = Boundary(counters, coord, self.team, saves, streams.apart)
         if self.resumed:
             self.boundary.resume(self.resumed["jobs"])
-        self.driver = StepDriver(pace, self.boundary, position, coord)
-        self.team.attach(pace, self.boundary.on_alarm, lambda why: self.abort(StopReason("error", why), 1))
+        self.driver = StepDriver(counters, self.boundary, position, coord)
+        self.team.attach(
+            counters, self.boundary.on_alarm, lambda why: self.abort(StopReason("error", why), 1)
+        )
         self._listen_for_stop()
         self._is_open = True
 
@@ -120,19 +122,19 @@ class Attempt:
             step = longest.get("step", 0) + longest.get("data", 0)
             # The step under way, those that agreeing takes, a write under way, the last one, and the exit.
             steps = 1.5 if self.team.size == 1 else 3.5
-            needed = steps * step + 2.5 * (self.keeper.save_secs() if self.keeper else 0)
+            needed = steps * step + 2.5 * (self.saver.save_secs() if self.saver else 0)
             # A guess, or one slow save long ago, must not keep every attempt from training at all.
             if "checkpoint/write" not in longest:
                 needed = min(needed, max(limit_secs / 2, steps * step))
             return needed + min(limit_secs / 20, 10)
 
-        if self.keeper:
-            self.keeper.deadline = deadline
+        if self.saver:
+            self.saver.deadline = deadline
         _limits.keep_time_limit(deadline, needed_secs, request, self._over)
 
     def keep_watch(self, timeout_secs: float) -> None:
         def last_progress_ns() -> int:
-            waited = min(self.pace.waited_until_ns, time.monotonic_ns())
+            waited = min(self.counters.waited_until_ns, time.monotonic_ns())
             return max(waited, self.coord.stats.last_end_ns(self._training_thread))
 
         def on_stall(reason: StopReason) -> None:
@@ -147,7 +149,7 @@ class Attempt:
     def abort(self, reason: StopReason, status: int) -> NoReturn:
         """End the process from another thread, because the training thread will not come back."""
         try:
-            log(logging.ERROR, f"{reason.detail}; exiting with status {status}", step=self.pace.step)
+            log(logging.ERROR, f"{reason.detail}; exiting with status {status}", step=self.counters.step)
             if self.checkpointer:
                 self.checkpointer._written.wait(_LAST_WRITE_SECS)
             for call in self.before_abort:
@@ -188,7 +190,7 @@ class Attempt:
         """A stop has come that an outer run hears too. If that must end its step first, save and go on."""
         if not self.nesting.must_run_on:
             return False
-        if self._is_open and self.keeper:
+        if self._is_open and self.saver:
             self.boundary.request_save()
             self._urgent.set()  # which has a held snapshot written
         return True
@@ -211,7 +213,7 @@ class Attempt:
         stop, urgent = self.coord._stop, self._urgent
 
         def on_stop() -> None:
-            self.pace.alert()
+            self.counters.alert()
             if (reason := stop.reason) and reason.kind != "requested":
                 urgent.set()
 
@@ -251,27 +253,27 @@ class Attempt:
                     self.team.raise_alarm()
             if self._is_open and self.boundary.hold:
                 self.boundary.hold.close()
-            if self.keeper:
-                self._finish_write(self.keeper, is_agreed=self.team.size == 1 or surprise is None)
+            if self.saver:
+                self._finish_write(self.saver, is_agreed=self.team.size == 1 or surprise is None)
             self.team.leave(surprise)
             if self._is_open and not self.coord._stop.interrupts.twice:
                 start = time.monotonic()
                 for job in self.boundary.jobs.values():
                     job.wait_at_exit(time.monotonic() - start)
         finally:
-            if self.keeper:
-                self.keeper.close()
-                self._report_write_failure(self.keeper, surprise)
+            if self.saver:
+                self.saver.close()
+                self._report_write_failure(self.saver, surprise)
 
-    def _finish_write(self, keeper: Keeper, is_agreed: bool) -> None:
-        keeper.begin_last_save(self.coord._stop.reason)
+    def _finish_write(self, saver: Saver, is_agreed: bool) -> None:
+        saver.begin_last_save(self.coord._stop.reason)
         if self.coord._stop.interrupts.twice:
-            keeper.retry.give_up_after(0)
-        keeper.wait(None if is_agreed else _LAST_WRITE_SECS)
+            saver.retry.give_up_after(0)
+        saver.wait(None if is_agreed else _LAST_WRITE_SECS)
 
-    def _report_write_failure(self, keeper: Keeper, surprise: BaseException | None) -> None:
+    def _report_write_failure(self, saver: Saver, surprise: BaseException | None) -> None:
         """No boundary is left to raise it. An error that ended the run stays in front."""
-        failure, keeper.failure = keeper.failure, None
+        failure, saver.failure = saver.failure, None
         if failure is not None and isinstance(surprise, Exception):
             _errors.add_notes(surprise, [f"A checkpoint failed too:\n{_errors.format_error(failure)}"])
         elif failure is not None:

@@ -23,8 +23,8 @@ def ending_of(attempt: Attempt, cause: BaseException | StopReason | None) -> End
 
 def stands_at_its_checkpoint(attempt: Attempt) -> bool:
     """False if a restart will do again some of what was done since, such as a step that failed."""
-    saved_step = attempt.keeper.saved_step if attempt.keeper else None
-    if attempt.pace.step != (saved_step or 0) or attempt.boundary.errors.is_torn:
+    saved_step = attempt.saver.saved_step if attempt.saver else None
+    if attempt.counters.step != (saved_step or 0) or attempt.boundary.errors.is_torn:
         return False
     return not attempt.driver.was_stopped_in_mid_epoch
 

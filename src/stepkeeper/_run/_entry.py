@@ -6,7 +6,7 @@ import shutil
 from stepkeeper._base._log import log
 from stepkeeper._ranks._team import Team
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
-from stepkeeper.checkpoint._storage._folder import Directory, sync
+from stepkeeper.checkpoint._storage._folder import FolderStorage, sync
 from stepkeeper.checkpoint._storage._lease import LOCK_NAME
 from stepkeeper.checkpoint._storage._location import (
     RUN_SUBFOLDER,
@@ -30,7 +30,7 @@ def claim_folder(checkpointer: Checkpointer) -> None:
     checkpointer._claim()
 
 
-def check_shared(directory: Directory, team: Team) -> None:
+def check_shared(directory: FolderStorage, team: Team) -> None:
     def judge(seen: list[bool]) -> None:
         shutil.rmtree(probe)
         if blind := [rank for rank, sees in enumerate(seen) if not sees]:
@@ -43,7 +43,7 @@ def check_shared(directory: Directory, team: Team) -> None:
     team.agree("open", probe.exists, judge)
 
 
-def step_to_restore(directory: Directory, resume: bool | int) -> int | None:
+def step_to_restore(directory: FolderStorage, resume: bool | int) -> int | None:
     """None stands for the newest."""
     steps = list(directory.committed())
     if resume is False and steps:

@@ -18,11 +18,11 @@ from stepkeeper._history._journal import Journal
 from stepkeeper._history._ledger import Ledger, start_of_attempt
 from stepkeeper._history._metrics import Metrics
 from stepkeeper._history._metrics_file import spelled
-from stepkeeper._history._records import Ending, Mark, RankRecord
+from stepkeeper._history._records import Ending, RankRecord, TimeSplit
 from stepkeeper._history._requests import STOP_COMMAND, Inbox
 from stepkeeper._run._attempt import Attempt
 from stepkeeper._run._ending import MAX_DETAIL, ending_of, stands_at_its_checkpoint
-from stepkeeper._run._progress import Bar, Lines, Rate, Standing
+from stepkeeper._run._progress import Bar, Lines, Progress, Rate
 from stepkeeper._run._screen import Screen, is_terminal
 from stepkeeper.checkpoint._storage._lease import LeaseLostError
 from stepkeeper.coordinator import StopReason, _errors
@@ -39,10 +39,10 @@ class Observer:
     metrics: Metrics
 
     def __init__(self, attempt: Attempt, directory: Path | None, progress: bool | None) -> None:
-        self._attempt, self._pace, self._progress = attempt, attempt.pace, progress
+        self._attempt, self._counters, self._progress = attempt, attempt.counters, progress
         self._leads = attempt.team.rank == 0
         self._folder = RunFolder(directory) if directory else None
-        self._ledger = Ledger(attempt.coord.stats, attempt.pace, start_of_attempt())
+        self._ledger = Ledger(attempt.coord.stats, attempt.counters, start_of_attempt())
         self._journal: Journal | None = None
         if self._folder and attempt.checkpointer:
             self._journal = Journal(
@@ -57,7 +57,7 @@ class Observer:
         self.has_begun = False
         self._ticks_since_signal = 0
         self._pid = os.getpid()
-        self._snapshot_mark: Mark | None = None
+        self._snapshot_mark: TimeSplit | None = None
         self._warned: set[str] = set()
         # Two threads, so that a slow disk does not freeze the bar, nor a stuck terminal the files.
         self._files = Ticker("stepkeeper-files", _FILES_SECS, self._keep_files)
@@ -73,16 +73,16 @@ class Observer:
         self._files.start()
 
     def after_restore(self) -> None:
-        attempt, step = self._attempt, self._pace.step
+        attempt, step = self._attempt, self._counters.step
         folder = self._folder if self._leads else None
-        best_name = attempt.keeper.best_name if attempt.keeper else None
-        self.metrics = Metrics(self._pace, folder, self._guard, self._check_lease, best_name)
+        best_name = attempt.saver.best_name if attempt.saver else None
+        self.metrics = Metrics(self._counters, folder, self._guard, self._check_lease, best_name)
         self.metrics.wake_writer = self._files.wake
         self._ledger.go_on_from(step)
         if self._journal:
             self._journal.keep_earlier_work(step if attempt.resumed else None)
-        if attempt.keeper and self._leads:
-            attempt.keeper.companions["metrics"] = self
+        if attempt.saver and self._leads:
+            attempt.saver.companions["metrics"] = self
             self.metrics.resume(attempt.resumed["companions"].get("metrics") if attempt.resumed else None)
         if attempt.resumed and self._leads:
             ended = "; it has finished already" if attempt.boundary.finished else ""
@@ -106,7 +106,7 @@ class Observer:
         """Start-up lasts until the first loop."""
         if not self.has_begun:
             self._end_start_up()
-            self._rate.note(time.monotonic(), self._pace.step)
+            self._rate.note(time.monotonic(), self._counters.step)
 
     def note_first_end_step(self) -> None:
         """Nothing says where this step began, so it counts as start-up with the set-up before it."""
@@ -167,16 +167,16 @@ class Observer:
 
     def _announce(self, ending: Ending, has_folder: bool) -> None:
         saved = self._saved_step()
-        line = f"at step {self._pace.step:,}, {ending}"
+        line = f"at step {self._counters.step:,}, {ending}"
         if not has_folder:
             line += "; the run's folder is gone"
         elif self._folder:
             line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
         log(logging.INFO if ending.kind == "finished" else logging.WARNING, line)
-        keeper, logged = self._attempt.keeper, list(self.metrics.latest)
-        lacks_best = keeper and keeper.best_name not in (None, *logged) and not keeper.score_to_beat()
-        if keeper and lacks_best and ending.kind in ("finished", "requested"):
-            missing = f"keep_best names {keeper.best_name!r}, which was never logged"
+        saver, logged = self._attempt.saver, list(self.metrics.latest)
+        lacks_best = saver and saver.best_name not in (None, *logged) and not saver.score_to_beat()
+        if saver and lacks_best and ending.kind in ("finished", "requested"):
+            missing = f"keep_best names {saver.best_name!r}, which was never logged"
             log(logging.WARNING, f"{missing}, so no best checkpoint was kept", logged=logged[:20])
 
     def _open_display(self) -> None:
@@ -189,8 +189,8 @@ class Observer:
 
     def _keep_user_informed(self) -> None:
         self._show_progress()
-        if self._attempt.keeper:
-            self._attempt.keeper.retry.report_stall()
+        if self._attempt.saver:
+            self._attempt.saver.retry.report_stall()
         reason = self._attempt.coord._stop.reason
         if self._leads and reason and reason.kind == "signal" and self._attempt.boundary.reason is None:
             self._ticks_since_signal += 1
@@ -200,12 +200,12 @@ class Observer:
                 log(logging.WARNING, f"got {reason.detail}: {then} after this step{again}")
 
     def _show_progress(self) -> None:
-        now, step = time.monotonic(), self._pace.step
+        now, step = time.monotonic(), self._counters.step
         with self._guard("show progress"):
             self._steps_per_sec = rate = self._rate.note(now, step)
             if self._display:
                 total = self._attempt.driver.total_steps
-                self._display.show(Standing(step, total, rate, self._saved_step(), self.metrics.latest), now)
+                self._display.show(Progress(step, total, rate, self._saved_step(), self.metrics.latest), now)
 
     def _keep_files(self) -> None:
         self._answer_requests()
@@ -213,7 +213,7 @@ class Observer:
             self._stop_if_replaced()
             if self._journal:
                 with self._guard("watch the GPU"):
-                    self._gpu.sample(self._pace.step)
+                    self._gpu.sample(self._counters.step)
             self.metrics.flush()
         if self._journal:
             with self._guard("write the run's stats"):
@@ -224,7 +224,7 @@ class Observer:
         if self._inbox:
             with self._guard("read requests"):
                 self._check_lease()
-                self._inbox.poll(self._pace, self._saved_step())
+                self._inbox.poll(self._counters, self._saved_step())
 
     def _check_lease(self) -> None:
         if self._leads and self._attempt.checkpointer:
@@ -249,17 +249,17 @@ class Observer:
             pass  # the next save waits for the disk
 
     def _refresh(self, record: RankRecord) -> None:
-        record.attempt.first_step, record.epoch = self._first_step, self._pace.epoch
+        record.attempt.first_step, record.epoch = self._first_step, self._counters.epoch
         record.total_steps, record.steps_per_sec = self._attempt.driver.total_steps, self._steps_per_sec
-        keeper, reason = self._attempt.keeper, self._attempt.coord._stop.reason
+        saver, reason = self._attempt.saver, self._attempt.coord._stop.reason
         record.attempt.saved_step = self._saved_step()
-        record.best_step = keeper.standing.best_step if keeper else None
-        record.disk_trouble = keeper.retry.trouble() if keeper else None
+        record.best_step = saver.standing.best_step if saver else None
+        record.disk_trouble = saver.retry.trouble() if saver else None
         record.stopping = (reason.detail[:MAX_DETAIL] or "request_stop()") if reason else None
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
 
     def _saved_step(self) -> int | None:
-        return self._attempt.keeper.saved_step if self._attempt.keeper else None
+        return self._attempt.saver.saved_step if self._attempt.saver else None
 
     def _stop(self) -> None:
         self._attempt.coord._stop.request(STOP_COMMAND)

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stepkeeper._base._log import _importing
+from stepkeeper._base._log import import_lock
 from stepkeeper._base._text import printable
 from stepkeeper._run._screen import Screen
 from stepkeeper.stats._summary import format_secs
@@ -36,7 +36,7 @@ class Rate:
         return (last_step - first_step) / (max(end, now - usual_secs) - start)
 
 
-class Standing(NamedTuple):
+class Progress(NamedTuple):
     step: int
     total_steps: int | None
     steps_per_sec: float | None
@@ -71,7 +71,7 @@ def format_value(value: float | str) -> str:
 
 class Bar:
     def __init__(self) -> None:
-        with _importing:
+        with import_lock:
             import tqdm
 
         self._tqdm = tqdm
@@ -79,21 +79,21 @@ class Bar:
         self._shown: object = None
         self._is_ascii = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
 
-    def show(self, standing: Standing, now: float) -> None:
+    def show(self, progress: Progress, now: float) -> None:
         width = self._screen.width - 1  # a full line would wrap
         # While nothing happens nothing is drawn, or a debugger's prompt would be painted over.
-        news = width, standing._replace(steps_per_sec=None)
+        news = width, progress._replace(steps_per_sec=None)
         if news == self._shown:
             return
         self._shown = news
-        line = standing.position()
-        if standing.total_steps:
-            done, columns = min(standing.step, standing.total_steps), min(width // 8, _BAR_COLUMNS)
+        line = progress.position()
+        if progress.total_steps:
+            done, columns = min(progress.step, progress.total_steps), min(width // 8, _BAR_COLUMNS)
             shape = f" |{{bar:{columns or 1}}}|"
             line += self._tqdm.tqdm.format_meter(
-                done, standing.total_steps, 0, ascii=self._is_ascii, bar_format=shape
+                done, progress.total_steps, 0, ascii=self._is_ascii, bar_format=shape
             )
-        for detail in standing.details():
+        for detail in progress.details():
             if self._tqdm.utils.disp_len(f"{line}  {detail}") <= width:
                 line += f"  {detail}"
         self._screen.show(line[:width])
@@ -106,12 +106,12 @@ class Lines:
     def __init__(self, now: float) -> None:
         self._due = now + LINE_EVERY_SECS
 
-    def show(self, standing: Standing, now: float) -> None:
+    def show(self, progress: Progress, now: float) -> None:
         if now >= self._due:
             self._due = now + LINE_EVERY_SECS
             with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed, or None
                 sys.stderr.write(
-                    f"stepkeeper: {', '.join([standing.position(), *standing.details()[:20]])}\n"
+                    f"stepkeeper: {', '.join([progress.position(), *progress.details()[:20]])}\n"
                 )
                 sys.stderr.flush()
 

@@ -11,9 +11,9 @@ from stepkeeper._base._durations import Duration
 from stepkeeper._base._durations import seconds as to_seconds
 from stepkeeper._frameworks.torch._team import current_team
 from stepkeeper._history._spans import OWN_RECORDS, UserSpans
-from stepkeeper._loop._counters import Pace
+from stepkeeper._loop._counters import StepCounters
 from stepkeeper._loop._driver import StepDriver
-from stepkeeper._loop._job import Period, Sequel, UserJob, whole_number
+from stepkeeper._loop._job import BackgroundCall, Period, UserJob, whole_number
 from stepkeeper._run._attempt import Attempt
 from stepkeeper._run._limits import slurm_time_left
 from stepkeeper._run._observer import Observer
@@ -23,7 +23,7 @@ from stepkeeper.checkpoint._snapshot._result_copy import ResultCopier
 from stepkeeper.checkpoint._state._encode import check_names
 from stepkeeper.checkpoint._storage._location import RUN_SUBFOLDER
 from stepkeeper.coordinator import Coordinator
-from stepkeeper.coordinator._signals import Holdover
+from stepkeeper.coordinator._signals import DeferredSignals
 from stepkeeper.looper._looper import name_of
 from stepkeeper.stats import ScopedAllocatorOptions
 
@@ -104,25 +104,25 @@ class Run:
         )
         self._allocator = allocator
         self._progress = progress
-        self._pace = Pace()
+        self._counters = StepCounters()
         self._open: Attempt | None = None
         self._used = False
 
     @property
     def step(self) -> int:
         """How many steps are finished, those before a resume included."""
-        return self._pace.step
+        return self._counters.step
 
     @property
     def epoch(self) -> int:
         """How many epochs are finished, those before a resume included."""
-        return self._pace.epoch
+        return self._counters.epoch
 
     def __enter__(self) -> Self:
         if self._used:
             raise RuntimeError("a Run is entered once; make a new one to resume")
         self._used = True
-        attempt = Attempt(self._pace, self.coord, current_team(), self.state, self._checkpointer)
+        attempt = Attempt(self._counters, self.coord, current_team(), self.state, self._checkpointer)
         self._observer = Observer(attempt, self.directory, self._progress)
         try:
             attempt.stop_on_signals()
@@ -192,9 +192,11 @@ class Run:
         name = self._free_name(name, is_chosen=name != name_of(job))
         self._spans.reserve(name)
         self._observer.note_job(name)
-        sequel = then and Sequel(name, then, ResultCopier(name, self._allocator), self._pace, self.coord)
+        then_call = then and BackgroundCall(
+            name, then, ResultCopier(name, self._allocator), self._counters, self.coord
+        )
         work = job if rank in (None, attempt.team.rank) else None
-        added = UserJob(name, Period(steps, seconds, epochs), self._pace, self.coord, work, sequel)
+        added = UserJob(name, Period(steps, seconds, epochs), self._counters, self.coord, work, then_call)
         attempt.boundary.add(added, rank)
         if added.owed and attempt.resumed and not attempt.resumed["looped"]:
             attempt.driver.catch_up()
@@ -226,7 +228,7 @@ class Run:
 
     def log(self, values: Mapping[str, Any] | None = None, /, **scalars: Any) -> None:
         """Record numbers, or arrays and tensors that hold one, for `run.step`. Never waits for a device."""
-        keeper = self._attempt.keeper
+        saver = self._attempt.saver
         if values is not None:
             if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
                 raise TypeError(
@@ -234,8 +236,8 @@ class Run:
                 )
             scalars = {**values, **scalars}
         self._observer.metrics.log(scalars)
-        if keeper and keeper.best_name in scalars:
-            keeper.note_metric(scalars[keeper.best_name])
+        if saver and saver.best_name in scalars:
+            saver.note_metric(scalars[saver.best_name])
 
     @property
     def _attempt(self) -> Attempt:
@@ -250,7 +252,7 @@ class Run:
 
     def _close(self, attempt: Attempt, error: BaseException | None) -> None:
         # Once one rank has exited, a launcher signals the others, which may not have written their ending.
-        late = Holdover(self.coord._listener)
+        late = DeferredSignals(self.coord._listener)
         try:
             attempt.close(error)
         except BaseException as raised:

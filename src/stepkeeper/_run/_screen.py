@@ -85,11 +85,11 @@ class Screen:
 class _Detour:
     def __init__(self, stream: TextIO, screen: Screen) -> None:
         self.stream, self._screen = stream, screen
-        self._held = ""
+        self._unwritten = ""
 
     def write(self, text: str) -> int:
         with _lock:
-            self._held += text
+            self._unwritten += text
             # Another process would erase half a line, and `print` writes its newline separately.
             if "\n" in text or "\r" in text:
                 self.flush()
@@ -97,7 +97,7 @@ class _Detour:
 
     def flush(self) -> None:
         with _lock:
-            text, self._held = self._held, ""
+            text, self._unwritten = self._unwritten, ""
             if text:
                 self._screen.write_above(self.stream, text)
             self.stream.flush()

@@ -4,51 +4,51 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format._manifest import Divergence, Kept, Manifest, NotFinite, read_head
-from stepkeeper.checkpoint._storage._folder import Directory
+from stepkeeper.checkpoint._format._manifest import Divergence, KeepReason, Manifest, NotFinite, read_head
+from stepkeeper.checkpoint._storage._folder import FolderStorage
 
 
-class Summary(NamedTuple):
+class CheckpointInfo(NamedTuple):
     """A manifest without its long lists. `kept` and `not_finite` are None in one of release 0.1."""
 
     folder: Path
     metrics: dict[str, float]
-    kept: list[Kept] | None
+    kept: list[KeepReason] | None
     not_finite: list[NotFinite] | None
     diverged: Divergence | None
     files: list[str] | None = None  # known if this process wrote it
 
     @staticmethod
-    def of(folder: Path, manifest: Manifest) -> "Summary":
-        return Summary(folder, manifest.metrics, manifest.kept, manifest.not_finite, manifest.diverged)
+    def of(folder: Path, manifest: Manifest) -> "CheckpointInfo":
+        return CheckpointInfo(folder, manifest.metrics, manifest.kept, manifest.not_finite, manifest.diverged)
 
 
-Summaries = dict[int, Summary]  # in order of step
+Checkpoints = dict[int, CheckpointInfo]  # in order of step
 
 
-def last_sound_step(summaries: Summaries) -> int | None:
-    return next((step for step in reversed(summaries) if not summaries[step].diverged), None)
+def last_sound_step(checkpoints: Checkpoints) -> int | None:
+    return next((step for step in reversed(checkpoints) if not checkpoints[step].diverged), None)
 
 
 class Catalog:
     """Reads each manifest once, since an archive may hold thousands. Only a writer may keep it for long."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: FolderStorage) -> None:
         self._directory = directory
-        self._known: Summaries = {}
+        self._known: Checkpoints = {}
         # The checkpoints that the last `read` left out. One of a later format is in neither.
         self.damaged: dict[int, tuple[Path, str]] = {}
         self.unreadable: dict[int, OSError] = {}
 
-    def read(self) -> Summaries:
+    def read(self) -> Checkpoints:
         known, self.damaged, self.unreadable = {}, {}, {}
-        vouched_for = {summary.folder.name for summary in self._known.values()}
+        vouched_for = {info.folder.name for info in self._known.values()}
         for step, folder in self._directory.committed(vouched_for=vouched_for).items():
             try:
                 if folder.name in vouched_for:
                     known[step] = self._known[step]
                 else:
-                    known[step] = Summary.of(folder, read_head(folder))
+                    known[step] = CheckpointInfo.of(folder, read_head(folder))
             except DamagedCheckpointError as error:
                 self.damaged[step] = folder, str(error)
             except CheckpointError:
@@ -58,17 +58,17 @@ class Catalog:
         self._known = known
         return known.copy()
 
-    def read_all(self) -> Summaries:
+    def read_all(self) -> Checkpoints:
         """`read`, for an answer that a checkpoint which cannot be read might change."""
-        summaries = self.read()
+        checkpoints = self.read()
         for error in self.unreadable.values():
             raise error
-        return summaries
+        return checkpoints
 
     def forget(self, step: int) -> None:
         self._known.pop(step, None)
 
-    def add(self, folder: Path, manifest: Manifest) -> Summary:
+    def add(self, folder: Path, manifest: Manifest) -> CheckpointInfo:
         files = [file.file for file in manifest.files]
-        self._known[manifest.step] = Summary.of(folder, manifest)._replace(files=files)
+        self._known[manifest.step] = CheckpointInfo.of(folder, manifest)._replace(files=files)
         return self._known[manifest.step]

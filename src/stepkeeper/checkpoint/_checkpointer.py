@@ -15,7 +15,7 @@ from stepkeeper._base._log import log
 from stepkeeper._ranks._team import Team
 from stepkeeper.checkpoint import _retry
 from stepkeeper.checkpoint._catalog import Catalog
-from stepkeeper.checkpoint._committer import Committer, Standing
+from stepkeeper.checkpoint._committer import BestSoFar, Committer
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME, read_manifest
 from stepkeeper.checkpoint._format._reader import Reader
@@ -23,7 +23,7 @@ from stepkeeper.checkpoint._restorer import Restorer
 from stepkeeper.checkpoint._retention import Retention
 from stepkeeper.checkpoint._snapshot._arena import Arena
 from stepkeeper.checkpoint._state._encode import check_names, encode
-from stepkeeper.checkpoint._storage._folder import Directory, identity_of
+from stepkeeper.checkpoint._storage._folder import FolderStorage, identity_of
 from stepkeeper.checkpoint._storage._location import readable, refuse_to_write_inside
 from stepkeeper.checkpoint._writer import Snapshot, Writer
 from stepkeeper.coordinator import _errors, _exit
@@ -55,7 +55,7 @@ def _one_call_at_a_time(method: F) -> F:
 
 
 class Checkpointer:
-    """Saves and restores a state in `directory`.
+    """CheckpointJob and restores a state in `directory`.
 
     It becomes the directory's one writer at the first `save` or `rewind`; until then it only reads.
 
@@ -80,7 +80,7 @@ class Checkpointer:
         keep_every: int | None = None,
         allocator: ScopedAllocatorOptions | None = None,
     ) -> None:
-        self._directory = Directory(directory)
+        self._directory = FolderStorage(directory)
         self._retention = Retention(keep, keep_best, keep_every)
         self._committer = Committer(self._directory, self._retention)
         self._retry = _retry.Retry(_retry.WAITING_PATIENCE_SECS)
@@ -122,16 +122,16 @@ class Checkpointer:
         folders = readable(self._directory)
         if self._directory.path in folders.values():
             return min(folders)
-        summaries = Catalog(self._directory).read_all()
-        if self._retention.rule_for(summaries):
-            return self._retention.best_step(summaries)
-        scored = [step for step, summary in summaries.items() if summary.metrics and not summary.diverged]
+        checkpoints = Catalog(self._directory).read_all()
+        if self._retention.rule_for(checkpoints):
+            return self._retention.best_step(checkpoints)
+        scored = [step for step, info in checkpoints.items() if info.metrics and not info.diverged]
         if not scored:
             return None
         # Release 0.1 recorded no rule, but a Run stores a value only if it is better than all before it.
-        if any(tree.name == RUN_STATE_NAME for tree in read_manifest(summaries[scored[-1]].folder).state):
+        if any(tree.name == RUN_STATE_NAME for tree in read_manifest(checkpoints[scored[-1]].folder).state):
             return scored[-1]
-        name = next(iter(summaries[scored[-1]].metrics))
+        name = next(iter(checkpoints[scored[-1]].metrics))
         raise CheckpointError(
             f"the checkpoints in {str(self._directory.path)!r} do not say which metric counts: "
             f"pass one, as in Checkpointer(directory, keep_best=({name!r}, 'min'))"
@@ -243,11 +243,11 @@ class Checkpointer:
     def _start_write(
         self,
         snapshot: Snapshot,
-        on_end: Callable[[Standing | None, BaseException | None], object] | None = None,
+        on_end: Callable[[BestSoFar | None, BaseException | None], object] | None = None,
     ) -> None:
         """`on_end` is called on the writer's thread, and takes over the failure if there is one.
 
-        It gets neither a standing nor a failure if the snapshot was dropped for a newer one.
+        It gets neither a best_so_far nor a failure if the snapshot was dropped for a newer one.
         """
         step, written, unstarted = snapshot.step, Latch(), threading.Lock()
         pending = [snapshot]  # popped, so that its memory is free before anyone is told of the end
@@ -255,15 +255,15 @@ class Checkpointer:
         def write() -> None:
             if not unstarted.acquire(blocking=False):
                 return
-            standing = failure = None
+            best_so_far = failure = None
             try:
-                standing = self._writer.write(pending.pop())
+                best_so_far = self._writer.write(pending.pop())
             except BaseException as error:
                 failure = error
                 _errors.add_notes(error, [f"Writing step {step} to {str(self._directory.path)!r} failed."])
             try:
                 if on_end:
-                    on_end(standing, failure)
+                    on_end(best_so_far, failure)
                 elif failure is not None:
                     self._failure = _errors.unclaimed[id(failure)] = failure
                 if failure is not None:

@@ -1,4 +1,4 @@
-"""What the holder of a directory does with a written checkpoint: judge it, commit it, prune the rest."""
+"""What the owner of a directory does with a written checkpoint: judge it, commit it, prune the rest."""
 
 import contextlib
 import dataclasses
@@ -7,40 +7,40 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepkeeper._base._log import log
-from stepkeeper.checkpoint._catalog import Catalog, Summaries, Summary, last_sound_step
+from stepkeeper.checkpoint._catalog import Catalog, CheckpointInfo, Checkpoints, last_sound_step
 from stepkeeper.checkpoint._divergence import account_of, find_divergence
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._format import _manifest
 from stepkeeper.checkpoint._format._manifest import Divergence, Manifest
 from stepkeeper.checkpoint._retention import Retention, Score, metrics_of_a_resave
-from stepkeeper.checkpoint._storage._folder import Directory, sync
+from stepkeeper.checkpoint._storage._folder import FolderStorage, sync
 from stepkeeper.checkpoint._storage._lease import LeaseLostError
 
 
-class Standing(NamedTuple):
+class BestSoFar(NamedTuple):
     """What the directory holds that a run must know. It crosses to the other ranks as JSON."""
 
     best_step: int | None = None
     score_to_beat: Score | None = None
 
     @staticmethod
-    def parse(best_step: int | None, score: Any) -> "Standing":
-        return Standing(best_step, (score[0], score[1]) if score else None)
+    def parse(best_step: int | None, score: Any) -> "BestSoFar":
+        return BestSoFar(best_step, (score[0], score[1]) if score else None)
 
 
 class Committer:
-    def __init__(self, directory: Directory, retention: Retention) -> None:
+    def __init__(self, directory: FolderStorage, retention: Retention) -> None:
         self._directory, self._retention = directory, retention
         self._catalog = Catalog(directory)
         self._told_of: int | None = None  # the last sound step of the divergence that the user was told of
         self._has_made_room = False
 
-    def survey(self) -> Standing:
+    def survey(self) -> BestSoFar:
         """Read the directory anew, as a run does when it resumes."""
         self.forget()
-        summaries = self._catalog.read_all()
-        self._tell_of(summaries[max(summaries)].diverged if summaries else None)
-        return self._standing(summaries)
+        checkpoints = self._catalog.read_all()
+        self._tell_of(checkpoints[max(checkpoints)].diverged if checkpoints else None)
+        return self._standing(checkpoints)
 
     def forget(self) -> None:
         """Another writer may have changed the directory."""
@@ -48,7 +48,7 @@ class Committer:
 
     def commit(
         self, staging: Path, draft: Manifest, metrics: dict[str, float] | None, unsynced: list[str]
-    ) -> Standing:
+    ) -> BestSoFar:
         """Complete the manifest `draft`, commit `staging`, and delete what is no longer kept."""
         step, earlier = draft.step, self._read_earlier()
         names = {tree.name for tree in draft.state}
@@ -56,7 +56,7 @@ class Committer:
         draft = dataclasses.replace(
             draft, metrics=metrics_of_a_resave(step, metrics, earlier), diverged=diverged
         )
-        kept = self._retention.reasons_to_record(step, Summary.of(staging, draft), earlier)
+        kept = self._retention.reasons_to_record(step, CheckpointInfo.of(staging, draft), earlier)
         manifest = dataclasses.replace(draft, kept=kept)
         (staging / _manifest.NAME).write_bytes(manifest.to_bytes())
         unsynced = [*unsynced, _manifest.NAME]
@@ -68,10 +68,10 @@ class Committer:
             return self._standing(earlier)
         self._catalog.forget(step)  # a commit that fails may have replaced it all the same
         folder = self._directory.commit(staging, step, unsynced)
-        summaries = earlier | {step: self._catalog.add(folder, manifest)}
+        checkpoints = earlier | {step: self._catalog.add(folder, manifest)}
         self._tell_of(diverged)
-        self._prune(summaries)
-        return self._standing(summaries)
+        self._prune(checkpoints)
+        return self._standing(checkpoints)
 
     def abandon(self) -> None:
         """Clear away a try that failed. Its own error is the one to report."""
@@ -81,43 +81,43 @@ class Committer:
     def make_room(self, is_lasting: bool) -> bool:
         """Delete one checkpoint from a full disk, and return whether there was one to spare."""
         with self._directory.tidying(), contextlib.suppress(LeaseLostError):
-            summaries = self._read_earlier()
-            spare = self._retention.spare(summaries, is_lasting)
-            if spare and self._delete(spare[0], summaries):
+            checkpoints = self._read_earlier()
+            spare = self._retention.spare(checkpoints, is_lasting)
+            if spare and self._delete(spare[0], checkpoints):
                 if is_lasting or not self._has_made_room:  # or a tight disk would warn at every save
                     log(logging.WARNING, f"the disk is full, so step {spare[0]:,} was deleted to make room")
                 self._has_made_room = True
                 return True
         return False
 
-    def _read_earlier(self) -> Summaries:
+    def _read_earlier(self) -> Checkpoints:
         """An old checkpoint that cannot be read is left alone, but nothing is judged without the newest."""
-        summaries = self._catalog.read()
-        sound_step = last_sound_step(summaries)
+        checkpoints = self._catalog.read()
+        sound_step = last_sound_step(checkpoints)
         for step, error in self._catalog.unreadable.items():
             if sound_step is None or step > sound_step:
                 raise error
-        return summaries
+        return checkpoints
 
-    def _prune(self, summaries: Summaries) -> None:
+    def _prune(self, checkpoints: Checkpoints) -> None:
         self._directory.recover()
         for step, (folder, error) in self._catalog.damaged.items():
             with self._directory.tidying():
-                if step not in summaries:  # or else it has just been replaced
+                if step not in checkpoints:  # or else it has just been replaced
                     log(
                         logging.WARNING,
                         error,
                         moved_to=self._directory.set_aside(folder, step, "damaged").name,
                     )
-        for step in self._retention.surplus(summaries):
-            self._delete(step, summaries)
+        for step in self._retention.surplus(checkpoints):
+            self._delete(step, checkpoints)
 
-    def _delete(self, step: int, summaries: Summaries) -> bool:
+    def _delete(self, step: int, checkpoints: Checkpoints) -> bool:
         self._catalog.forget(step)  # the user's files may come back under its name
-        return self._directory.delete(summaries[step].folder, step, summaries[step].files)
+        return self._directory.delete(checkpoints[step].folder, step, checkpoints[step].files)
 
-    def _standing(self, summaries: Summaries) -> Standing:
-        return Standing(self._retention.best_step(summaries), self._retention.score_to_beat(summaries))
+    def _standing(self, checkpoints: Checkpoints) -> BestSoFar:
+        return BestSoFar(self._retention.best_step(checkpoints), self._retention.score_to_beat(checkpoints))
 
     def _tell_of(self, diverged: Divergence | None) -> None:
         if diverged and diverged.sound_step != self._told_of:

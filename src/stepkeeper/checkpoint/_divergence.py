@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepkeeper.checkpoint._catalog import Summaries, Summary, last_sound_step
+from stepkeeper.checkpoint._catalog import CheckpointInfo, Checkpoints, last_sound_step
 from stepkeeper.checkpoint._errors import DamagedCheckpointError
 from stepkeeper.checkpoint._format._manifest import Divergence, NotFinite, read_manifest
 from stepkeeper.checkpoint._format._tensor_file import read_file
@@ -24,7 +24,7 @@ def merge_ranks(found: Iterable[NotFinite]) -> list[NotFinite]:
 
 
 def find_divergence(
-    step: int, not_finite: list[NotFinite], names: Container[str], earlier: Summaries
+    step: int, not_finite: list[NotFinite], names: Container[str], earlier: Checkpoints
 ) -> Divergence | None:
     """Judge the checkpoint of `step`, whose state has `names`, against those `earlier`."""
     previous = earlier[max(earlier)].diverged if earlier else None
@@ -63,7 +63,7 @@ def _label(row: NotFinite, names: Container[str]) -> str:
     return row.key if row.key == row.name or row.name not in names else f"{row.name}/{row.key}"
 
 
-def _first_worse(not_finite: list[NotFinite], sound: Summary) -> NotFinite | None:
+def _first_worse(not_finite: list[NotFinite], sound: CheckpointInfo) -> NotFinite | None:
     before = {(row.name, row.key): row.worst for row in sound.not_finite or ()}
     worse = [row for row in not_finite if row.worst > before.get((row.name, row.key), FINITE)]
     try:

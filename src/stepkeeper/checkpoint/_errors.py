@@ -2,7 +2,7 @@
 
 import errno
 
-Path = tuple[object, ...]  # the keys that lead from the state to a value
+KeyPath = tuple[object, ...]  # the keys that lead from the state to a value
 
 
 class CheckpointError(RuntimeError):
@@ -21,7 +21,7 @@ class UnstorableError(CheckpointError, TypeError):
     """The state holds a value that a checkpoint cannot."""
 
 
-def spell(path: Path) -> str:
+def spell(path: KeyPath) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
 
 

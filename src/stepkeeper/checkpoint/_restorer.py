@@ -12,12 +12,12 @@ from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointErro
 from stepkeeper.checkpoint._format._manifest import damaged
 from stepkeeper.checkpoint._format._reader import Reader
 from stepkeeper.checkpoint._state._decode import plan_restore
-from stepkeeper.checkpoint._storage._folder import Directory, Identity, identity_of
+from stepkeeper.checkpoint._storage._folder import FolderStorage, Identity, identity_of
 from stepkeeper.checkpoint._storage._location import readable
 
 
 class Restorer:
-    def __init__(self, directory: Directory, team: Team) -> None:
+    def __init__(self, directory: FolderStorage, team: Team) -> None:
         self._directory = directory
         self._team = team
         self.skipped: dict[int, Identity | None] = {}  # damaged ones, for the writer to set aside

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stepkeeper.checkpoint._catalog import Summaries, Summary, last_sound_step
-from stepkeeper.checkpoint._format._manifest import Kept
+from stepkeeper.checkpoint._catalog import CheckpointInfo, Checkpoints, last_sound_step
+from stepkeeper.checkpoint._format._manifest import KeepReason
 from stepkeeper.checkpoint._snapshot._not_finite import NAN
 
 ALL, MILESTONE, BEST = "all", "milestone", "best"
@@ -49,88 +49,92 @@ class Retention:
     def is_milestone(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
 
-    def rule_for(self, summaries: Summaries) -> Rule | None:
+    def rule_for(self, checkpoints: Checkpoints) -> Rule | None:
         """The rule that says which is the best: ours, or else the one that chose a checkpoint last."""
-        return self.best or next(reversed(_contenders(summaries)), None)
+        return self.best or next(reversed(_contenders(checkpoints)), None)
 
-    def best_step(self, summaries: Summaries) -> int | None:
-        rule = self.rule_for(summaries)
-        best = _best_sound(rule, summaries) if rule else None
+    def best_step(self, checkpoints: Checkpoints) -> int | None:
+        rule = self.rule_for(checkpoints)
+        best = _best_sound(rule, checkpoints) if rule else None
         return best[0] if best else None
 
-    def score_to_beat(self, summaries: Summaries) -> Score | None:
+    def score_to_beat(self, checkpoints: Checkpoints) -> Score | None:
         """What a value must be better than for its checkpoint to be kept."""
         if self.best is None:
             return None
-        chosen = _chosen(self.best, _contenders(summaries).get(self.best, []), summaries)
-        return best_of(self.best, [*_sound(summaries), *chosen], summaries)
+        chosen = _chosen(self.best, _contenders(checkpoints).get(self.best, []), checkpoints)
+        return best_of(self.best, [*_sound(checkpoints), *chosen], checkpoints)
 
-    def reasons_to_record(self, step: int, new: Summary, earlier: Summaries) -> list[Kept]:
+    def reasons_to_record(self, step: int, new: CheckpointInfo, earlier: Checkpoints) -> list[KeepReason]:
         """Why the checkpoint of `step` is kept, and the reasons that earlier ones do not record."""
-        summaries = earlier | {step: new}
+        checkpoints = earlier | {step: new}
         reasons = _reasons(earlier)
         if self.keep is None:
-            reasons |= {Kept(each, ALL) for each in summaries}
-        reasons |= {Kept(each, MILESTONE) for each in summaries if self.is_milestone(each)}
+            reasons |= {KeepReason(each, ALL) for each in checkpoints}
+        reasons |= {KeepReason(each, MILESTONE) for each in checkpoints if self.is_milestone(each)}
         if self.best:
             # The value that came with the first diverged checkpoint is of the weights before the update.
-            onsets = {summary.diverged.since for summary in summaries.values() if summary.diverged}
-            rivals = [each for each in summaries if each not in onsets or not summaries[each].diverged]
-            reasons |= {Kept(each, BEST, *self.best) for each in _chosen(self.best, rivals, summaries)}
-        return sorted(row for row in reasons if row not in _own_reasons(row.step, summaries[row.step]))
+            onsets = {info.diverged.since for info in checkpoints.values() if info.diverged}
+            rivals = [each for each in checkpoints if each not in onsets or not checkpoints[each].diverged]
+            reasons |= {
+                KeepReason(each, BEST, *self.best) for each in _chosen(self.best, rivals, checkpoints)
+            }
+        return sorted(row for row in reasons if row not in _own_reasons(row.step, checkpoints[row.step]))
 
-    def surplus(self, summaries: Summaries) -> list[int]:
+    def surplus(self, checkpoints: Checkpoints) -> list[int]:
         """The steps to delete, the oldest first."""
         if self.keep is None:
             return []
-        protected = _protected(summaries, _reasons(summaries))
-        return [step for step in list(summaries)[: -self.keep] if step not in protected]
+        protected = _protected(checkpoints, _reasons(checkpoints))
+        return [step for step in list(checkpoints)[: -self.keep] if step not in protected]
 
-    def spare(self, summaries: Summaries, is_lasting: bool) -> list[int]:
+    def spare(self, checkpoints: Checkpoints, is_lasting: bool) -> list[int]:
         """The steps that may make room on a full disk, the oldest first. The newest is never among them.
 
         Unless the shortage `is_lasting`, they are only those that one more checkpoint would push out.
         """
         if self.keep is None:
             return []
-        reasons, older = _reasons(summaries), list(summaries)[:-1]
+        reasons, older = _reasons(checkpoints), list(checkpoints)[:-1]
         if is_lasting:
-            reasons -= self._expendable_of_release_0_1(summaries, reasons)
+            reasons -= self._expendable_of_release_0_1(checkpoints, reasons)
         else:
-            older = older[: max(len(summaries) - self.keep + 1, 0)]
-        protected = _protected(summaries, reasons)
-        if best := self.best and _best_sound(self.best, summaries):
+            older = older[: max(len(checkpoints) - self.keep + 1, 0)]
+        protected = _protected(checkpoints, reasons)
+        if best := self.best and _best_sound(self.best, checkpoints):
             protected.add(best[0])
         return [step for step in older if step not in protected and not self.is_milestone(step)]
 
-    def _expendable_of_release_0_1(self, summaries: Summaries, reasons: set[Kept]) -> set[Kept]:
+    def _expendable_of_release_0_1(
+        self, checkpoints: Checkpoints, reasons: set[KeepReason]
+    ) -> set[KeepReason]:
         """Its checkpoints that look like no more than its last `keep`, once a newer one is free of NaN."""
-        scanned = (each.not_finite for each in summaries.values() if not each.diverged)
+        scanned = (each.not_finite for each in checkpoints.values() if not each.diverged)
         if not any(rows is not None and all(row.worst < NAN for row in rows) for rows in scanned):
             return set()
         unknown = {row.step for row in reasons if row.why == UNKNOWN}
         # Unless our own rule speaks of a metric, either end of it may have been the best.
-        for name in {name for step in unknown for name in summaries[step].metrics}:
+        for name in {name for step in unknown for name in checkpoints[step].metrics}:
             modes = [self.best[1]] if self.best and self.best[0] == name else ["min", "max"]
-            ends = [best_of((name, mode), unknown, summaries) for mode in modes]
+            ends = [best_of((name, mode), unknown, checkpoints) for mode in modes]
             unknown -= {end[0] for end in ends if end}
-        return {Kept(step, UNKNOWN) for step in unknown} if len(unknown) <= (self.keep or 0) else set()
+        return {KeepReason(step, UNKNOWN) for step in unknown} if len(unknown) <= (self.keep or 0) else set()
 
 
-def _best_sound(rule: Rule, summaries: Summaries) -> Score | None:
-    return best_of(rule, _sound(summaries), summaries)
+def _best_sound(rule: Rule, checkpoints: Checkpoints) -> Score | None:
+    return best_of(rule, _sound(checkpoints), checkpoints)
 
 
-def best_of(rule: Rule, steps: Iterable[int], summaries: Summaries) -> Score | None:
+def best_of(rule: Rule, steps: Iterable[int], checkpoints: Checkpoints) -> Score | None:
     found = None
     for step in sorted(steps):
-        value = summaries[step].metrics.get(rule[0], math.nan)
+        value = checkpoints[step].metrics.get(rule[0], math.nan)
         if is_better(rule, value, found[1] if found else None):
             found = step, value
     return found
 
 
-def metrics_of_a_resave(step: int, given: dict[str, float] | None, earlier: Summaries) -> dict[str, float]:
+def metrics_of_a_resave(step: int, given: dict[str, float] | None, earlier: Checkpoints) -> dict[str, float]:
     """A step that is saved again keeps its metrics if none are given, and always those that chose it."""
     old = earlier[step].metrics if step in earlier else {}
     if given is None:
@@ -139,40 +143,40 @@ def metrics_of_a_resave(step: int, given: dict[str, float] | None, earlier: Summ
     return {name: value for name, value in old.items() if name in decisive} | given
 
 
-def _sound(summaries: Summaries) -> list[int]:
-    return [step for step, summary in summaries.items() if not summary.diverged]
+def _sound(checkpoints: Checkpoints) -> list[int]:
+    return [step for step, info in checkpoints.items() if not info.diverged]
 
 
-def _own_reasons(step: int, summary: Summary) -> list[Kept]:
-    return [Kept(step, UNKNOWN)] if summary.kept is None else summary.kept
+def _own_reasons(step: int, info: CheckpointInfo) -> list[KeepReason]:
+    return [KeepReason(step, UNKNOWN)] if info.kept is None else info.kept
 
 
-def _reasons(summaries: Summaries) -> set[Kept]:
-    recorded = (row for step, summary in summaries.items() for row in _own_reasons(step, summary))
-    return {row for row in recorded if row.step in summaries}
+def _reasons(checkpoints: Checkpoints) -> set[KeepReason]:
+    recorded = (row for step, info in checkpoints.items() for row in _own_reasons(step, info))
+    return {row for row in recorded if row.step in checkpoints}
 
 
-def _contenders(summaries: Summaries) -> dict[Rule, list[int]]:
+def _contenders(checkpoints: Checkpoints) -> dict[Rule, list[int]]:
     """The steps that each rule has chosen at some time. The rule that chose one last comes last."""
     contenders: dict[Rule, list[int]] = defaultdict(list)
-    for row in sorted(row for row in _reasons(summaries) if row.why == BEST):
+    for row in sorted(row for row in _reasons(checkpoints) if row.why == BEST):
         contenders[row.metric, row.mode].append(row.step)
     return dict(sorted(contenders.items(), key=lambda item: item[1][-1]))
 
 
-def _chosen(rule: Rule, steps: list[int], summaries: Summaries) -> set[int]:
+def _chosen(rule: Rule, steps: list[int], checkpoints: Checkpoints) -> set[int]:
     """Of `steps`, the best sound one, and for as long as the run stays diverged the best of all.
 
     The values that made it count as diverged may be meant, and then that one could not be had again.
     """
-    scores = [best_of(rule, [step for step in steps if not summaries[step].diverged], summaries)]
-    if summaries and summaries[max(summaries)].diverged:
-        scores.append(best_of(rule, steps, summaries))
+    scores = [best_of(rule, [step for step in steps if not checkpoints[step].diverged], checkpoints)]
+    if checkpoints and checkpoints[max(checkpoints)].diverged:
+        scores.append(best_of(rule, steps, checkpoints))
     return {score[0] for score in scores if score}
 
 
-def _protected(summaries: Summaries, reasons: set[Kept]) -> set[int | None]:
+def _protected(checkpoints: Checkpoints, reasons: set[KeepReason]) -> set[int | None]:
     protected: set[int | None] = {row.step for row in reasons if row.why != BEST}
-    for rule, steps in _contenders(summaries).items():
-        protected |= _chosen(rule, steps, summaries)
-    return protected | {last_sound_step(summaries)}
+    for rule, steps in _contenders(checkpoints).items():
+        protected |= _chosen(rule, steps, checkpoints)
+    return protected | {last_sound_step(checkpoints)}

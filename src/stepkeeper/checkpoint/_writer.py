@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 
 from stepkeeper._ranks._team import RankError, Team
-from stepkeeper.checkpoint._committer import Committer, Standing
+from stepkeeper.checkpoint._committer import BestSoFar, Committer
 from stepkeeper.checkpoint._divergence import merge_ranks
 from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
 from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME, File, Manifest, NotFinite, Tree
@@ -21,7 +21,7 @@ from stepkeeper.checkpoint._format._tensor_file import header_for, write_files
 from stepkeeper.checkpoint._retry import LASTING_SECS, Retry
 from stepkeeper.checkpoint._snapshot._arena import Bytes, Layout, Region
 from stepkeeper.checkpoint._snapshot._not_finite import scan
-from stepkeeper.checkpoint._storage._folder import Directory, sync
+from stepkeeper.checkpoint._storage._folder import FolderStorage, sync
 from stepkeeper.coordinator._errors import describe
 
 # What the ranks agree to do after a try that failed.
@@ -48,26 +48,26 @@ class Snapshot:
 class Writer:
     """Every rank writes its files. Rank 0, which holds the directory, commits them."""
 
-    def __init__(self, directory: Directory, committer: Committer, retry: Retry, team: Team) -> None:
+    def __init__(self, directory: FolderStorage, committer: Committer, retry: Retry, team: Team) -> None:
         self._directory, self._committer, self._retry, self._team = directory, committer, retry, team
         # Remembered, because building these for thousands of arrays would hold the GIL.
         self._tables: weakref.WeakKeyDictionary[Layout, tuple[list[Any], bytes]] = weakref.WeakKeyDictionary()
 
-    def write(self, snapshot: Snapshot) -> Standing | None:
+    def write(self, snapshot: Snapshot) -> BestSoFar | None:
         """Try until the checkpoint is committed. Returns None if it was dropped for a newer snapshot."""
         retry = self._retry
         try:
             while True:
                 retry.begin_try(snapshot.nbytes)
                 try:
-                    standing = self._try(snapshot)
+                    best_so_far = self._try(snapshot)
                 except Exception as error:
                     verdict, description = self._agree_on(error)
                     if verdict == _GIVE_UP:
                         raise
                 else:
                     retry.note_success()
-                    return standing
+                    return best_so_far
                 if verdict == _TRY_LATER:
                     retry.note_failure(description)
                     if self._team.agree("write", retry.pause, any):
@@ -76,7 +76,7 @@ class Writer:
             retry.note_end()
             raise
 
-    def _try(self, snapshot: Snapshot) -> Standing:
+    def _try(self, snapshot: Snapshot) -> BestSoFar:
         try:
             staging, assignments = self._team.agree(
                 "write",
@@ -85,7 +85,7 @@ class Writer:
                 scatter=True,
             )
             folder = self._directory.path / staging
-            standing = self._team.agree(
+            best_so_far = self._team.agree(
                 "write",
                 lambda: self._write_part(snapshot, folder, [Assignment(*each) for each in assignments]),
                 lambda parts: self._commit(snapshot, folder, parts),
@@ -94,7 +94,7 @@ class Writer:
             if self._team.rank == 0:
                 self._committer.abandon()
             raise
-        return Standing.parse(*standing)
+        return BestSoFar.parse(*best_so_far)
 
     def _agree_on(self, error: Exception) -> tuple[str, str]:
         """Only the rank that met an error knows its kind. The others have a RankError that tells of it."""
@@ -183,7 +183,7 @@ class Writer:
         data = [region.memory[slice(*layout.spans[layout.order[position]])] for position in positions]
         return rows, [header_for(rows), *data]
 
-    def _commit(self, snapshot: Snapshot, staging: Path, parts: list[dict[str, Any]]) -> Standing:
+    def _commit(self, snapshot: Snapshot, staging: Path, parts: list[dict[str, Any]]) -> BestSoFar:
         files = [File(**file) for part in parts for file in part["files"]]
         for file in files:
             _check_arrival(staging / file.file, file.size)

@@ -122,7 +122,7 @@ def test_of_many_that_come_at_once_exactly_one_holds_the_lease(tmp_path, without
             thread.start()
         for thread in threads:
             thread.join()
-        (holder,) = (lease for lease in leases if lease.is_held)
+        (holder,) = (lease for lease in leases if lease.is_owned)
         assert len(refused) == 5
         holder.check()
         holder.release()

@@ -56,7 +56,7 @@ class Tree:
     tree: Any
 
 
-class Kept(NamedTuple):
+class KeepReason(NamedTuple):
     """A reason to keep the checkpoint of `step`. The best has the rule that chose it."""
 
     step: int
@@ -90,7 +90,7 @@ class Manifest:
     files: list[File]
     state: list[Tree]
     # None in a checkpoint of release 0.1, which recorded neither.
-    kept: list[Kept] | None = None
+    kept: list[KeepReason] | None = None
     not_finite: list[NotFinite] | None = None
     diverged: Divergence | None = None
 
@@ -187,7 +187,7 @@ def _parse(content: Any) -> Manifest:
         metrics,
         files,
         state,
-        None if kept is None else [_record(Kept, row) for row in kept],
+        None if kept is None else [_record(KeepReason, row) for row in kept],
         None if not_finite is None else [_record(NotFinite, row) for row in not_finite],
         None if diverged is None else _record(Divergence, diverged),
     )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 from stepkeeper._frameworks._adapter import LIBRARIES, Node, ShardedLike, Stateful, adapter, stateful
-from stepkeeper.checkpoint._errors import CheckpointError, Path, spell
+from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
 from stepkeeper.checkpoint._format._reader import Reader, StoredArray
 from stepkeeper.checkpoint._state._classes import (
     ClassFinder,
@@ -65,7 +65,7 @@ class _Decoder:
             )
         return self._value(self._reader.trees[name], live, (name,))
 
-    def _value(self, node: Any, live: Any, path: Path) -> Any:
+    def _value(self, node: Any, live: Any, path: KeyPath) -> Any:
         if len(path) > MAX_DEPTH + 1:
             raise ValueError("its tree nests too deeply")
         if type(node) is list:
@@ -75,7 +75,7 @@ class _Decoder:
         self._plan.lacks(live, path, "a plain value")
         return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
 
-    def _children(self, nodes: Mapping[Any, Any], live: Mapping[Any, Any], path: Path) -> dict[Any, Any]:
+    def _children(self, nodes: Mapping[Any, Any], live: Mapping[Any, Any], path: KeyPath) -> dict[Any, Any]:
         for key in live:
             if key not in nodes:
                 self._plan.lacks(live[key], (*path, key), "nothing")
@@ -84,10 +84,10 @@ class _Decoder:
     def _stored(self, node: Node) -> StoredArray:
         return self._reader.array(node.get("of", self._name), node["key"])
 
-    def _array(self, node: Node, live: Any, path: Path) -> Any:
+    def _array(self, node: Node, live: Any, path: KeyPath) -> Any:
         return self._arrays.decode(self._stored(node), node, live, path, self._mode)
 
-    def _stateful(self, node: Node, live: Any, path: Path) -> Any:
+    def _stateful(self, node: Node, live: Any, path: KeyPath) -> Any:
         found = stateful(live)
         if live is None:
             return self._plan.differ(
@@ -106,7 +106,7 @@ class _Decoder:
         self._plan.changes.append(functools.partial(_load, found, value, path))
         return live
 
-    def _mapping(self, node: Node, live: Any, path: Path) -> Any:
+    def _mapping(self, node: Node, live: Any, path: KeyPath) -> Any:
         keys = [key if type(key) is str else self._value(key, None, (*path, "key")) for key in node["keys"]]
         guide = live if isinstance(live, Mapping) else {}
         if type(live) is ShardedLike:
@@ -124,7 +124,7 @@ class _Decoder:
             mapping._metadata = self._value(node["metadata"], None, (*path, "_metadata"))
         return self._refill(live, node, mapping)
 
-    def _sequence(self, node: Any, live: Any, path: Path) -> Any:
+    def _sequence(self, node: Any, live: Any, path: KeyPath) -> Any:
         kind: type = list if type(node) is list else COLLECTIONS[node["type"]]
         nodes: Any = node if type(node) is list else node["items"]
         guide = live if isinstance(live, list | tuple | collections.deque) else ()
@@ -138,7 +138,7 @@ class _Decoder:
         value = collections.deque(items, node["maxlen"]) if kind is collections.deque else kind(items)
         return self._refill(live, node, value)
 
-    def _buffer(self, node: Node, live: Any, path: Path) -> Any:
+    def _buffer(self, node: Node, live: Any, path: KeyPath) -> Any:
         self._plan.lacks(live, path, "a plain value")
         data = self._stored(node["data"]).whole().reshape(-1)
         convert: Any = {"list": type(data).tolist, "bytes": bytes, "bytearray": bytearray}[node["as"]]
@@ -159,7 +159,7 @@ class _Decoder:
         _, first = self._refilled.setdefault(id(live), (live, node))
         return first is node or repr(first) == repr(node)  # by repr, since 1, 1.0 and True are equal
 
-    def _parts(self, node: Node, live: Any, path: Path) -> Any:
+    def _parts(self, node: Node, live: Any, path: KeyPath) -> Any:
         library = adapter(node["library"])
         split = library.split(live) if live is not None else None
         # Not in place: `join` may copy the parts now, before the plan has filled them.
@@ -171,13 +171,13 @@ class _Decoder:
         except LookupError as error:
             return self._plan.differ(path, str(error))
 
-    def _enum(self, node: Node, live: Any, path: Path) -> Any:
+    def _enum(self, node: Node, live: Any, path: KeyPath) -> Any:
         name = node["name"]
         self._plan.lacks(live, path, "a plain value")
         kind = self._class(node, live, path, lambda it: issubclass(it, enum.Enum) and name in it.__members__)
         return None if kind is None else kind[name]
 
-    def _namedtuple(self, node: Node, live: Any, path: Path) -> Any:
+    def _namedtuple(self, node: Node, live: Any, path: KeyPath) -> Any:
         names = tuple(node["fields"])
         kind = self._class(
             node, live, path, lambda it: issubclass(it, tuple) and getattr(it, "_fields", None) == names
@@ -186,7 +186,7 @@ class _Decoder:
         fields = self._fields(node, guide, live, path)
         return None if kind is None else tuple.__new__(kind, fields.values())
 
-    def _record(self, node: Node, live: Any, path: Path) -> Any:
+    def _record(self, node: Node, live: Any, path: KeyPath) -> Any:
         kind = self._class(node, live, path, is_record)
         fields = self._fields(node, fields_of(live), live, path)
         if kind is None:
@@ -198,12 +198,12 @@ class _Decoder:
         set_fields(record, fields)
         return record
 
-    def _fields(self, node: Node, guide: dict[str, Any] | None, live: Any, path: Path) -> dict[str, Any]:
+    def _fields(self, node: Node, guide: dict[str, Any] | None, live: Any, path: KeyPath) -> dict[str, Any]:
         if guide is None:
             self._plan.lacks(live, path, f"a {node['class']}")
         return self._children(node["fields"], guide or {}, path)
 
-    def _class(self, node: Node, live: Any, path: Path, fits: Callable[[type], bool]) -> Any:
+    def _class(self, node: Node, live: Any, path: KeyPath, fits: Callable[[type], bool]) -> Any:
         kind = self._classes.find(node["class"], live, fits)
         if kind is None:
             members = list(node["fields"]) if "fields" in node else node["name"]
@@ -212,7 +212,7 @@ class _Decoder:
         return kind
 
 
-_DECODERS: dict[str, Callable[[_Decoder, Any, Any, Path], Any]] = {
+_DECODERS: dict[str, Callable[[_Decoder, Any, Any, KeyPath], Any]] = {
     **dict.fromkeys(LIBRARIES, _Decoder._array),
     **dict.fromkeys(MAPPINGS, _Decoder._mapping),
     **dict.fromkeys(COLLECTIONS, _Decoder._sequence),
@@ -233,7 +233,7 @@ def _guide(live: Mapping[Any, Any], key: Any, node: Any) -> Any:
     return factory() if factory and type(node) is dict and node.get("factory") == "other" else None
 
 
-def _load(target: Stateful, state: Any, path: Path) -> None:
+def _load(target: Stateful, state: Any, path: KeyPath) -> None:
     try:
         target.set(state)
     except Exception as error:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from stepkeeper._frameworks._adapter import Adapter, Node, ShardedLike, adapter, array_adapter
-from stepkeeper.checkpoint._errors import Path, spell
+from stepkeeper.checkpoint._errors import KeyPath, spell
 from stepkeeper.checkpoint._format._reader import StoredArray
 from stepkeeper.checkpoint._state._plan import Plan
 
@@ -24,9 +24,9 @@ class ArrayDecoder:
         self._homes = homes
         self.missed_a_home = False  # a tied array was built anew before its live one was met
         self._built: dict[Hashable, Any] = dict(homes)
-        self._ties: dict[Hashable, tuple[StoredArray, Path, Any]] = {}
+        self._ties: dict[Hashable, tuple[StoredArray, KeyPath, Any]] = {}
 
-    def decode(self, stored: StoredArray, node: Node, live: Any, path: Path, mode: Mode) -> Any:
+    def decode(self, stored: StoredArray, node: Node, live: Any, path: KeyPath, mode: Mode) -> Any:
         library = adapter(node["type"])
         like = None
         if type(live) is ShardedLike:
@@ -57,7 +57,7 @@ class ArrayDecoder:
         return live
 
     def _difference(
-        self, stored: StoredArray, node: Node, owner: Adapter, live: Any, path: Path, mode: Mode
+        self, stored: StoredArray, node: Node, owner: Adapter, live: Any, path: KeyPath, mode: Mode
     ) -> str | None:
         try:
             dtype, shape, _, identity, details, shard = owner.describe(live)

@@ -11,7 +11,7 @@ import numpy as np
 
 from stepkeeper._base._text import storable
 from stepkeeper._frameworks._adapter import Adapter, Node, Shape, Shard, adapters, array_adapter, stateful
-from stepkeeper.checkpoint._errors import Path, UnstorableError, spell
+from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 from stepkeeper.checkpoint._state._classes import class_name, fields_of
 from stepkeeper.checkpoint._state._plain import CODEC_NAMES, CODECS
 
@@ -97,7 +97,7 @@ class _Encoder:
         self._leaves: list[Leaf] = []
         self._sources: list[Any] = []
 
-    def _node(self, value: Any, path: Path) -> Any:
+    def _node(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if kind is bool or value is None:
             return value
@@ -116,7 +116,7 @@ class _Encoder:
         except _Refusal as refusal:
             raise UnstorableError(f"{spell(path)} cannot be stored: {refusal}") from None
 
-    def _builtin(self, value: Any, kind: type, path: Path) -> Any:
+    def _builtin(self, value: Any, kind: type, path: KeyPath) -> Any:
         name = kind.__name__
         if MAPPINGS.get(name) is kind:
             return self._mapping(value, path)
@@ -131,7 +131,7 @@ class _Encoder:
             return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
         return None
 
-    def _object(self, value: Any, kind: type, path: Path) -> Node:
+    def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if found := stateful(value):
             return {"type": "stateful", "kind": found.kind, "state": self._node(found.get(), path)}
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
@@ -150,23 +150,23 @@ class _Encoder:
             "or keep arrays, numbers, strings, lists and dicts in its place"
         )
 
-    def _fields(self, fields: dict[str, Any], path: Path) -> Node:
+    def _fields(self, fields: dict[str, Any], path: KeyPath) -> Node:
         return {name: self._node(field, (*path, name)) for name, field in fields.items()}
 
-    def _items(self, items: list[Any], path: Path) -> Any:
+    def _items(self, items: list[Any], path: KeyPath) -> Any:
         kinds = set(map(type, items)) if len(items) > _LONG else None
         if kinds == {float} or (kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**63):
             numbers = np.array(items, np.float64 if kinds == {float} else np.int64)
             return {"type": "buffer", "as": "list", "data": self._packed(numbers, path)}
         return [self._node(item, (*path, index)) for index, item in enumerate(items)]
 
-    def _packed(self, values: Any, path: Path) -> Any:
+    def _packed(self, values: Any, path: KeyPath) -> Any:
         """Plain values that are an array only because they are many. A NaN among them is no divergence."""
         node = self._node(values, path)
         self._leaves[-1] = self._leaves[-1]._replace(element=None)
         return node
 
-    def _mapping(self, mapping: Any, path: Path) -> Node:
+    def _mapping(self, mapping: Any, path: KeyPath) -> Node:
         node: Node = {
             "type": type(mapping).__name__,
             "keys": [
@@ -182,7 +182,7 @@ class _Encoder:
             node["metadata"] = self._node(metadata, (*path, "_metadata"))
         return node
 
-    def _array(self, adapter: Adapter, array: Any, path: Path) -> Node:
+    def _array(self, adapter: Adapter, array: Any, path: KeyPath) -> Node:
         dtype, shape, source, identity, details, shard = _refusing(adapter.describe, array)
         # Whether an empty shard is tied cannot be told, and every rank must give the same answer.
         tied = self._tied.get(identity) if shard is None else None
@@ -196,7 +196,7 @@ class _Encoder:
             node["of"] = tied[0]
         return node | details if details else node
 
-    def _new_key(self, path: Path) -> str:
+    def _new_key(self, path: KeyPath) -> str:
         """A readable name in the safetensors file. The tree refers to it, so it need only be unique."""
         key = str(path[1]) if len(path) == 2 else "/".join(map(str, path[1:] or path))
         if not key.isascii():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stepkeeper._frameworks._adapter import array_adapter, stateful
-from stepkeeper.checkpoint._errors import Path, SignatureMismatchError, spell
+from stepkeeper.checkpoint._errors import KeyPath, SignatureMismatchError, spell
 from stepkeeper.checkpoint._state._encode import MAX_DEPTH
 
 MAX_DIFFERENCES_SHOWN = 20
@@ -15,11 +15,11 @@ class Plan:
         self.differences: list[str] = []
         self.changes: list[Callable[[], object]] = []
 
-    def differ(self, path: Path, difference: str) -> Any:
+    def differ(self, path: KeyPath, difference: str) -> Any:
         """Note a difference. Returns None, to stand for the value that cannot be restored."""
         self.differences.append(f"{spell(path)}: {difference}")
 
-    def lacks(self, live: Any, path: Path, stored: str) -> None:
+    def lacks(self, live: Any, path: KeyPath, stored: str) -> None:
         """Note each array or stateful object in `live`, for which the checkpoint has only `stored`."""
         if live is None or type(live) in (int, float, str, bool) or len(path) > MAX_DEPTH:
             return

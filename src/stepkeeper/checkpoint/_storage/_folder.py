@@ -62,7 +62,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-class Directory:
+class FolderStorage:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         # Absolute, so that a later chdir cannot move it.
         self.path = Path(path).expanduser().absolute()
@@ -100,7 +100,7 @@ class Directory:
 
     @property
     def is_claimed(self) -> bool:
-        return self.lease.is_held
+        return self.lease.is_owned
 
     def claim(self) -> None:
         """Become the one writer, and finish whatever a killed one left half done."""

@@ -1,7 +1,7 @@
 """The lease that makes one process the writer of a folder, also where `flock` is missing or node-local.
 
-The holder rewrites a file of its own every few seconds. A newcomer deletes the file of a holder that is dead
-or has gone quiet, makes its own, and holds the lease if no other has appeared meanwhile. The holder looks for
+The owner rewrites a file of its own every few seconds. A newcomer deletes the file of a owner that is dead
+or has gone quiet, makes its own, and holds the lease if no other has appeared meanwhile. The owner looks for
 its file before each change, so one that was frozen, or whose folder was deleted, changes nothing more.
 """
 
@@ -29,7 +29,7 @@ from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
 
 RENEW_SECS = 2.0
 EXPIRY_SECS = 15.0
-# However old a lease looks, it is watched for this long, since its holder's clock may be wrong.
+# However old a lease looks, it is watched for this long, since its owner's clock may be wrong.
 LEAST_WATCH_SECS = 5.0
 _POLL_SECS = 0.1
 # `stepkeeper status` holds the lock for an instant, to see whether anyone else does.
@@ -46,7 +46,7 @@ class LeaseLostError(CheckpointError):
     """The folder is no longer this process's to write to."""
 
 
-class Holder(NamedTuple):
+class Owner(NamedTuple):
     host: str
     boot: str
     pid_space: str
@@ -75,19 +75,19 @@ class Lease:
         self._is_acquired = False
 
     @property
-    def is_held(self) -> bool:
+    def is_owned(self) -> bool:
         """Whether this process has acquired the lease and not released it. `check` says whether it stands."""
         return self._is_acquired and self._term is not None and self._term.is_running
 
     def acquire(self, clear_leftovers: Callable[[], None] = lambda: None) -> None:
         """Raises CheckpointError if another process holds the lease. Waits for a silent one to expire.
 
-        `clear_leftovers` frees what a killed holder left, if the disk has no room even for the lease.
+        `clear_leftovers` frees what a killed owner left, if the disk has no room even for the lease.
         """
         try:
             self.release()
             self._lock()
-            me = Holder(socket.gethostname(), boot_id(), pid_space(), os.getpid(), is_locked(self._folder))
+            me = Owner(socket.gethostname(), boot_id(), pid_space(), os.getpid(), is_locked(self._folder))
             while not self._try_to_take(me, clear_leftovers):
                 time.sleep(random.SystemRandom().uniform(0, 2 * _POLL_SECS))  # so that one of us is first
             self._is_acquired = True
@@ -97,7 +97,7 @@ class Lease:
 
     def check(self) -> None:
         """Raise LeaseLostError unless the lease still stands, or OSError if that cannot be known."""
-        if not self.is_held or self._term is None or _read(self._term.file) is None:
+        if not self.is_owned or self._term is None or _read(self._term.file) is None:
             self._folder.stat()  # a folder that is missing altogether may be a mount that comes back
             raise LeaseLostError(
                 f"{str(self._folder)!r} was made anew, or taken over by another run, "
@@ -117,7 +117,7 @@ class Lease:
         """Where it works, `flock` refuses a second writer at once, and keeps out release 0.1 too."""
         import filelock  # slow to import, and readers need none
 
-        # The fallback would be a marker file, which a killed holder on another machine leaves for good.
+        # The fallback would be a marker file, which a killed owner on another machine leaves for good.
         self._flock = filelock.FileLock(
             self._folder / LOCK_NAME, timeout=_FLOCK_WAIT_SECS, thread_local=False, fallback_to_soft=False
         )
@@ -129,10 +129,10 @@ class Lease:
             if error.errno not in _NO_FLOCK:
                 raise
 
-    def _try_to_take(self, me: Holder, clear_leftovers: Callable[[], None]) -> bool:
+    def _try_to_take(self, me: Owner, clear_leftovers: Callable[[], None]) -> bool:
         for file in self._files():
             self._outlast(file, me)
-        self._term = term = _Term(self._folder / f"{_PREFIX}{uuid.uuid4().hex}", me, owner=self)
+        self._term = term = _Term(self._folder / f"{_PREFIX}{uuid.uuid4().hex}", me, lease=self)
         try:
             term.begin()
         except OSError as error:
@@ -149,19 +149,19 @@ class Lease:
     def _files(self) -> list[Path]:
         return [self._folder / name for name in os.listdir(self._folder) if name.startswith(_PREFIX)]
 
-    def _outlast(self, file: Path, me: Holder) -> None:
-        """Return once the lease in `file` is over, or raise if its holder renews it."""
+    def _outlast(self, file: Path, me: Owner) -> None:
+        """Return once the lease in `file` is over, or raise if its owner renews it."""
         seen = _read(file)
-        holder = _parse(seen)
-        if seen is not None and not (holder and _is_dead(holder, me)):
-            quiet_secs = max(time.time() - holder.renewed, 0) if holder else 0
+        owner = _parse(seen)
+        if seen is not None and not (owner and _is_dead(owner, me)):
+            quiet_secs = max(time.time() - owner.renewed, 0) if owner else 0
             secs = max(EXPIRY_SECS - quiet_secs, LEAST_WATCH_SECS)
-            log(logging.WARNING, f"waiting up to {secs:.0f} s to see if {_name(holder)} still writes here")
+            log(logging.WARNING, f"waiting up to {secs:.0f} s to see if {_name(owner)} still writes here")
             deadline = time.monotonic() + secs
             while (now := _read(file)) == seen and time.monotonic() < deadline:
                 time.sleep(_POLL_SECS)
             if now not in (seen, None):
-                raise self._refusal(f" ({_name(holder)})")
+                raise self._refusal(f" ({_name(owner)})")
         file.unlink(missing_ok=True)
 
     def _refusal(self, who: str = "") -> CheckpointError:
@@ -174,15 +174,15 @@ class Lease:
 class _Term:
     """One holding of the lease: its file, and the thread that renews it."""
 
-    def __init__(self, file: Path, holder: Holder, owner: Lease) -> None:
-        self.file, self._holder = file, holder
+    def __init__(self, file: Path, owner: Owner, lease: Lease) -> None:
+        self.file, self._owner = file, owner
         self._over = Latch()
         self._thread = Thread(self._keep_renewing, name="stepkeeper-lease")
-        self._finalizer = weakref.finalize(owner, self.end)  # for a writer that is never closed
+        self._finalizer = weakref.finalize(lease, self.end)  # for a writer that is never closed
 
     @property
     def is_running(self) -> bool:
-        return self._holder.pid == os.getpid() and not self._over.is_set
+        return self._owner.pid == os.getpid() and not self._over.is_set
 
     def begin(self) -> None:
         os.close(os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
@@ -191,7 +191,7 @@ class _Term:
             self._thread.start()
 
     def end(self) -> None:
-        if self._holder.pid == os.getpid():  # a forked child leaves its parent's lease alone
+        if self._owner.pid == os.getpid():  # a forked child leaves its parent's lease alone
             self._over.set()
             with contextlib.suppress(OSError):  # then it expires
                 self.file.unlink()
@@ -206,7 +206,7 @@ class _Term:
             self._renew()
 
     def _renew(self) -> None:
-        record = json.dumps(self._holder._replace(renewed=time.time())._asdict())
+        record = json.dumps(self._owner._replace(renewed=time.time())._asdict())
         # "r+b" does not bring back a file that a successor deleted. Closing it shows NFS clients the change.
         with contextlib.suppress(OSError), self.file.open("r+b") as file:
             file.write(record.encode().ljust(_RECORD_BYTES))
@@ -220,22 +220,22 @@ def _read(file: Path) -> bytes | None:
         return None
 
 
-def _parse(record: bytes | None) -> Holder | None:
+def _parse(record: bytes | None) -> Owner | None:
     try:
-        holder = Holder(**json.loads(record or b""))
-        return holder._replace(pid=int(holder.pid), renewed=float(holder.renewed))
+        owner = Owner(**json.loads(record or b""))
+        return owner._replace(pid=int(owner.pid), renewed=float(owner.renewed))
     except (ValueError, TypeError):
         return None
 
 
-def _is_dead(holder: Holder, me: Holder) -> bool:
+def _is_dead(owner: Owner, me: Owner) -> bool:
     """Only on its own machine can that be known without waiting."""
-    if (holder.host, holder.boot) != (me.host, me.boot):
+    if (owner.host, owner.boot) != (me.host, me.boot):
         return False
-    if holder.has_flock and me.has_flock:
+    if owner.has_flock and me.has_flock:
         return True
-    return holder.pid_space == me.pid_space and not is_alive(holder.pid)
+    return owner.pid_space == me.pid_space and not is_alive(owner.pid)
 
 
-def _name(holder: Holder | None) -> str:
-    return f"pid {holder.pid} on {holder.host}" if holder else "an earlier run"
+def _name(owner: Owner | None) -> str:
+    return f"pid {owner.pid} on {owner.host}" if owner else "an earlier run"

@@ -7,7 +7,7 @@ from pathlib import Path
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._format import _manifest
 from stepkeeper.checkpoint._format._tensor_file import is_ours
-from stepkeeper.checkpoint._storage._folder import Directory, holds_a_checkpoint
+from stepkeeper.checkpoint._storage._folder import FolderStorage, holds_a_checkpoint
 from stepkeeper.checkpoint._storage._lease import LOCK_NAME
 
 RUN_SUBFOLDER = "checkpoints"
@@ -18,7 +18,7 @@ def rewind_marker(directory: Path, step: int | str) -> Path:
     return directory / f"rewound-to-{step}"
 
 
-def readable(directory: Directory) -> dict[int, Path]:
+def readable(directory: FolderStorage) -> dict[int, Path]:
     """The checkpoints for a reader of `directory`. Raises where finding none would pass for a fresh start."""
     path = directory.path
     if (committed := directory.committed()) or directory.is_claimed:
@@ -26,11 +26,11 @@ def readable(directory: Directory) -> dict[int, Path]:
     if is_a_checkpoint(path):
         return {_manifest.read_head(path).step: path}
     inner = path / RUN_SUBFOLDER
-    if inner.is_dir() and ((inner / LOCK_NAME).exists() or Directory(inner).committed()):
+    if inner.is_dir() and ((inner / LOCK_NAME).exists() or FolderStorage(inner).committed()):
         raise CheckpointError(
             f"{str(path)!r} is the folder of a run: pass {str(inner)!r} for its checkpoints"
         )
-    if re.fullmatch(r"step-[0-9]+", path.name) and (steps := list(Directory(path.parent).committed())):
+    if re.fullmatch(r"step-[0-9]+", path.name) and (steps := list(FolderStorage(path.parent).committed())):
         raise CheckpointError(
             f"{str(path)!r} holds no checkpoint: pass {str(path.parent)!r}, which has the steps {steps}"
         )
