@@ -1,13 +1,13 @@
-"""The thread that writes checkpoints."""
+"""A thread that makes calls in the background, as for the writing of checkpoints."""
 
 import os
-import threading
 import traceback
 import weakref
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
+from stepkeeper._base._cpython import call_when_exit_begins
 from stepkeeper._base._threads import Thread, wait_out
 
 # The queue of each thread. Anything but a tuple on it ends the thread.
@@ -28,7 +28,7 @@ class Background:
 
     def submit(self, call: Callable[[], None]) -> bool:
         """Return whether `call` is sure to be made: the interpreter may be exiting, or out of threads."""
-        if _is_exiting:  # nobody would wait for a thread that started now
+        if _is_exiting:  # the exit would not wait for a thread that started now
             return False
         if self._thread is None:
             try:
@@ -45,7 +45,7 @@ class Background:
             wait_out(thread)
 
     def _start(self) -> None:
-        self._calls.put(None)  # for a thread whose start was interrupted
+        self._calls.put(None)  # ends a thread whose start was interrupted
         self._calls = SimpleQueue()
         calls = self._calls
         owner = weakref.ref(self, calls.put)
@@ -64,7 +64,7 @@ def _serve(calls: SimpleQueue[Any], owner: object) -> None:
             item[0]()
         except BaseException:  # later calls must still be made
             traceback.print_exc()
-        del item  # or it would keep the owner alive
+        del item  # the last call would otherwise keep its owner alive
     del _queues[calls]
 
 
@@ -75,9 +75,6 @@ def _end_threads() -> None:
         calls.put(None)
 
 
-try:
-    # Called before the interpreter waits for threads, in a multiprocessing child too.
-    threading._register_atexit(_end_threads)  # type: ignore[attr-defined]
-except RuntimeError:  # imported during the exit itself
+if not call_when_exit_begins(_end_threads):  # which a multiprocessing child does too
     _is_exiting = True
 os.register_at_fork(after_in_child=_queues.clear)

@@ -1,4 +1,4 @@
-"""The one reading of a duration that a user gives."""
+"""Durations: the one reading of those that a user gives, and their spelling."""
 
 from datetime import timedelta
 from numbers import Real
@@ -6,7 +6,7 @@ from numbers import Real
 Duration = float | timedelta
 
 
-def seconds(value: Duration, name: str, hint: str = "") -> float:
+def to_seconds(value: Duration, name: str, hint: str = "") -> float:
     """`value` in seconds. `name` and `hint` go into the error for anything else."""
     if type(value) in (int, float) and value >= 0:  # type: ignore[operator]
         return float(value)  # type: ignore[arg-type]
@@ -21,3 +21,11 @@ def seconds(value: Duration, name: str, hint: str = "") -> float:
 def nanoseconds(secs: float) -> int:
     """`secs` as a whole number that clock readings can be added to; infinity becomes a century."""
     return round(min(secs, 100 * 365 * 86_400) * 1e9)
+
+
+def format_secs(secs: float) -> str:
+    """Three significant digits, in the largest unit that fits."""
+    for unit, size in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6)):
+        if secs >= size * 0.9995:
+            return f"{secs / size:.3g} {unit}" if secs < 999 * size else f"{secs / size:.0f} {unit}"
+    return f"{secs * 1e9:.0f} ns" if secs else "0 s"

@@ -1,10 +1,17 @@
-"""Writing a file so that it is whole or absent."""
+"""Writing a file so that it is whole or absent, and making files durable."""
 
+import errno
 import os
 import shutil
+import stat
 import uuid
 from contextlib import suppress
 from pathlib import Path
+
+from stepkeeper._base._parallel import in_parallel
+
+# What a file system answers that cannot sync a folder at all.
+_NO_FOLDER_SYNC = (errno.EINVAL, errno.EBADF, errno.EOPNOTSUPP, errno.ENOSYS)
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -27,3 +34,23 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def sync(*paths: Path) -> None:
+    """Make files and folders durable: all at once, so that they can share one flush of the disk."""
+    in_parallel(_sync, paths, 8)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_SYNC or not stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

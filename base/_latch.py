@@ -31,9 +31,18 @@ class Latch:
         try:
             self.is_set = True
             self._wake()
-        except KeyboardInterrupt:  # must not leave some waiters asleep
+        except KeyboardInterrupt:  # a Ctrl-C must not leave some waiters asleep
             self._wake()
             raise
+
+    def call_when_set(self, waker: Callable[[], object]) -> None:
+        """Call `waker` when the latch is set, or now if it is. The latch keeps it until `forget`."""
+        self.wakers[waker] = waker
+        if self.is_set:
+            waker()
+
+    def forget(self, waker: Callable[[], object]) -> None:
+        self.wakers.pop(waker, None)
 
     def wait(self, timeout: float | None = None, other: "Latch | None" = None) -> bool:
         """Block until this latch or `other` is set, or `timeout` passes. Return whether this one is set."""

@@ -25,7 +25,7 @@ def log(level: int, event: str, /, **fields: Any) -> None:
     # A broken handler or a closed stream must not get in the way of a stop.
     with contextlib.suppress(Exception):
         with import_lock:
-            import structlog  # slow to import, and most programs never log
+            import structlog  # imported late: it is slow, and most programs never log
 
         if structlog.is_configured():
             logger = structlog.get_logger("stepkeeper")

@@ -1,8 +1,10 @@
-"""Whether a process still exists, for whoever cannot see its lock."""
+"""Telling whether another process still exists, and ending this one at once."""
 
 import contextlib
 import os
+import sys
 from pathlib import Path
+from typing import NoReturn
 
 
 def boot_id() -> str:
@@ -19,7 +21,7 @@ def pid_space() -> str:
     return ""
 
 
-def is_alive(pid: int) -> bool:
+def process_exists(pid: int) -> bool:
     try:
         os.kill(pid, 0)
     except (ProcessLookupError, OverflowError):
@@ -29,3 +31,11 @@ def is_alive(pid: int) -> bool:
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] != b"Z"
     return True
+
+
+def exit_now(status: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)

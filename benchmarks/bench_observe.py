@@ -48,7 +48,7 @@ def logging_cost(folder: Path, kind: str, values: list[object]) -> None:
                 run.log(loss=loss, rate=rate, norm=norm)
                 run.end_step()
             secs = clock() - start
-            run._observer.metrics.flush()
+            run._training.recorder.metrics.flush()
             return (clock() - start if drain else secs) / CALLS
 
         def theirs(clock: Callable[[], float], drain: bool) -> float:

@@ -40,7 +40,7 @@ class Ours(Saver):
         self._checkpointer.save(step, self.training.state)
 
     def is_busy(self):
-        return not self._checkpointer._written.is_set
+        return not self._checkpointer._manager.written.is_set
 
     def tidy(self):
         self._checkpointer.wait()

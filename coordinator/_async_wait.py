@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stepkeeper._base._latch import MAIN_THREAD_SLICE_SECS, Latch
+from stepkeeper._base import MAIN_THREAD_SLICE_SECS, Latch
 
 if TYPE_CHECKING:
     import asyncio
@@ -89,8 +89,11 @@ def _asyncio_loop() -> "asyncio.AbstractEventLoop | None":
     module: Any = sys.modules.get("asyncio")
     if not hasattr(module, "current_task"):  # not imported, or another thread is importing it
         return None
-    loop = module._get_running_loop()
-    return loop if loop is not None and module.current_task(loop) is not None else None
+    try:
+        task: asyncio.Task[Any] | None = module.current_task()
+    except RuntimeError:  # no loop is running
+        return None
+    return task.get_loop() if task else None
 
 
 async def _wait_on_trio(latch: Latch, timeout: float) -> None:

@@ -1,6 +1,18 @@
-"""Counting Ctrl-Cs. The first stops in good order, and a second waits for nothing."""
+"""All that is decided about a Ctrl-C. The first stops in good order, and a second waits for nothing.
+
+One arrives in four ways: at our signal handler, as a raw KeyboardInterrupt on any line, as a cancellation
+of asyncio's main task, or in a finalizer, where Python prints it and carries on. Freeing a thread runs a
+finalizer, so the last can happen in any program that starts threads.
+"""
 
 import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable
+
+from stepkeeper._base import add_notes
+from stepkeeper.coordinator import _errors
+from stepkeeper.coordinator._reasons import StopReason, StopRequest
 
 _SECOND = "_stepkeeper_second_interrupt"
 
@@ -12,13 +24,21 @@ def second_interrupt() -> KeyboardInterrupt:
     return interrupt
 
 
-class Interrupts:
-    """The Ctrl-Cs of one stop. Each reaches our handler, or is raised, or cancels asyncio's main task."""
+def interrupt_in(error: BaseException | None) -> KeyboardInterrupt | None:
+    """The Ctrl-C that `error` is, or that a task group has wrapped in it."""
+    while isinstance(error, BaseExceptionGroup) and _errors.consists_of(error, (KeyboardInterrupt,)):
+        error = error.exceptions[0]
+    return error if isinstance(error, KeyboardInterrupt) else None
 
-    def __init__(self) -> None:
-        self.handled = 0
+
+class Interrupts:
+    """The Ctrl-Cs of one stop. Each `note_` method requests the stop, and returns whether to quit at once."""
+
+    def __init__(self, request: StopRequest) -> None:
+        self.handled = 0  # how many have reached our signal handler
         self.first_raised: KeyboardInterrupt | None = None
-        self.deferred: KeyboardInterrupt | None = None  # until `join` has waited
+        self._request = request
+        self._deferred: KeyboardInterrupt | None = None  # raised once `join` has waited
         self._raised_twice = False
         self._runner: object = None
 
@@ -35,10 +55,80 @@ class Interrupts:
         handler = getattr(signal.getsignal(signal.SIGINT), "func", None)
         self._runner = getattr(handler, "__self__", self._runner)
 
+    def count_earlier(self, count: int) -> None:
+        """Count as handled here the `count` that another coordinator has handled."""
+        self.handled = max(self.handled, count)
+
+    def note_handled(self) -> bool:
+        self.handled += 1
+        self._request_stop()
+        return self.handled > 1
+
     def note_raised(self, interrupt: KeyboardInterrupt) -> bool:
-        """Return whether it is a second one."""
         self.first_raised = self.first_raised or interrupt
         if interrupt is not self.first_raised or self.twice:
-            vars(interrupt)[_SECOND] = True  # for the coordinators further out
-        self._raised_twice = _SECOND in vars(interrupt)
-        return self._raised_twice
+            vars(interrupt)[_SECOND] = True  # the coordinators further out must know it for a second too
+        self._raised_twice = is_second = _SECOND in vars(interrupt)
+        self._request_stop()
+        return is_second
+
+    def note_in_join(self, interrupt: KeyboardInterrupt) -> bool:
+        """A first one lets `join` go on waiting, and is raised afterwards."""
+        is_second = self.note_raised(interrupt)
+        self._deferred = None if is_second else interrupt
+        return is_second
+
+    def note_dropped(self, interrupt: KeyboardInterrupt) -> bool:
+        self._deferred = interrupt
+        return self.note_raised(interrupt)
+
+    def note_cancellation(self) -> bool:
+        """Requests the stop only if asyncio cancelled for a Ctrl-C."""
+        if self.seen_by_asyncio:
+            self._request_stop()
+        return self.twice
+
+    def has_skipped_join(self, interrupt: KeyboardInterrupt) -> bool:
+        """Whether this is a first Ctrl-C that came while leaving a block, but not while `join` waited."""
+        return interrupt is not self.first_raised and not self.note_raised(interrupt)
+
+    def raise_deferred(self, notes: Iterable[str]) -> None:
+        if (interrupt := self._deferred) and threading.current_thread() is threading.main_thread():
+            self._deferred = None
+            add_notes(interrupt, notes)
+            raise interrupt
+
+    def _request_stop(self) -> None:
+        self._request.add(StopReason.for_signal(signal.SIGINT))
+
+
+_listeners: dict[int, Callable[[KeyboardInterrupt], None]] = {}  # by id: a key may be unhashable
+
+
+class _UnraisableHook:
+    def __init__(self) -> None:
+        self.previous = sys.unraisablehook
+
+    def __call__(self, dropped: "sys.UnraisableHookArgs") -> None:
+        if isinstance(dropped.exc_value, KeyboardInterrupt):
+            for listener in _listeners.copy().values():
+                listener(dropped.exc_value)
+        self.previous(dropped)
+
+
+def watch_finalizers(key: object, listener: Callable[[KeyboardInterrupt], None]) -> None:
+    # Ctrl-C interrupts only the main thread.
+    if threading.current_thread() is threading.main_thread():
+        if not isinstance(sys.unraisablehook, _UnraisableHook):
+            sys.unraisablehook = _UnraisableHook()
+        _listeners[id(key)] = listener
+
+
+def unwatch_finalizers(key: object) -> None:
+    # A hook that the user has installed since stays.
+    if (
+        _listeners.pop(id(key), None)
+        and not _listeners
+        and isinstance(hook := sys.unraisablehook, _UnraisableHook)
+    ):
+        sys.unraisablehook = hook.previous

@@ -1,8 +1,6 @@
 """Telling errors from clean stops and cancellation, and keeping every one in sight."""
 
-import contextlib
 import sys
-import traceback
 from collections.abc import Iterable
 
 from stepkeeper.coordinator._reasons import OutOfRangeError
@@ -24,7 +22,7 @@ def fails_the_exit(error: BaseException) -> bool:
     return _LOOKED_AT not in vars(error) and not exits_well(error)
 
 
-def claim(errors: list[BaseException]) -> None:
+def claim_errors(errors: list[BaseException]) -> None:
     """Take `errors` off `unclaimed`. Interrupted, it leaves them on."""
     try:
         for error in errors:
@@ -56,13 +54,6 @@ def is_cancellation(error: BaseException) -> bool:
     return consists_of(error, (GeneratorExit, *asyncio_cancellation(), *_loaded(("trio", "Cancelled"))))
 
 
-def interrupt_in(error: BaseException | None) -> KeyboardInterrupt | None:
-    """The Ctrl-C that `error` is, or that a task group has wrapped in it."""
-    while isinstance(error, BaseExceptionGroup) and consists_of(error, (KeyboardInterrupt,)):
-        error = error.exceptions[0]
-    return error if isinstance(error, KeyboardInterrupt) else None
-
-
 def exits_well(error: BaseException | None) -> bool:
     return isinstance(error, SystemExit) and not error.code
 
@@ -86,26 +77,3 @@ def only_wraps(error: BaseException, known: list[BaseException]) -> bool:
 def unwrapped(error: BaseException | None, known: BaseException | None) -> BaseException | None:
     """`known` if `error` is a group of nothing else, and otherwise `error`."""
     return known if error is not None and known is not None and only_wraps(error, [known]) else error
-
-
-def describe(error: BaseException) -> str:
-    """The type and message of `error`, also when its `__str__` raises."""
-    try:
-        message = str(error)
-    except Exception:
-        message = "<unprintable>"
-    return f"{type(error).__name__}: {message}" if message else type(error).__name__
-
-
-def format_error(error: BaseException) -> str:
-    return "".join(traceback.format_exception(type(error), error, error.__traceback__)).rstrip()
-
-
-def add_notes(error: BaseException, notes: Iterable[str]) -> None:
-    """Attach the notes that `error` does not carry yet."""
-    present = set(getattr(error, "__notes__", ()))
-    fresh = [note for note in notes if note not in present]
-    if fresh:
-        # Not add_note, which a frozen dataclass refuses.
-        with contextlib.suppress(TypeError):
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), *fresh]

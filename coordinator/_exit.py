@@ -4,32 +4,43 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._threads import Thread
+from stepkeeper._base import (
+    Latch,
+    Thread,
+    call_when_exit_begins,
+    exit_now,
+    fail_the_exit,
+    format_error,
+    wait_for_threads_at_exit,
+)
 from stepkeeper.coordinator import _errors
 from stepkeeper.coordinator._members import Member
+from stepkeeper.coordinator._reasons import EXIT_STATUS
 
 EXIT_GRACE_SECS = 10.0
 
 # Each running looper thread, and a call that asks it to stop and says whether to wait for it.
-running: dict[Member, Callable[[], bool]] = {}
+running_loopers: dict[Member, Callable[[], bool]] = {}
 
 _armed_in_child = False
 _threads_have_ended = Latch()
 
 
-def arm() -> None:
+def arm_exit() -> None:
     """Have `finish` run in a multiprocessing child too, which leaves without calling `atexit`."""
     global _armed_in_child
     util = sys.modules.get("multiprocessing.util")
     if util and not _armed_in_child and sys.modules["multiprocessing"].parent_process():
         _armed_in_child = True
         util.Finalize(None, finish, exitpriority=100)
+
+
+def report_at_exit(error: BaseException) -> None:
+    """Have the exit print `error` and fail, unless it is claimed before then."""
+    _errors.unclaimed[id(error)] = error
 
 
 def outrun_stuck_threads(status: int) -> None:
@@ -44,13 +55,13 @@ def outrun_stuck_threads(status: int) -> None:
     is_exiting = Latch()
     with contextlib.suppress(RuntimeError):  # the exit has begun already
         Thread(watch, name="stepkeeper-exit").start()
-        threading._register_atexit(is_exiting.set)  # type: ignore[attr-defined]
+        call_when_exit_begins(is_exiting.set)
 
 
 def finish() -> None:
     _threads_have_ended.set()
-    loopers = running.copy()
-    running.clear()
+    loopers = running_loopers.copy()
+    running_loopers.clear()
     try:
         awaited = [member for member, ask_to_stop in loopers.items() if ask_to_stop()]
         deadline = time.monotonic() + EXIT_GRACE_SECS
@@ -61,20 +72,16 @@ def finish() -> None:
         errors = [_errors.unclaimed.pop(key) for key in list(_errors.unclaimed)]
         if any(map(_errors.fails_the_exit, errors)):
             _fail_the_exit()
-        for text in map(_errors.format_error, errors):
+        for text in map(format_error, errors):
             print(f"stepkeeper: nobody joined the coordinator for this error:\n{text}", file=sys.stderr)
 
 
 def _fail_the_exit() -> None:
-    """Make the status 1, once all else that an exit does has been done. Python has no call for that."""
+    """Make the status a failure's, once all else that an exit does has been done."""
     if _armed_in_child:
         sys.modules["multiprocessing.util"].Finalize(None, _leave_child, exitpriority=-100)
-        return
-    import ctypes
-
-    # The C library calls this after Python has run every exit handler and flushed every file.
-    libc = ctypes.CDLL(None)
-    libc.__cxa_atexit(libc._exit, ctypes.c_void_p(1), None)
+    else:
+        fail_the_exit(EXIT_STATUS["error"])
 
 
 def _leave_child() -> None:
@@ -82,29 +89,19 @@ def _leave_child() -> None:
     if (error := sys.exception()) is not None and not _errors.exits_well(error):
         return  # the child is failing already, and has yet to print why
     try:
-        threading._shutdown()  # type: ignore[attr-defined]
+        wait_for_threads_at_exit()
     finally:
-        exit_now(1)
-
-
-def exit_now(status: int) -> NoReturn:
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    finally:
-        os._exit(status)
+        exit_now(EXIT_STATUS["error"])
 
 
 def _forget_parent() -> None:
     global _armed_in_child
     _armed_in_child = False
-    running.clear()
+    running_loopers.clear()
     _errors.unclaimed.clear()
 
 
 atexit.register(finish)
-# Exit handlers run newest first, and ours must precede those that close what a tick uses. This hook, which
-# concurrent.futures uses too, is called just before they begin.
-with contextlib.suppress(RuntimeError):  # imported during the exit itself
-    threading._register_atexit(atexit.register, finish)  # type: ignore[attr-defined]
+# Exit handlers run newest first, and ours must precede those that close what a tick uses.
+call_when_exit_begins(atexit.register, finish)
 os.register_at_fork(after_in_child=_forget_parent)

@@ -6,10 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 
-from stepkeeper._base._durations import Duration, seconds
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._log import log
-from stepkeeper.coordinator import _errors
+from stepkeeper._base import Duration, Latch, add_notes, log, to_seconds
 from stepkeeper.coordinator._members import Member, Members, current_member
 from stepkeeper.coordinator._stop import Stop
 
@@ -32,7 +29,7 @@ class Join:
     def __init__(
         self, stop: Stop, members: Members, threads: Iterable[object] | None, grace: Duration
     ) -> None:
-        self._grace_secs = seconds(grace, "stop_grace_period_secs")
+        self._grace_secs = to_seconds(grace, "stop_grace_period_secs")
         self._given = list(threads or ())  # `members` holds them weakly
         for thread in self._given:
             members.add(thread)
@@ -82,17 +79,13 @@ class Join:
         self._stop.end_join()
         advice = [self._blocked_message()] if self._blocked else []
         self._stop.raise_error(notes + advice)
-        interrupts = self._stop.interrupts
-        if (interrupt := interrupts.deferred) and threading.current_thread() is threading.main_thread():
-            interrupts.deferred = None
-            _errors.add_notes(interrupt, notes)
-            raise interrupt
+        self._stop.interrupts.raise_deferred(notes)
         if live and ignore_live:
             log(logging.INFO, "coordinator stopped with threads still running", threads=_names(live))
         elif live:
             late = f"Coordinator stopped with threads still running: {_names(live)}"
             error = RuntimeError(self._blocked_message() if self._blocked else late)
-            _errors.add_notes(error, notes)
+            add_notes(error, notes)
             raise error
 
     def _wait_for(self, member: Member) -> Wait | None:
@@ -138,7 +131,7 @@ class Join:
             return True
         lingers = member.started.is_set and member.lingers(self._last_instant_secs)
         if lingers:
-            self._last_instant_secs = 0  # or many such threads would add up to more than the grace period
+            self._last_instant_secs = 0  # many such waits would add up to more than the grace period
         return lingers
 
     def _blocked_message(self) -> str:

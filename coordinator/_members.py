@@ -10,8 +10,7 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._threads import Thread, is_alive, wait_out
+from stepkeeper._base import Latch, Thread, is_alive, wait_out
 
 # The looper that the calling code runs in, which must not wait for itself.
 current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)
@@ -20,7 +19,7 @@ _pid = os.getpid()
 
 
 class Member:
-    """A looper's life as `join` sees it. The looper sets the two latches."""
+    """A thread or task as `join` sees it. A looper sets the two latches itself."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = weakref.ref(owner)

@@ -4,17 +4,29 @@ import signal
 from dataclasses import dataclass
 from typing import Literal
 
+from stepkeeper._base import Latch
+
 Kind = Literal["requested", "time_limit", "command", "signal", "stalled", "error"]
 
 _SEVERITY = {"requested": 0, "time_limit": 0, "command": 1, "signal": 2, "stalled": 3, "error": 4}
 
-# The statuses of a run that ends early with no signal. 75, EX_TEMPFAIL, asks to be started again.
-# `stepkeeper stop` gives the status of Ctrl-C, since a person asked.
-EARLY_END_STATUS = {"time_limit": 75, "command": 128 + signal.SIGINT}
+# Every exit status, besides 128 plus the number of a signal.
+EXIT_STATUS = {
+    "error": 1,
+    "time_limit": 75,  # EX_TEMPFAIL, which asks to be started again
+    "stalled": 124,  # as timeout(1) exits
+    "command": 128 + signal.SIGINT,  # as for Ctrl-C, since a person asked
+}
+# The kinds that raise `Preempted` with no signal, by their status.
+EARLY_ENDS: dict[object, str] = {EXIT_STATUS[kind]: kind for kind in ("time_limit", "command")}
 
 
 class OutOfRangeError(Exception):
     """The input has run out. Raised in a looper, it stops the coordinator cleanly."""
+
+
+class RankError(RuntimeError):
+    """Another rank failed, fell silent or disagreed with this one."""
 
 
 class Preempted(SystemExit):
@@ -55,3 +67,15 @@ class StopReason:
 
 
 REQUESTED = StopReason("requested")
+
+
+class StopRequest(Latch):
+    """A latch that knows why it was set. Adding a reason takes no lock and logs nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reasons: dict[int, StopReason] = {}  # the first of each severity
+
+    def add(self, reason: StopReason) -> None:
+        self.reasons.setdefault(reason.severity, reason)
+        self.set()

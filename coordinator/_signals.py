@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from stepkeeper._base._log import log
+from stepkeeper._base import log
 from stepkeeper.coordinator._ctrl_c import second_interrupt
 from stepkeeper.coordinator._reasons import StopReason
 
@@ -80,7 +80,7 @@ class _Handler:
         if any(verdicts):
             raise second_interrupt()
         if not listeners:
-            # Closed off the main thread, or called by a later handler: the signal is not ours any more.
+            # Our listener closed off the main thread, or a later handler chains to us: pass the signal on.
             _restore(signum)
             if callable(self.previous):
                 self.previous(signum, frame)
@@ -112,7 +112,7 @@ def _restore(signum: int) -> None:
 
 
 def _block_for_fork() -> None:
-    # Or a signal to the new child could find our handler, and be swallowed by it.
+    # A signal to the new child could otherwise find our handler, and be swallowed by it.
     if _ever_handled:
         _fork_masks[threading.get_ident()] = set(signal.pthread_sigmask(signal.SIG_BLOCK, _ever_handled))
 

@@ -5,12 +5,11 @@ import signal
 import sys
 from collections.abc import Iterable
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._log import log
+from stepkeeper._base import Latch, add_notes, describe, format_error, log
 from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._ctrl_c import Interrupts
+from stepkeeper.coordinator._ctrl_c import Interrupts, interrupt_in
 from stepkeeper.coordinator._members import Member
-from stepkeeper.coordinator._reasons import REQUESTED, StopReason
+from stepkeeper.coordinator._reasons import REQUESTED, StopReason, StopRequest
 
 # Later errors past this many are named in a note without their tracebacks.
 MAX_TRACEBACK_NOTES = 20
@@ -20,17 +19,16 @@ class Stop:
     """Requesting it takes no lock and logs nothing: a signal handler may, while its thread holds a lock."""
 
     def __init__(self, clean_types: tuple[type[BaseException], ...] | None) -> None:
-        self.requested = Latch()
+        self.requested = StopRequest()
         self.joined = False
         self.next_join = Latch()  # ends the threads behind `stop_after` and `on_stop`
         self.callbacks: list[Member] = []
-        self.interrupts = Interrupts()
+        self.interrupts = Interrupts(self.requested)
         self.last_raised: BaseException | None = None
         self.signal_is_unraised = False  # our handler has taken one, and nothing has been raised for it
         self._clean_types = clean_types
         self._noted = 0  # how many later errors are notes on the first already
         self._errors: dict[int, BaseException] = {}  # by id, so that each counts once
-        self._reasons: dict[int, StopReason] = {}
 
     @property
     def errors(self) -> list[BaseException]:
@@ -40,13 +38,16 @@ class Stop:
     def reason(self) -> StopReason | None:
         """The first of the gravest reasons: a signal or an error outranks a request before it."""
         if self._errors:
-            return StopReason("error", _errors.describe(_first_of(self.errors)))
-        reasons = self._reasons.copy()
+            return StopReason("error", describe(_first_of(self.errors)))
+        reasons = self.requested.reasons.copy()
         return reasons[max(reasons)] if reasons else None
+
+    def is_clean(self, error: BaseException) -> bool:
+        return _errors.is_clean(error, self._clean_types)
 
     def interruption(self) -> BaseException | None:
         """What the first signal calls for, if there was one."""
-        for reason in self._reasons.copy().values():
+        for reason in self.requested.reasons.copy().values():
             if reason.signum == signal.SIGINT and self.interrupts.first_raised:
                 return self.interrupts.first_raised  # a new one would be counted as a second
             if reason.signum is not None:
@@ -54,8 +55,7 @@ class Stop:
         return None
 
     def request(self, reason: StopReason) -> None:
-        self._reasons.setdefault(reason.severity, reason)
-        self.requested.set()
+        self.requested.add(reason)
 
     def fail(self, error: BaseException) -> None:
         if (key := id(error)) not in self._errors:
@@ -81,12 +81,12 @@ class Stop:
         if not (errors := self.errors):
             return
         first, failure = _first_of(errors), self._callers_failure()
-        if failure is not None and _errors.exits_well(first):  # raising it would end the failure in status 0
-            _errors.claim(errors)
+        if failure is not None and _errors.exits_well(first):  # status 0 would hide the failure
+            _errors.claim_errors(errors)
             return
         if failure is not None and _has_something_to_say(failure):
-            notes = [*notes, f"Raised while this error was being handled:\n{_errors.format_error(failure)}"]
-            if isinstance(first, SystemExit):  # whose notes are never printed
+            notes = [*notes, f"Raised while this error was being handled:\n{format_error(failure)}"]
+            if isinstance(first, SystemExit):  # Python prints none of its notes
                 log(logging.ERROR, "a thread exited while this error was being handled", exc_info=failure)
         if (error := self.claim_error(notes)) is not None:
             self.last_raised, context = error, error.__context__
@@ -111,17 +111,18 @@ class Stop:
             return None
         first = _first_of(errors)
         later = [
-            f"Later error {number}:\n{_errors.format_error(error)}"
+            f"Later error {number}:\n{format_error(error)}"
             if number <= MAX_TRACEBACK_NOTES
-            else f"Later error {number}: {_errors.describe(error)}"
+            else f"Later error {number}: {describe(error)}"
             for number, error in enumerate((error for error in errors if error is not first), 1)
             if number > self._noted
         ]
-        _errors.add_notes(first, [*later, *notes])
+        add_notes(first, [*later, *notes])
         self._noted = len(errors) - 1
-        claimed = (self.interruption() or first) if _errors.exits_well(first) else first
-        _errors.claim(errors)
-        return claimed
+        if _errors.exits_well(first):
+            first = self.interruption() or first
+        _errors.claim_errors(errors)
+        return first
 
     def _callers_failure(self) -> BaseException | None:
         """The exception being handled, unless it is no failure, or has been reported."""
@@ -131,13 +132,13 @@ class Stop:
         if _errors.exits_well(error) or _errors.is_cancellation(error):
             return None
         cause = _errors.unwrapped(error, self.last_raised)
-        if cause is not error and isinstance(cause, SystemExit):  # to be raised again, out of its group
+        if cause is not error and isinstance(cause, SystemExit):  # it is raised again, out of its group
             return None
-        return None if _errors.is_clean(error, self._clean_types) else error
+        return None if self.is_clean(error) else error
 
 
 def _has_something_to_say(error: BaseException) -> bool:
-    return isinstance(error.code, str) if isinstance(error, SystemExit) else not _errors.interrupt_in(error)
+    return isinstance(error.code, str) if isinstance(error, SystemExit) else not interrupt_in(error)
 
 
 def _first_of(errors: list[BaseException]) -> BaseException:

@@ -1,4 +1,4 @@
-"""A looper's life, written once as a coroutine that a thread or a task drives."""
+"""What a looper does, written once as a coroutine that a thread or a task drives."""
 
 import functools
 import sys
@@ -9,15 +9,20 @@ from itertools import repeat, starmap
 from time import monotonic_ns
 from typing import Any
 
-from stepkeeper._base._durations import Duration, nanoseconds, seconds
-from stepkeeper._base._latch import Latch
-from stepkeeper.coordinator import Coordinator
-from stepkeeper.coordinator._async_wait import shielded, wait_async
-from stepkeeper.coordinator._errors import asyncio_cancellation, is_cancellation
-from stepkeeper.coordinator._members import current_member
+from stepkeeper._base import Duration, Latch, nanoseconds, to_seconds
+from stepkeeper.coordinator import (
+    Coordinator,
+    asyncio_cancellation,
+    control_of,
+    current_member,
+    is_cancellation,
+    report_error,
+    shielded,
+    wait_async,
+)
 from stepkeeper.looper._schedule import Schedule
 from stepkeeper.looper._tick import Tick
-from stepkeeper.stats._series import BACKLOG, Laps
+from stepkeeper.stats import BACKLOG, Laps
 
 
 def name_of(target: object) -> str:
@@ -26,7 +31,7 @@ def name_of(target: object) -> str:
     return str(getattr(target, "__name__", type(target).__name__))
 
 
-class Hooks:
+class LooperMethods:
     """What a subclass of `LooperThread` or `LooperTask` may override. Each may be `async def`."""
 
     # TensorFlow's names, which subclasses written for it read and set.
@@ -44,36 +49,31 @@ class Hooks:
     def stop_loop(self) -> Any:
         """Called once at the end if `start_loop` succeeded, after an error or a cancellation too."""
 
+    def _stepkeeper_set_target(
+        self, target: Callable[..., Any] | None, args: Iterable[Any] | None, kwargs: Mapping[str, Any] | None
+    ) -> None:
+        if not isinstance(args, Sequence):
+            args = () if args is None else tuple(args)
+        if target is None and (args or kwargs):
+            raise ValueError("'args' and 'kwargs' need a 'target' to be passed to")
+        if target is not None and not callable(target):
+            raise TypeError(f"target must be a function, not the result of calling one; got {target!r}")
+        for function in (target, self.start_loop, self.run_loop, self.stop_loop):
+            if isgeneratorfunction(function) or isasyncgenfunction(function):
+                raise TypeError(f"{name_of(function)!r} is a generator function: calling it runs none of it")
+        self._target, self._args, self._kwargs = target, args, kwargs or {}
 
-def set_target(
-    hooks: Hooks,
-    target: Callable[..., Any] | None,
-    args: Iterable[Any] | None,
-    kwargs: Mapping[str, Any] | None,
-) -> None:
-    if not isinstance(args, Sequence):
-        args = () if args is None else tuple(args)
-    if target is None and (args or kwargs):
-        raise ValueError("'args' and 'kwargs' need a 'target' to be passed to")
-    if target is not None and not callable(target):
-        raise TypeError(f"target must be a function, not the result of calling one; got {target!r}")
-    for function in (target, hooks.start_loop, hooks.run_loop, hooks.stop_loop):
-        if isgeneratorfunction(function) or isasyncgenfunction(function):
-            raise TypeError(f"{name_of(function)!r} is a generator function: calling it runs none of it")
-    hooks._target, hooks._args, hooks._kwargs = target, args, kwargs or {}
-
-
-def _tick_of(hooks: Hooks) -> Callable[[], Any]:
-    """`run_loop`, or something that does the same at less cost per tick."""
-    subclassed = Hooks not in type(hooks).__bases__  # and so free to swap `_target` at any time
-    replaced = getattr(hooks.run_loop, "__func__", None) is not Hooks.run_loop
-    target, args, kwargs = hooks._target, hooks._args, hooks._kwargs
-    if subclassed or replaced or target is None:
-        return hooks.run_loop
-    # Unlike `partial`, these see later changes to the arguments, as `run_loop` would.
-    if kwargs:
-        return lambda: target(*args, **kwargs)
-    return starmap(target, repeat(args)).__next__ if args else target
+    def _stepkeeper_tick(self) -> Callable[[], Any]:
+        """`run_loop`, or something that does the same at less cost per tick."""
+        subclassed = LooperMethods not in type(self).__bases__  # a subclass may swap `_target` at any time
+        replaced = getattr(self.run_loop, "__func__", None) is not LooperMethods.run_loop
+        target, args, kwargs = self._target, self._args, self._kwargs
+        if subclassed or replaced or target is None:
+            return self.run_loop
+        # Unlike `partial`, these see later changes to the arguments, as `run_loop` would.
+        if kwargs:
+            return lambda: target(*args, **kwargs)
+        return starmap(target, repeat(args)).__next__ if args else target
 
 
 @types.coroutine
@@ -82,53 +82,57 @@ def _ask_for_event_loop() -> Generator[None, None, None]:
 
 
 class TickLoop:
-    """Runs hooks on a schedule until the coordinator stops.
+    """Ticks a looper on a schedule until the coordinator stops.
 
-    Without an event loop it blocks where it would await. It suspends just once, when a hook first
+    Without an event loop it blocks where it would await. It suspends just once, when the looper first
     returns something to await; its thread then carries on with it inside an event loop.
     """
 
     def __init__(self, coord: Coordinator, interval: Duration | None, device: str) -> None:
         if not isinstance(coord, Coordinator):
             raise ValueError(f"'coord' must be a stepkeeper Coordinator; got {coord!r}")
-        hint = ", or None to loop continuously"
-        self._interval_ns = (
-            0 if interval is None else nanoseconds(seconds(interval, "timer_interval_secs", hint))
-        )
+        self._interval_ns = 0
+        if interval is not None:
+            secs = to_seconds(interval, "timer_interval_secs", ", or None to loop continuously")
+            self._interval_ns = nanoseconds(secs)
         self._coord = coord
         self._device = device
         self._on_event_loop = False
 
-    async def run(self, hooks: Hooks, name: str, stop: Latch, on_event_loop: bool) -> None:
+    async def run(
+        self, looper: LooperMethods, get_tick: Callable[[], Any], name: str, stop: Latch, on_event_loop: bool
+    ) -> None:
+        """`get_tick` returns what to call on each tick. It is asked only after `start_loop`."""
         self._on_event_loop = on_event_loop
         self._series = self._coord.stats.series(name, self._device)
         try:
-            if (result := hooks.start_loop()) is not None:
+            if (result := looper.start_loop()) is not None:
                 await self._settle(result)
         except BaseException as error:
             self._fail(error)
             return
         try:
             timer = Schedule(self._interval_ns, first=monotonic_ns())
-            call = _tick_of(hooks)
+            call = get_tick()
             if not self._interval_ns and not self._on_event_loop:
                 await self._loop_continuously(call, stop)
                 timer.advance(monotonic_ns())
             await self._loop_on_schedule(call, timer, stop)
         finally:
             try:
-                if (result := hooks.stop_loop()) is not None:
-                    await self._settle(result, shield=not self._coord._stop.interrupts.twice)
+                if (result := looper.stop_loop()) is not None:
+                    await self._settle(result, shield=not control_of(self._coord).stop.interrupts.twice)
             except BaseException as error:
                 self._fail(error)
 
     async def _loop_on_schedule(self, call: Callable[[], Any], timer: Schedule, stop: Latch) -> None:
-        tick = Tick(self._series, timer, self._coord._is_clean)
+        tick = Tick(self._series, timer, control_of(self._coord).stop.is_clean)
         # Each loop catches for itself: leaving a coroutine turns a StopIteration into a RuntimeError.
         try:
             while not stop.is_set:
                 left = (timer.due - monotonic_ns()) / 1e9
-                if await wait_async(stop, left) if self._on_event_loop else stop.wait(left):
+                is_stopped = await wait_async(stop, left) if self._on_event_loop else stop.wait(left)
+                if is_stopped:
                     return
                 if monotonic_ns() < timer.due:
                     continue  # an event loop's timer may round down
@@ -155,7 +159,7 @@ class TickLoop:
                         return
                     mark(now())
         except BaseException as error:
-            laps.end(failed=isinstance(error, Exception) and not self._coord._is_clean(error))
+            laps.end(failed=isinstance(error, Exception) and not control_of(self._coord).stop.is_clean(error))
             self._fail(error)
         finally:
             laps.close()
@@ -182,7 +186,8 @@ class TickLoop:
         self.report(error)
 
     def report(self, error: BaseException) -> None:
-        self._coord._report(error, "looper failed", looper=self._series.name, device=self._series.device)
+        series = self._series
+        report_error(self._coord, error, "looper failed", looper=series.name, device=series.device)
 
 
 def _is_another_tasks(cancellation: BaseException) -> bool:

@@ -1,5 +1,7 @@
 """When a tick is due."""
 
+from stepkeeper._base import nanoseconds
+
 
 class Schedule:
     """A fixed rate on any whole-numbered axis: nanoseconds, steps or epochs.
@@ -18,6 +20,17 @@ class Schedule:
         """Due at each multiple of `interval` past `position`."""
         return cls(interval, (position // interval + 1) * interval)
 
+    @classmethod
+    def every(cls, secs: float, now: int) -> "Schedule":
+        """Due every `secs` from `now` on, which is in nanoseconds."""
+        return cls(nanoseconds(secs), now + nanoseconds(secs))
+
+    def bring_forward(self, latest: int) -> None:
+        self.due = min(self.due, latest)
+
+    def postpone(self, earliest: int) -> None:
+        self.due = max(self.due, earliest)
+
     def advance(self, now: int) -> int:
         """Move past a tick that ended at `now`, and return how many due ticks that skips."""
         if not self.interval:
@@ -26,3 +39,18 @@ class Schedule:
         missed = max(now - self.due, 0) // self.interval
         self.due += (missed + 1) * self.interval
         return missed
+
+
+class SlowingSchedule(Schedule):
+    """For upkeep that is frequent at first, so that a short run is seen as well as a long one.
+
+    The pause after a tick is `first_secs` plus `growth` times the schedule's age, up to `longest_secs`.
+    """
+
+    def __init__(self, now: int, first_secs: float, longest_secs: float, growth: float) -> None:
+        self._start, self._first, self._growth = now, nanoseconds(first_secs), growth
+        super().__init__(nanoseconds(longest_secs), first=now + self._first)
+
+    def advance(self, now: int) -> int:
+        self.due = now + min(self._first + int((now - self._start) * self._growth), self.interval)
+        return 0

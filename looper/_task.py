@@ -4,15 +4,14 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepkeeper._base._durations import Duration
-from stepkeeper.coordinator import Coordinator
-from stepkeeper.coordinator._members import Member, current_member
-from stepkeeper.looper._looper import Hooks, TickLoop, name_of, set_target
-from stepkeeper.stats._collector import CPU
+from stepkeeper._base import Duration
+from stepkeeper.coordinator import Coordinator, Member, control_of, current_member
+from stepkeeper.looper._looper import LooperMethods, TickLoop, name_of
+from stepkeeper.stats import CPU
 
 
-class LooperTask(Hooks):
-    """`LooperThread` as a task: the same arguments and hooks, run by `await task.run()`.
+class LooperTask(LooperMethods):
+    """`LooperThread` as a task: the same arguments and methods, run by `await task.run()`.
 
     Cancelling it runs `stop_loop`, is not an error, and leaves the coordinator running.
     """
@@ -28,13 +27,13 @@ class LooperTask(Hooks):
         name: str | None = None,
         device: str = CPU,
     ) -> None:
-        set_target(self, target, args, kwargs)
+        self._stepkeeper_set_target(target, args, kwargs)
         self.name = name or name_of(self if target is None else target)
         self.__tick_loop = TickLoop(coord, timer_interval_secs, device)
         self._stepkeeper_member = Member(self)
         self._coord = coord
         self._timer_interval_secs = timer_interval_secs
-        coord._members.add(self)
+        control_of(coord).members.add(self)
 
     def is_alive(self) -> bool:
         return self._stepkeeper_member.is_running()
@@ -46,7 +45,7 @@ class LooperTask(Hooks):
             raise RuntimeError(f"the task {self.name!r} has been run already; make a new LooperTask")
         member.ident = threading.get_ident()
         member.coroutine = self.__tick_loop.run(
-            self, self.name, self._coord._stop.requested, on_event_loop=True
+            self, self._stepkeeper_tick, self.name, control_of(self._coord).stop.requested, on_event_loop=True
         )
         outer = current_member.get()
         try:
@@ -56,7 +55,7 @@ class LooperTask(Hooks):
                 await member.coroutine
             finally:
                 self.__end(outer)
-        except KeyboardInterrupt:  # may have cut that short, and `join` would wait in vain
+        except KeyboardInterrupt:  # a Ctrl-C may have cut `__end` short, and `join` would wait in vain
             self.__end(outer)
             raise
 

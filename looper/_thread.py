@@ -5,22 +5,28 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from typing import Any, Literal
 
-from stepkeeper._base._durations import Duration
-from stepkeeper._base._threads import Thread
-from stepkeeper.coordinator import Coordinator, _exit
-from stepkeeper.coordinator._members import Member, current_member
-from stepkeeper.looper._looper import Hooks, TickLoop, name_of, set_target
-from stepkeeper.stats._collector import CPU
+from stepkeeper._base import Duration, Thread
+from stepkeeper.coordinator import Coordinator, Member, arm_exit, control_of, current_member, running_loopers
+from stepkeeper.looper._looper import LooperMethods, TickLoop, name_of
+from stepkeeper.stats import CPU
 
 Backend = Literal["asyncio", "trio"]
 
 
-class LooperThread(Thread, Hooks):
+class LooperThread(Thread, LooperMethods):
     """A daemon thread that calls `target`, or `run_loop`, until `coord` stops.
 
-    With `timer_interval_secs=None` it ticks back to back. With an interval, the first tick is immediate
-    and the rest keep that rate; ticks that come due during a long one are skipped and counted. An error
-    stops `coord`. An `async def` target is awaited, on an event loop of this thread's own (`backend`).
+    An error in a tick stops `coord`, whose `join` raises it.
+
+    Args:
+        coord: the coordinator that stops and joins it.
+        timer_interval_secs: None ticks back to back. With an interval, the first tick is immediate and the
+            rest keep that rate; ticks that come due during a long one are skipped and counted.
+        target: called on each tick. An `async def` is awaited, on an event loop of this thread's own.
+        args, kwargs: passed to `target`.
+        name: of the thread and of its records. By default, the target's.
+        device: the device that its ticks are recorded under.
+        backend: the event loop for an `async def`: "asyncio" or "trio".
     """
 
     def __init__(
@@ -38,7 +44,7 @@ class LooperThread(Thread, Hooks):
         if backend not in ("asyncio", "trio"):
             raise ValueError(f'backend must be "asyncio" or "trio"; got {backend!r}')
         super().__init__(name=name or name_of(self if target is None else target))
-        set_target(self, target, args, kwargs)
+        self._stepkeeper_set_target(target, args, kwargs)
         self.__tick_loop = TickLoop(coord, timer_interval_secs, device)
         self.__backend = backend
         self._stepkeeper_member = Member(self)
@@ -122,11 +128,16 @@ class LooperThread(Thread, Hooks):
         return self.ident is not None and self._stepkeeper_member.is_running()
 
     def __begin(self) -> None:
-        # Bound now, so that a stop reaches this looper even if `clear_stop` follows at once.
-        self.__stop = self._coord._stop.requested
-        _exit.arm()
-        _exit.running[self._stepkeeper_member] = self._coord._stop_for_exit
+        # The latch is bound now, so that a stop reaches this looper even if `clear_stop` follows at once.
+        self.__stop = control_of(self._coord).stop.requested
+        arm_exit()
+        running_loopers[self._stepkeeper_member] = self.__stop_for_exit
         self._stepkeeper_member.begin()
+
+    def __stop_for_exit(self) -> bool:
+        """Request a stop because the interpreter is exiting, and return whether to wait for this looper."""
+        self._coord.request_stop()
+        return not control_of(self._coord).stop.interrupts.twice
 
     def __as_member(self, run: Callable[[], None]) -> None:
         self._stepkeeper_member.ident = threading.get_ident()
@@ -138,12 +149,14 @@ class LooperThread(Thread, Hooks):
             self.__end()
 
     def __end(self) -> None:
-        _exit.running.pop(self._stepkeeper_member, None)
+        running_loopers.pop(self._stepkeeper_member, None)
         self._stepkeeper_member.coroutine = None
         self._stepkeeper_member.ended.set()
 
     def __loop(self) -> None:
-        coroutine = self.__tick_loop.run(self, self.name, self.__stop, on_event_loop=False)
+        coroutine = self.__tick_loop.run(
+            self, self._stepkeeper_tick, self.name, self.__stop, on_event_loop=False
+        )
         try:
             coroutine.send(None)
         except StopIteration:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from stepkeeper.looper._schedule import Schedule
-from stepkeeper.stats._series import Series
+from stepkeeper.stats import Series
 
 
 class Tick:
@@ -32,8 +32,5 @@ class Tick:
             due = min(self.timer.due, self._start)
             missed = self.timer.advance(end)
         self.last_ns = end - self._start
-        failed = error is not None and self.is_failure(error)
+        failed = isinstance(error, Exception) and not self._is_clean(error)
         self.series.record(self._start, end, due=due, failed=failed, missed=missed, nbytes=self.nbytes)
-
-    def is_failure(self, error: BaseException) -> bool:
-        return isinstance(error, Exception) and not self._is_clean(error)

@@ -1,36 +1,41 @@
-"""A thread that no stop request ends: it has to see the run through its last checkpoint."""
+"""A thread for upkeep, which no stop request ends: it has to see a run through its last checkpoint."""
 
-import time
 from collections.abc import Callable
+from time import monotonic_ns
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._threads import Thread
+from stepkeeper._base import Latch, Thread, is_alive, wait_out
+from stepkeeper.looper._schedule import Schedule
 
 
 class Ticker:
-    def __init__(self, name: str, interval_secs: float, tick: Callable[[], None]) -> None:
-        self._interval_secs, self._tick = interval_secs, tick
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._woken, self._over = Latch(), Latch()
-        self._thread = Thread(self._run, name=name)
+        self._thread: Thread | None = None
 
-    def start(self) -> None:
+    def start(self, schedule: Schedule, tick: Callable[[], None]) -> None:
+        self._thread = Thread(lambda: self._run(schedule, tick), name=self._name)
         self._thread.start()
 
     def wake(self) -> None:
+        """Tick now, out of turn."""
         self._woken.set()
 
-    def stop(self) -> None:
+    def cancel(self) -> None:
+        """Tick no more. Safe in a finalizer."""
         self._over.set()
-        if self._thread.is_alive():
-            self._thread.join()
 
-    def _run(self) -> None:
-        start = time.monotonic()
+    def stop(self) -> None:
+        """`cancel`, and wait for the tick under way."""
+        self.cancel()
+        if self._thread and is_alive(self._thread):
+            wait_out(self._thread)
+
+    def _run(self, schedule: Schedule, tick: Callable[[], None]) -> None:
         while True:
-            # More often at first, so that a short run is seen as well as a long one.
-            secs = min(0.1 + (time.monotonic() - start) / 50, self._interval_secs)
-            if self._woken.wait(secs, self._over):
+            if self._woken.wait((schedule.due - monotonic_ns()) / 1e9, self._over):
                 self._woken = Latch()
             if self._over.is_set:
                 return
-            self._tick()
+            tick()
+            schedule.advance(monotonic_ns())

@@ -6,15 +6,12 @@ import re
 import time
 from contextlib import suppress
 
-import numpy as np
-
-from stepkeeper._base._text import printable, storable
+from stepkeeper._base import LARGEST_COUNT, printable, storable, whole_number
 from stepkeeper.stats._messages import RecentRecords, fill
-from stepkeeper.stats._series import Series, series_lock
+from stepkeeper.stats._series import END, Series, series_lock
 from stepkeeper.stats._span import Span
 from stepkeeper.stats._summary import Summary
-from stepkeeper.stats.gpu import _clock as _gpu_clock
-from stepkeeper.stats.gpu._span import GpuSpan
+from stepkeeper.stats.gpu import GpuSpan, read_gpu_clocks
 from stepkeeper.stats.schema_pb2 import DeviceStepStats, StepStats
 
 CPU = "/device:CPU:0"
@@ -44,14 +41,14 @@ def canonical_device(device: object) -> str:
 class StepStatsCollector:
     """Records spans and ticks, per device, in bounded memory.
 
-    Counts, totals and maxima cover everything recorded. Only the newest `capacity` records of each
-    device and name are kept one by one.
+    Counts, totals and maxima cover everything recorded.
+
+    Args:
+        capacity: how many of the newest records of each device and name are kept one by one.
     """
 
     def __init__(self, capacity: int = 10_000) -> None:
-        if not isinstance(capacity, int | np.integer) or capacity < 0:
-            raise ValueError(f"capacity must be a whole number of records, 0 or more; got {capacity!r}")
-        self._capacity = int(capacity)
+        self._capacity = whole_number(capacity, "capacity", 0)
         self._series: dict[tuple[str, str], Series] = {}
         # The span last handed out, by the arguments as the caller spelled them.
         self._spans: dict[tuple[str, str], Span] = {}
@@ -63,7 +60,10 @@ class StepStatsCollector:
     def span(self, name: str, device: str = CPU) -> Span | GpuSpan:
         """A context manager and decorator that records the time spent inside it.
 
-        On a GPU that torch is using, that is the time which the GPU took for the work started inside it.
+        Args:
+            name: the row of the summary, and the title in a trace.
+            device: in TensorFlow's spelling or torch's. On a GPU that torch is using, the span records the
+                time which the GPU took for the work started inside it.
         """
         try:
             span = self._cpu_spans[name] if device is CPU else self._spans[device, name]
@@ -87,15 +87,21 @@ class StepStatsCollector:
         series = self._series.get((device, name))
         return series or self._series.setdefault((device, name), Series(device, name, self._capacity))
 
+    def reroute_spans(self, old: Series, new: Series) -> None:
+        """Have the spans that record into `old` record into `new`. Internal to stepkeeper."""
+        for span in [*self._cpu_spans.values(), *self._spans.values()]:
+            if span.series is old:
+                span.series, span.readings = new, new.spans
+
     def devices(self) -> list[str]:
         """The devices that have records."""
-        _gpu_clock.read_all()
+        read_gpu_clocks()
         with series_lock:
             return sorted({series.device for series in self._folded()})
 
     def summary(self) -> Summary:
         """One row per device and name, the largest total first within a device."""
-        _gpu_clock.read_all()
+        read_gpu_clocks()
         with series_lock:
             rows = [series.row() for series in self._folded()]
         return Summary(sorted(rows, key=lambda row: (row.device, -row.total_secs)))
@@ -104,19 +110,23 @@ class StepStatsCollector:
         """The kept records of one device, in the order of their starts."""
         device = canonical_device(device)
         message = DeviceStepStats(device=device)
-        fill(message, self._kept().get(device, []), self._epoch_ns)
+        fill(message, self._recent_records().get(device, []), self._epoch_ns)
         return message
 
     def step_stats(self) -> StepStats:
         """The kept records of every device."""
+        return self.step_stats_within(LARGEST_COUNT)
+
+    def step_stats_within(self, max_records: int) -> StepStats:
+        """`step_stats`, cut to the newest `max_records`. Internal to stepkeeper."""
         message = StepStats()
-        for device, kept in sorted(self._kept().items()):
-            fill(message.dev_stats.add(device=device), kept, self._epoch_ns)
+        for device, recent in sorted(self._recent_records(max_records).items()):
+            fill(message.dev_stats.add(device=device), recent, self._epoch_ns)
         return message
 
     def clear(self) -> None:
         """Forget everything recorded. Running loopers and open spans go on recording."""
-        _gpu_clock.read_all()
+        read_gpu_clocks()
         with series_lock:
             for series in self._folded():
                 series.clear()
@@ -161,13 +171,20 @@ class StepStatsCollector:
             series.fold()
         return [series for series in everything if series.count]
 
-    def _kept(self) -> dict[str, list[RecentRecords]]:
-        kept: dict[str, list[RecentRecords]] = {}
-        _gpu_clock.read_all()
+    def _recent_records(self, room: int = LARGEST_COUNT) -> dict[str, list[RecentRecords]]:
+        """By device. Names have equal shares of `room`, and what a rare one leaves goes to the others."""
+        read_gpu_clocks()
         with series_lock:
-            for series in self._folded():
-                records = series.newest_with_memory()
-                kept.setdefault(series.device, []).append(
-                    RecentRecords(series, records, series.count - records.shape[1])
-                )
-        return kept
+            rarest_first = sorted(self._folded(), key=lambda series: series.count)
+        by_device: dict[str, list[RecentRecords]] = {}
+        for done, series in enumerate(rarest_first):
+            with series_lock:
+                records, count = series.newest_with_memory(), series.count
+            share = max(room // (len(rarest_first) - done), 1)
+            if records.shape[1] > share:
+                records = records[:, records[END].argsort(kind="stable")[-share:]]
+            room -= records.shape[1]
+            by_device.setdefault(series.device, []).append(
+                RecentRecords(series, records, count - records.shape[1])
+            )
+        return by_device

@@ -12,8 +12,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from stepkeeper._base._files import write_atomically
-from stepkeeper._base._text import printable
+from stepkeeper._base import printable, write_atomically
 from stepkeeper.stats._trace import to_trace
 from stepkeeper.stats.schema_pb2 import NodeExecStats, StepStats, StepStatsHolder
 
@@ -28,7 +27,11 @@ _TEXT_START = re.compile(r"\s*(#|(dev_stats|step_stats|cost_graph|partition_grap
 
 
 def load(path: str | os.PathLike[str]) -> StepStats:
-    """Read a `StepStats` or TensorFlow's `RunMetadata`, in binary or text form, whatever its suffix."""
+    """Read a `StepStats` or TensorFlow's `RunMetadata`, in binary or text form, whatever its suffix.
+
+    Args:
+        path: the file. One that is not a whole message of either kind is a ValueError.
+    """
     status = os.stat(path)
     try:
         if not stat.S_ISREG(status.st_mode):
@@ -44,7 +47,12 @@ def load(path: str | os.PathLike[str]) -> StepStats:
 
 
 def save(step_stats: StepStats, path: str | os.PathLike[str]) -> None:
-    """Write `step_stats` in the format that the suffix names: `.binpb`, `.pbtxt` or `.json` (a trace)."""
+    """Write a `StepStats` to a file, which is whole or absent even after a crash.
+
+    Args:
+        step_stats: the message, as from `collector.step_stats()`.
+        path: its suffix names the format: `.binpb`, `.pbtxt`, or `.json` for a trace.
+    """
     if getattr(getattr(step_stats, "DESCRIPTOR", None), "name", None) != "StepStats":
         raise TypeError(f"save takes a StepStats, such as collector.step_stats(); got {type(step_stats)}")
     match Path(path).suffix.lower():

@@ -2,7 +2,7 @@
 
 import re
 
-from stepkeeper._base._text import printable
+from stepkeeper._base import printable
 
 _NOTES = re.compile(r"(?:dropped=(\d{1,20})(?:, )?)?(error(?:, )?)?(?:missed=(\d{1,20}))?\)")
 

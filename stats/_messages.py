@@ -1,7 +1,7 @@
 """Turning kept records into messages.
 
-Setting fields one by one from Python would hold up the training thread several times longer, so the
-numbers are laid out in protobuf's wire format with numpy and parsed in one call.
+The numbers are laid out in protobuf's wire format with numpy, and parsed in one call. Adding each record
+through protobuf's own API holds the GIL three times as long, as benchmarks/bench_stats.py shows.
 """
 
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._base._text import storable
+from stepkeeper._base import storable
 from stepkeeper.stats._labels import label
 from stepkeeper.stats._series import (
     BYTES,

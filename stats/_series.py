@@ -110,6 +110,10 @@ class Series:
         if len(self._detailed) > BACKLOG:
             self.fold()
 
+    def name_allocator(self, name: str) -> None:
+        """Of the bytes in this series' records."""
+        self.allocator = name
+
     def note_memory(self, nbytes: int, peak_bytes: int) -> None:
         """Give these bytes to the records that have ended since the last such reading."""
         with series_lock:

@@ -1,18 +1,15 @@
 """The context manager and decorator behind `StepStatsCollector.span`."""
 
-import functools
-import inspect
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, aclosing, suppress
 from time import monotonic_ns
 from types import FrameType, TracebackType
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
+from stepkeeper._base import F, wrapped_in
 from stepkeeper.stats._series import BACKLOG, Series, series_lock
 from stepkeeper.stats._threads import current
 
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 class Span:
@@ -68,53 +65,21 @@ class Span:
         return Span(self.series)
 
     def _overlapping_start(self, frame: FrameType) -> int | None:
-        """The start that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
         with series_lock:
-            if frame not in self.overlaps:
-                if self.start or not self.overlaps:
-                    start, self.start = self.start, 0
-                    return start
-                frame = next(reversed(self.overlaps))  # entered by hand, or through an ExitStack
-            starts = self.overlaps[frame]
-            if len(starts) == 1:
-                del self.overlaps[frame]
-            return starts.pop()
+            if frame not in self.overlaps and (self.start or not self.overlaps):
+                start, self.start = self.start, 0
+                return start
+            return pop_entry(self.overlaps, frame)
 
 
-def wrapped_in(context: Callable[[], "AbstractContextManager[None, Any]"], function: F) -> F:
-    """Wrap `function` so that `context()` covers all of each call, awaited or iterated as it may be."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return function(*args, **kwargs)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return await function(*args, **kwargs)
-
-    def iterate(*args: Any, **kwargs: Any) -> Any:
-        with context():
-            return (yield from function(*args, **kwargs))
-
-    async def iterate_async(*args: Any, **kwargs: Any) -> Any:
-        # There is no `yield from` for these, so what is sent or thrown in is passed on by hand.
-        with context(), suppress(StopAsyncIteration):
-            async with aclosing(function(*args, **kwargs)) as items:
-                step = items.asend(None)
-                while True:
-                    item = await step
-                    try:
-                        step = items.asend((yield item))
-                    except GeneratorExit:
-                        raise
-                    except BaseException as error:
-                        step = items.athrow(error)
-
-    wrapper: Callable[..., Any] = call
-    if inspect.iscoroutinefunction(function):
-        wrapper = call_async
-    elif inspect.isgeneratorfunction(function):
-        wrapper = iterate
-    elif inspect.isasyncgenfunction(function):
-        wrapper = iterate_async
-    return cast(F, functools.wraps(function)(wrapper))
+def pop_entry(entries: dict[FrameType, list[T]], frame: FrameType) -> T | None:
+    """Take the entry that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
+    with series_lock:
+        if not entries:
+            return None
+        if frame not in entries:
+            frame = next(reversed(entries))  # the span was entered by hand, or through an ExitStack
+        own = entries[frame]
+        if len(own) == 1:
+            del entries[frame]
+        return own.pop()

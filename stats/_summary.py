@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepkeeper._base._text import printable
+from stepkeeper._base import format_secs, printable
 
 
 class SummaryRow(NamedTuple):
@@ -44,11 +44,3 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
         ).rstrip()
         for row in rows
     )
-
-
-def format_secs(secs: float) -> str:
-    """Three significant digits, in the largest unit that fits."""
-    for unit, size in (("h", 3600), ("min", 60), ("s", 1), ("ms", 1e-3), ("us", 1e-6)):
-        if secs >= size * 0.9995:
-            return f"{secs / size:.3g} {unit}" if secs < 999 * size else f"{secs / size:.0f} {unit}"
-    return f"{secs * 1e9:.0f} ns" if secs else "0 s"

@@ -109,9 +109,10 @@ def _lanes(starts: Column, ends: Column) -> Column:
             outer_limits.append(limit)
             limit = end
         else:
-            lanes[index] = lane = (
-                heapq.heappop(extra)[1] if extra and extra[0][0] <= start else len(extra) + 1
-            )
+            lane = len(extra) + 1
+            if extra and extra[0][0] <= start:
+                lane = heapq.heappop(extra)[1]
+            lanes[index] = lane
             heapq.heappush(extra, (end, lane))
     return lanes
 

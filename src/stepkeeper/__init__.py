@@ -1,7 +1,8 @@
 """Stop a training loop at any moment, lose nothing, resume bit for bit."""
 
 from stepkeeper import stats
-from stepkeeper._run._run import Run
+from stepkeeper._frameworks import register_adapter
+from stepkeeper._run import Run
 from stepkeeper.checkpoint import (
     Checkpointer,
     CheckpointError,
@@ -42,5 +43,6 @@ __all__ = [
     "StringTensorInfoMap",
     "TensorInfo",
     "UnstorableError",
+    "register_adapter",
     "stats",
 ]

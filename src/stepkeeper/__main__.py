@@ -1,4 +1,4 @@
-from stepkeeper._cli.commands import main
+from stepkeeper._cli import main
 
 if __name__ == "__main__":
     main(prog_name="stepkeeper")

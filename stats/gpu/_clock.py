@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from time import monotonic_ns
 from typing import Any
 
-from stepkeeper.stats import _series
+from stepkeeper._base import this_thread_has
+from stepkeeper.stats._series import series_lock
 from stepkeeper.stats.gpu import _cuda
 
 ANCHOR_NS = 10**9
@@ -140,9 +141,9 @@ def clock_of(index: int) -> GpuClock | None:
     return _clocks.get(index)
 
 
-def read_all() -> None:
+def read_gpu_clocks() -> None:
     # CUDA may block behind a stuck GPU, and the watchdog has to get at the series then.
-    if _series.series_lock._is_owned():  # type: ignore[attr-defined]
+    if this_thread_has(series_lock):
         return
     for clock in list(_clocks.values()):
         with contextlib.suppress(Exception):  # the GPU has failed, and the program's next call will say so

@@ -1,4 +1,7 @@
-"""How much of the time a GPU runs kernels, as its driver samples that. Events cannot show the gaps."""
+"""How much of the time a GPU runs kernels, as its driver samples that. Events cannot show the gaps.
+
+NVIDIA's `pynvml` wraps these same three calls in ctypes. It would be a dependency and save no line.
+"""
 
 import ctypes
 

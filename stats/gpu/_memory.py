@@ -32,6 +32,6 @@ class GpuMemory:
                 if (index := _cuda.training_gpu()) is not None:
                     nbytes, peak_bytes = _cuda.allocated_bytes(index)
                     self.index, self.peak_bytes = index, max(self.peak_bytes, peak_bytes)
-                    self._series.allocator = f"cuda:{index}"
+                    self._series.name_allocator(f"cuda:{index}")
                     self._series.note_memory(nbytes, peak_bytes)
         return self._stride

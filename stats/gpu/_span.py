@@ -6,8 +6,9 @@ from time import monotonic_ns
 from types import FrameType, TracebackType
 from typing import Any, NamedTuple
 
+from stepkeeper._base import F, wrapped_in
 from stepkeeper.stats._series import Series, series_lock
-from stepkeeper.stats._span import F, wrapped_in
+from stepkeeper.stats._span import pop_entry
 from stepkeeper.stats._threads import current
 from stepkeeper.stats.gpu import _cuda
 from stepkeeper.stats.gpu._clock import Mark, clock_of
@@ -44,7 +45,7 @@ class GpuSpan:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        entry = self._close(sys._getframe(1))
+        entry = pop_entry(self._open, sys._getframe(1))
         if entry is None:
             return
         failed = kind is not None and issubclass(kind, Exception)
@@ -67,18 +68,6 @@ class GpuSpan:
             return _Entry(series, monotonic_ns())
         stream = clock.current_stream()
         return None if stream is None else _Entry(series, monotonic_ns(), index, stream, clock.mark(stream))
-
-    def _close(self, frame: FrameType) -> _Entry | None:
-        """The entry that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
-        with series_lock:
-            if not self._open:
-                return None
-            if frame not in self._open:
-                frame = next(reversed(self._open))  # entered by hand, or through an ExitStack
-            entries = self._open[frame]
-            if len(entries) == 1:
-                del self._open[frame]
-            return entries.pop()
 
 
 def _mark_end(entry: _Entry, failed: bool) -> bool:

@@ -68,7 +68,7 @@ def save_through_failures(folder, step, disk, code):
         disk.error = code
         checkpointer.save(step, state_at(step))
         while disk.failures < 10:
-            assert not checkpointer._written.wait(0.01)
+            assert not checkpointer._manager.written.wait(0.01)
         disk.error = None
 
 

@@ -86,7 +86,7 @@ def test_stop_saves_and_exits_with_130_and_an_old_request_stops_no_later_attempt
     assert (status["checkpoints"], status["ending"]["kind"]) == ([status["step"]], "command")
 
     with Run(folder, {"weights": np.zeros((2, 3), np.float32)}) as run:
-        late = requests.ask(RunFolder(folder), "stop", token)
+        late = requests.leave_request(RunFolder(folder), "stop", token)
         until(lambda: not late.exists())
         assert len(list(run.steps(run.step + 3))) == 3
 

@@ -4,7 +4,7 @@ import pytest
 
 from stepkeeper._cli.gpu import gpu_verdict
 from stepkeeper._history import _gpu as gpu
-from stepkeeper._history._folder import write_json
+from stepkeeper._history._folder import read_json, write_json
 from stepkeeper._history._records import DATA, START_UP, TRAINING, AttemptRecord, RankRecord, TimeSplit
 
 
@@ -20,7 +20,7 @@ def test_the_verdict_blames_data_only_if_the_gpu_waited_for_it(busy, data_secs, 
     now = TimeSplit(9, 600, {START_UP: 500, TRAINING: 100 - data_secs, DATA: data_secs})
     record = RankRecord(AttemptRecord(1, "token", "host", 1, 1, 0, now), gpu=gpu.GpuUse("card", busy, 10**9))
     write_json(tmp_path / "rank-0.json", record.to_json())
-    assert gpu_verdict(RankRecord.read(tmp_path / "rank-0.json")).startswith(expected)
+    assert gpu_verdict(read_json(tmp_path / "rank-0.json", RankRecord)).startswith(expected)
 
 
 def test_the_first_step_and_the_time_after_the_last_do_not_count(monkeypatch):

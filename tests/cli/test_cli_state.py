@@ -25,8 +25,8 @@ def test_a_run_killed_on_another_machine_shows_its_lost_steps(tmp_path, run_prog
         with Run("run", save_every_steps=10) as run:
             for step in run.steps():
                 if step == 17:
-                    run._attempt.saver.wait()
-                    run._observer._journal.write_totals()
+                    run._training.saver.wait()
+                    run._training.recorder._journal.write_totals()
                     os.kill(os.getpid(), 9)
     """
     run_program(program)
@@ -41,7 +41,7 @@ def test_a_run_killed_on_another_machine_shows_its_lost_steps(tmp_path, run_prog
 def test_a_run_is_alive_after_a_suspend(tmp_path, monkeypatch):
     with Run(tmp_path) as run:
         skip_ahead(monkeypatch, 600)
-        run._observer._journal.write_totals()
+        run._training.recorder._journal.write_totals()
         assert status_of(tmp_path)["state"] == "running"
 
 
@@ -56,7 +56,7 @@ def test_a_run_is_alive_although_its_lock_cannot_be_seen(tmp_path, monkeypatch, 
         assert status_of(tmp_path)["state"] == "running"
         # In another container of the same host name, its pid means nothing.
         patch.setattr(overview, "pid_space", lambda: "another")
-        patch.setattr(overview, "is_alive", lambda pid: False)
+        patch.setattr(overview, "process_exists", lambda pid: False)
         assert status_of(tmp_path)["state"] == "running"
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from stepkeeper import Coordinator, LooperThread, OutOfRangeError, Preempted
+from stepkeeper._base import format_error
 from stepkeeper.coordinator import _errors
 
 
@@ -309,7 +310,7 @@ def test_the_error_that_the_caller_is_handling_is_shown_and_so_is_the_reported_o
 
     with pytest.raises(OSError, match="pipe closed") as caught, coord if in_block else nullcontext():
         train()
-    shown = _errors.format_error(caught.value)
+    shown = format_error(caught.value)
     assert shown.count("ValueError: loss is NaN") == shown.count("KeyError: 'setting'") == 1
 
 

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from stepkeeper import Coordinator, LooperTask, LooperThread
-from stepkeeper.coordinator import _coordinator, _dropped, _errors
+from stepkeeper.coordinator import _coordinator, _ctrl_c, _errors
 
 
 @pytest.fixture(autouse=True)
@@ -168,7 +168,7 @@ def test_a_ctrl_c_in_a_threads_own_join_does_not_make_it_look_ended(plain):
 def test_a_ctrl_c_that_python_drops_in_a_finalizer_still_interrupts(block, monkeypatch):
     printed = []
     monkeypatch.setattr(sys, "unraisablehook", printed.append)
-    monkeypatch.setattr(_dropped, "_listeners", {})
+    monkeypatch.setattr(_ctrl_c, "_listeners", {})
     coord = Coordinator()
     looper = LooperThread.loop(coord, 60, int)
 

@@ -165,7 +165,7 @@ def test_finished_threads_are_not_kept():
     del thread
     gc.collect()
     assert not any(reference() for reference in references)
-    assert coord._members.others([]) == []
+    assert coord._control.members.others([]) == []
 
 
 def test_on_stop_wakes_a_looper_that_is_blocked_on_a_queue():

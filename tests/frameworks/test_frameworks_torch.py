@@ -8,6 +8,7 @@ from checkpoint_support import exact, round_trip, save
 from stepkeeper.checkpoint import Checkpointer, SignatureMismatchError, UnstorableError
 from stepkeeper.checkpoint._format._reader import Reader
 from stepkeeper.checkpoint._snapshot._result_copy import ResultCopier
+from stepkeeper.checkpoint._storage import LocalFiles
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -43,7 +44,7 @@ def test_tensors_of_every_dtype_and_layout_come_back_bit_for_bit(name, tmp_path)
     assert exact(round_trip(saved)) == exact(saved)
     assert exact(round_trip(saved, fresh)) == exact(saved)
     save(tmp_path, saved)
-    Reader(tmp_path / "step-1").verify()
+    Reader(LocalFiles(tmp_path / "step-1")).verify()
 
 
 def test_lazily_conjugated_and_negated_tensors_keep_their_values():

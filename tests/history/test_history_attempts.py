@@ -196,7 +196,7 @@ def test_an_envelope_keeps_the_extremes_of_every_range(chunks):
         envelope.add(np.array([step for step, _ in chunk]), np.array([value for _, value in chunk]))
     for step, value in (point for chunk in chunks for point in chunk if np.isfinite(point[1])):
         ranges.setdefault(step // envelope.width, []).append(value)
-    _, _, low, high = BinnedCurve(8).load(json.loads(json.dumps(envelope.to_json()))).points()
+    _, _, low, high = BinnedCurve.from_json(json.loads(json.dumps(envelope.to_json()))).points()
     assert list(zip(low, high, strict=True)) == [(min(each), max(each)) for _, each in sorted(ranges.items())]
 
 
@@ -207,7 +207,7 @@ def test_a_slow_step_shows_even_if_its_record_was_dropped(capacity):
     for step in range(200):
         stats.series("step").record(1, 1 + (10**9 if step == 120 else 1000))
         if step % 50 == 49:
-            ledger.mark()
+            ledger.split()
     steps, mean, _, high = ledger.step_times.points()
     assert (len(steps), high.max(), mean.sum()) == (200, 1, pytest.approx(1 + 199e-6))
     assert abs(steps[high.argmax()] - 120) <= (0 if capacity == 1000 else 25)
@@ -225,13 +225,13 @@ def test_a_sigterm_while_the_ending_is_written_loses_nothing(tmp_path, run_progr
     source = f"""
         import atexit, signal, sys
         from stepkeeper import Run
-        from stepkeeper._run._observer import Observer
+        from stepkeeper._run._attempt import Attempt
 
-        def close(observer, error, close=Observer.close):
+        def record(*args, record=Attempt._record_ending, **options):
             signal.raise_signal(signal.SIGTERM)  # as torchrun does, once another rank has exited
-            close(observer, error)
+            record(*args, **options)
 
-        Observer.close = close
+        Attempt._record_ending = record
         atexit.register(lambda: print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL))
         with Run(sys.argv[1]) as run:
             for step in run.steps(2):

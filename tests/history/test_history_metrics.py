@@ -79,8 +79,8 @@ KILLED = """
         for step in run.steps(40):
             run.log(loss=step, attempt=attempt)
             if step == kill_at:
-                run._attempt.saver.wait()
-                run._observer.metrics.flush()
+                run._training.saver.wait()
+                run._training.recorder.metrics.flush()
                 os.kill(os.getpid(), 9)
 """
 
@@ -384,7 +384,7 @@ def test_a_device_that_hangs_or_fails_later_costs_no_checkpoint_and_no_other_val
         commit(self)
 
     monkeypatch.setattr(metrics.Metrics, "before_commit", commit_late)
-    monkeypatch.setattr(metrics, "capture", lambda name, value: Pending(value))
+    monkeypatch.setattr(metrics, "capture_scalar", lambda name, value: Pending(value))
     with Run(tmp_path, save_every_steps=2) as run:
         for step in run.steps(3):
             run.log(fine=1.0, loss=Hung() if step == 2 else 0.5)

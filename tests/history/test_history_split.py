@@ -6,7 +6,6 @@ from cli_support import status_of
 
 from stepkeeper import Run, StepStatsCollector, stats
 from stepkeeper._history import _journal as journal
-from stepkeeper._history import _newest_records as kept
 from stepkeeper._history._ledger import Ledger
 from stepkeeper._loop._counters import StepCounters
 
@@ -59,7 +58,7 @@ def test_data_spans_that_are_nested_or_elsewhere_or_dropped_count_rightly(capaci
         data.record(start + 500, start + 700, thread=1)
         collector.series("step").record(start, start + 800)
         data.record(start + 850, start + 900)
-    parts = ledger.mark().parts
+    parts = ledger.split().parts
     assert (parts["waiting for data"], parts["training"]) == pytest.approx((30e-6, 50e-6))
 
 
@@ -94,13 +93,12 @@ def test_writing_the_records_holds_up_neither_a_checkpoint_nor_the_ending(tmp_pa
     assert endings[-1]["kind"] == "finished"
 
 
-def test_the_stored_records_are_the_newest_and_bounded_in_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(kept, "MAX_RECORDS", 32)
+def test_the_stored_records_are_the_newest_and_bounded_in_all(tmp_path):
     collector = StepStatsCollector(50)
     for name, count in {"a": 70, "b": 70, "c": 70, "rare": 2}.items():
         for index in range(count):
             collector.series(name).record(1000 * index + 1, 1001 * index + 1)
-    stats.save(kept.newest_records(collector), tmp_path / "r.binpb")
+    stats.save(collector.step_stats_within(32), tmp_path / "r.binpb")
     nodes = stats.load(tmp_path / "r.binpb").dev_stats[0].node_stats
     found = {name: [node for node in nodes if node.node_name == name] for name in ("a", "rare")}
     assert (len(nodes), len(found["rare"])) == (32, 2)

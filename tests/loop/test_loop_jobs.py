@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stepkeeper import Checkpointer, Preempted, Run, ScopedAllocatorOptions
-from stepkeeper._loop import _boundary
+from stepkeeper._loop import _meetings
 
 
 def counts(run):
@@ -87,7 +87,7 @@ def test_jobs_run_before_the_checkpoint_of_their_boundary(tmp_path):
 
 @pytest.mark.parametrize("owns_loop", [False, True])
 def test_a_slow_job_is_left_for_the_resume_when_a_signal_has_come(tmp_path, monkeypatch, owns_loop):
-    monkeypatch.setattr(_boundary, "SLOW_NS", 0)
+    monkeypatch.setattr(_meetings, "SLOW_NS", 0)
     ran = []
 
     def train(stop_at):

@@ -10,6 +10,7 @@ import time
 from stepkeeper import Coordinator, StopReason
 from stepkeeper._data._position import DataPosition
 from stepkeeper._loop._boundary import Boundary
+from stepkeeper._loop._context import RunContext
 from stepkeeper._loop._counters import StepCounters
 from stepkeeper._loop._driver import StepDriver
 from stepkeeper._ranks._ranks import Ranks
@@ -73,18 +74,18 @@ class Client:
 
 class NoStreams:
     capture = generators = staticmethod(dict)
+    independent = contextlib.nullcontext
 
 
 class Rank:
-    def __init__(self, team):
-        self.team, self.counters, self.coord = team, StepCounters(), Coordinator()
-        self.boundary = Boundary(self.counters, self.coord, team, None, contextlib.nullcontext)
-        position = DataPosition(NoStreams(), self.coord.stats)
-        self.driver = StepDriver(self.counters, self.boundary, position, self.coord)
-        team.attach(self.counters, lambda: None, lambda why: None)
+    def __init__(self, team, counters):
+        self.team, self.counters, self.coord = team, counters, Coordinator()
+        self.context = RunContext(counters, self.coord, team)
+        self.boundary = Boundary(self.context, None, NoStreams(), None)
+        self.driver = StepDriver(self.context, self.boundary, DataPosition(NoStreams(), self.coord.stats))
 
     def stop(self, reason=None):
-        self.coord._stop.request(reason or StopReason("requested"))
+        self.context.stop.request(reason or StopReason("requested"))
         self.counters.alert()
 
 
@@ -114,22 +115,24 @@ def simulate(
 ):
     """Each rank's result or error from `program(rank, rng)`. Fails if any rank hangs.
 
-    With `whole_runs`, the program gets the rank's number and opens a `Run`, whose team is `joined.team`.
+    With `whole_runs`, the program gets the rank's number and opens a `Run`, whose team `joined.team` makes.
     """
     server, results = server or Server(), [None] * size
 
     def main(number):
         rng = random.Random(f"{seed}/{number}")
         connect = lambda: Client(server, number, rng, delay_secs)  # noqa: E731
-        team = joined.team = Ranks(connect, number, size, entry_secs=timeout_secs, silence_secs=silence_secs)
+        timeouts = {"entry_secs": timeout_secs, "silence_secs": silence_secs}
+        joined.team = lambda counters: Ranks(connect, number, size, counters, **timeouts)
         if whole_runs:
             try:
                 results[number] = program(number, rng)
             except BaseException as error:
                 results[number] = error
             return
+        team = joined.team(counters := StepCounters())
         try:
-            results[number] = program(Rank(team), rng)
+            results[number] = program(Rank(team, counters), rng)
             team.leave(None)
         except BaseException as error:
             results[number] = error

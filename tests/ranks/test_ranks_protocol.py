@@ -43,7 +43,7 @@ def test_many_ranks_stop_on_one_step(size):
 
 def add_job(rank, name, work, **period):
     period = Period(period.get("steps"), period.get("seconds"), None)
-    rank.boundary.add(UserJob(name, period, rank.counters, rank.coord, work, None), None)
+    rank.boundary.add(UserJob(name, period, rank.context, work))
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -57,7 +57,7 @@ def test_a_timed_job_runs_at_the_same_steps_everywhere_and_may_call_collectives(
             time.sleep(rng.random() / 500)
             collective.wait()
             if len(fired) >= 5:
-                rank.boundary.finish()
+                rank.context.requests.request_finish()
         return tuple(fired)
 
     results = simulate(4, program, seed, 0.002)
@@ -84,7 +84,7 @@ def test_the_store_does_not_grow_with_the_number_of_agreements():
             add_job(rank, "job", fired.append, seconds=0.002)
             for _ in rank.driver.steps(None):
                 if len(fired) >= meetings:
-                    rank.boundary.finish()
+                    rank.context.requests.request_finish()
 
         simulate(3, program, server=server)
         return len(server.values)

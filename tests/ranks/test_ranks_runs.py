@@ -10,9 +10,8 @@ import pytest
 from ranks_simulation import joined, simulate
 
 from stepkeeper import Checkpointer, Preempted, RankError, Run, StopReason
-from stepkeeper._loop import _boundary, _job
+from stepkeeper._loop import _background_call, _meetings
 from stepkeeper._ranks import _ranks
-from stepkeeper._run import _run
 from stepkeeper.checkpoint import _retry, _writer
 
 DISTURBANCES = [
@@ -26,7 +25,7 @@ DISTURBANCES = [
 
 @pytest.fixture(autouse=True)
 def simulated_team(monkeypatch):
-    monkeypatch.setattr(_run, "current_team", lambda: joined.team)
+    monkeypatch.setattr("stepkeeper._run._attempt.current_team", lambda counters: joined.team(counters))
 
 
 def attempt(directory, seed, disturbances):
@@ -60,7 +59,7 @@ def attempt(directory, seed, disturbances):
 
 @pytest.mark.parametrize("slow_ns", [0, 10**9])
 def test_any_mix_of_stops_ends_on_the_unbroken_result(tmp_path, monkeypatch, slow_ns):
-    monkeypatch.setattr(_boundary, "SLOW_NS", slow_ns)
+    monkeypatch.setattr(_meetings, "SLOW_NS", slow_ns)
     whole = attempt(tmp_path / "whole", 0, 0)
     assert [len(trail) for trail in whole] == [16] * 3
     for seed in range(3):
@@ -82,7 +81,7 @@ def test_a_best_value_logged_in_a_step_keeps_that_very_step(tmp_path):
 
 def test_waiting_for_another_ranks_job_is_no_stall(monkeypatch):
     stalls = []
-    monkeypatch.setattr("stepkeeper._run._attempt.Attempt.abort", lambda *args: stalls.append(args))
+    monkeypatch.setattr("stepkeeper._run._attempt.Attempt._abort", lambda *args: stalls.append(args))
 
     def program(rank, rng):
         def validate(step):
@@ -104,10 +103,10 @@ def steps_in(folder):
 def test_all_ranks_try_again_when_the_disk_fails_for_one(tmp_path, monkeypatch):
     failures = iter(range(4))
 
-    def write_files(files, write_files=_writer.write_files):
-        if any(".rank-1." in path.name for path in files) and next(failures, None) is not None:
+    def write_files(staging, files, write_files=_writer.write_files):
+        if any(".rank-1." in name for name in files) and next(failures, None) is not None:
             raise OSError(errno.EIO, "bad disk")
-        return write_files(files)
+        return write_files(staging, files)
 
     def program(rank, rng):
         with Run(tmp_path, {"w": np.full(3, rank)}, save_every_steps=2, keep_every=2) as run:
@@ -130,7 +129,7 @@ def test_the_ranks_stay_in_step_through_an_outage(tmp_path, monkeypatch, disk, s
 
     together = threading.Barrier(3, timeout=60)
     monkeypatch.setattr(_retry, "BLIP_SECS", 0.01)
-    monkeypatch.setattr(_boundary, "SLOW_NS", 0)
+    monkeypatch.setattr(_meetings, "SLOW_NS", 0)
     assert simulate(3, program, seed, 0.0005, whole_runs=True) == [None] * 3
     assert steps_in(tmp_path) == [7, 12]
 
@@ -151,7 +150,7 @@ def test_nan_on_one_rank_is_divergence_and_all_ranks_agree_on_the_best(tmp_path)
             for step in run.steps(5):
                 run.state["w"] *= np.nan if (rank, step) == (1, 2) else 1
                 run.log(loss=[3, 2, 1, np.nan, np.nan][step])
-        return run._observer._attempt.saver.standing
+            return run._training.checkpoints.best
 
     assert simulate(2, program, whole_runs=True) == [(2, (2, 2.0))] * 2
     assert steps_in(tmp_path) == [2, 5]
@@ -201,8 +200,8 @@ def test_a_signal_on_one_rank_ends_the_wait_for_a_then_on_another(tmp_path, monk
                 if (rank, step) == (0, 3):
                     threading.Timer(0.1, DISTURBANCES[0], [run]).start()
 
-    monkeypatch.setattr(_job, "OVERDUE_SECS", 1000)
-    monkeypatch.setattr(_job, "LAST_CALL_SECS", 0.01)
+    monkeypatch.setattr(_background_call, "OVERDUE_SECS", 1000)
+    monkeypatch.setattr(_background_call, "LAST_CALL_SECS", 0.01)
     assert all(isinstance(error, Preempted) for error in simulate(2, program, whole_runs=True))
     assert steps_in(tmp_path) == [4]
     never.set()

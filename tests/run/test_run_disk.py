@@ -157,7 +157,7 @@ def test_a_run_restarts_on_a_disk_that_is_full_to_the_last_byte(small_disk):
         with Run(small_disk / "run", {"w": np.zeros(25_000)}, save_every_steps=1) as run:
             for _ in run.steps(total):
                 pass
-            run._observer._files.stop()
+            run._training.recorder._ticker.stop()
             with contextlib.suppress(OSError), (small_disk / "filler").open("ab", buffering=0) as file:
                 while total == 3:
                     file.write(bytes(4096))

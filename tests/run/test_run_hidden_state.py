@@ -11,8 +11,8 @@ import weakref
 import pytest
 
 from stepkeeper import Checkpointer, CheckpointError, Preempted, Run, SignatureMismatchError
-from stepkeeper._loop import _boundary
-from stepkeeper._loop._saver import Saver
+from stepkeeper._loop import _meetings
+from stepkeeper._loop._saver import SaveCost
 
 
 def assert_exact(tmp_path, train, stops):
@@ -88,7 +88,7 @@ def test_a_resume_says_so_when_the_batches_are_not_the_same(tmp_path, caplog, in
 
 
 def test_jobs_keep_their_order_when_a_slow_one_is_left_for_the_resume(tmp_path, monkeypatch):
-    monkeypatch.setattr(_boundary, "SLOW_NS", 10**8)
+    monkeypatch.setattr(_meetings, "SLOW_NS", 10**8)
 
     def train(directory, stop):
         with Run(directory, {"ran": []}) as run:
@@ -130,7 +130,7 @@ def test_an_error_after_the_loop_does_not_replace_the_last_checkpoint(tmp_path):
 
 
 def test_a_slow_save_in_an_earlier_attempt_does_not_keep_the_next_from_training(tmp_path, monkeypatch):
-    monkeypatch.setattr(Saver, "save_secs", lambda self: 1000)
+    monkeypatch.setattr(SaveCost, "secs", 1000)
     with Run(tmp_path, time_limit_secs=100) as run:
         threading.Event().wait(0.2)
         assert list(run.steps(2)) == [0, 1]

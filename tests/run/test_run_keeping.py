@@ -60,7 +60,7 @@ def test_a_value_that_came_with_nan_weights_does_not_raise_the_bar(tmp_path):
     weights = np.ones(2)
     with Run(tmp_path, {"w": weights}, keep=1, keep_best=("loss", "min")) as run:
         for step in run.steps(5):
-            run._attempt.saver.wait()
+            run._training.saver.wait()
             weights[:], loss = [(1, 0.5), (math.nan, 0.1), (1, 0.3), (1, 0.4), (1, 0.6)][step]
             run.log(loss=loss)
     assert (steps_in(tmp_path), Checkpointer(tmp_path / "checkpoints").best_step()) == ([3, 5], 3)
@@ -91,12 +91,12 @@ def test_a_run_whose_folder_was_made_anew_writes_nothing_into_it_and_ends(tmp_pa
             run.log(old=step)
             time.sleep(0.01)
             if step == 3:
-                run._observer._files.stop()  # or it might be between its look at the lease and its write
+                run._training.recorder._ticker.stop()  # it might be just past its check of the lease
                 shutil.rmtree(folder)
                 shutil.copytree(tmp_path / "new", folder)
                 before = files()
             if step >= 3:
-                run._observer._keep_files()
+                run._training.recorder._keep_current()
     assert files() == before
 
 

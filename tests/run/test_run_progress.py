@@ -10,7 +10,8 @@ import types
 import pytest
 
 from stepkeeper import Run
-from stepkeeper._run._progress import Lines, Progress, Rate
+from stepkeeper._history._rate import Rate
+from stepkeeper._run._progress import Lines, Progress
 from stepkeeper._run._screen import Screen
 
 
@@ -54,7 +55,7 @@ TALKATIVE = """
             run.log(**{"loss": step / 4, "\\x1b[2J": 1})
             if step in (2, 7):
                 print("two", end=" ", flush=True)
-                run._observer._show_progress()
+                run._attempt._reporter.show_progress()
                 print("parts")
                 logging.warning("a log line")
             if step == 4:
@@ -94,7 +95,7 @@ def test_a_log_file_gets_one_line_for_a_stop_and_one_for_a_resume(run_program):
 def test_a_plain_line_comes_once_a_minute(capsys):
     lines = Lines(now=0)
     for now in range(150):
-        lines.show(Progress(now * 20, 6000, 20.0, 1000, {"loss": 0.123456}), now)
+        lines.show(Progress(now * 20, 6000, 20.0, 1000, {"loss": 0.123456}), now * 10**9)
     assert capsys.readouterr().err.splitlines() == [
         "stepkeeper: step 1,200/6,000, 20 steps/s, 4 min left, saved 1,000, loss=0.1235",
         "stepkeeper: step 2,400/6,000, 20 steps/s, 3 min left, saved 1,000, loss=0.1235",

@@ -20,6 +20,7 @@ import xxhash
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
 from stepkeeper.checkpoint._format._reader import Reader
+from stepkeeper.checkpoint._storage import LocalFiles
 
 MEMORY_CAP = 512 << 20
 CPU_SECS_CAP = 2
@@ -112,7 +113,12 @@ def fresh_states():
 def outcomes(folder):
     checkpointer = Checkpointer(folder.parent, keep_best=("loss", "min"))
     calls = [lambda state=state: checkpointer.restore(state) for state in fresh_states()]
-    for call in (*calls, checkpointer.signature, checkpointer.best_step, lambda: Reader(folder).verify()):
+    for call in (
+        *calls,
+        checkpointer.signature,
+        checkpointer.best_step,
+        lambda: Reader(LocalFiles(folder)).verify(),
+    ):
         try:
             call()
             yield "loaded"

@@ -9,11 +9,10 @@ from typing import Any, Literal
 import click
 
 from stepkeeper import stats
-from stepkeeper._base._files import write_atomically
-from stepkeeper._base._text import printable
+from stepkeeper._base import printable, write_atomically
 from stepkeeper._cli import inspection, status, trace
 from stepkeeper._cli.overview import Overview
-from stepkeeper._history import _requests as requests
+from stepkeeper._history import leave_request
 from stepkeeper.checkpoint import CheckpointError
 
 _POLL_SECS = 0.2
@@ -122,7 +121,7 @@ def _ask(run: Path, what: Literal["save", "stop"]) -> tuple[Path, int]:
     last = overview.last
     if last.ending:
         raise click.ClickException(printable(f"{str(run)!r} is not running ({last.ending})"))
-    request = requests.ask(overview.folder, what, last.token)
+    request = leave_request(overview.folder, what, last.token)
     click.echo(printable(f"asked attempt {last.number}, pid {last.pid} on {last.host}, to {what}"))
     _require_a_sign_of_life(overview)
     return request, last.number

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper._history._headlines import by_importance
-from stepkeeper._history._metrics_file import RESERVED, read_rows
+from stepkeeper._history import RESERVED, BinnedCurve, by_importance, read_rows
 
 RANGES = 1024
 MAX_CURVES = 48

@@ -1,6 +1,6 @@
 """Whether the GPU was busy or starved, and of what."""
 
-from stepkeeper._history._records import START_UP, TRAINING, RankRecord
+from stepkeeper._history import START_UP, TRAINING, RankRecord
 
 _BUSY = 0.85
 

@@ -1,44 +1,46 @@
 """`stepkeeper inspect`: what a checkpoint holds, and whether it is whole."""
 
+import functools
+import itertools
 import re
 from pathlib import Path
 from typing import Any
 
-from stepkeeper._base._text import printable
+from stepkeeper._base import printable
 from stepkeeper._cli.status import format_time
-from stepkeeper._frameworks._dtypes import DTYPES
-from stepkeeper._history._folder import VERSION, RunFolder
-from stepkeeper._history._metrics_file import spelled
-from stepkeeper._run._progress import format_value
-from stepkeeper.checkpoint import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format import _manifest
-from stepkeeper.checkpoint._format._reader import Reader
-from stepkeeper.checkpoint._storage._folder import FolderStorage, identity_of
-from stepkeeper.stats import DataType
-from stepkeeper.stats._summary import format_table
+from stepkeeper._frameworks import DTYPES
+from stepkeeper._history import RUN_FORMAT_VERSION, RunFolder, spelled
+from stepkeeper._ranks import Team
+from stepkeeper._run import format_value
+from stepkeeper.checkpoint import (
+    MANIFEST_NAME,
+    CheckpointError,
+    DamagedCheckpointError,
+    FolderStorage,
+    LocalFiles,
+    Reader,
+    Search,
+    Storage,
+)
+from stepkeeper.stats import DataType, format_table
 
 _DTYPE_NAMES = {dtype.proto: name for name, dtype in DTYPES.items()}
 
 
 def examine(path: Path, verify: bool) -> dict[str, Any]:
     """Describe the newest whole checkpoint at `path`. With `verify`, check all that are there."""
-    while True:
-        folders = {folder: identity_of(folder) for folder in _checkpoints(path)}
-        faults: list[str] = []
-        whole: list[dict[str, Any]] = []
-        for folder, identity in folders.items():
-            try:
-                if verify or not whole:
-                    whole.append(_describe(folder, verify))
-            except (DamagedCheckpointError, FileNotFoundError) as error:
-                # A live run may have replaced or deleted it meanwhile.
-                if identity is not None and identity == identity_of(folder):
-                    faults.append(str(error))
-        if whole:
-            verified = sorted(each["step"] for each in whole) if verify else []
-            return {"version": VERSION, **whole[0], "verified": verified, "damaged": faults}
-        if faults:
-            raise DamagedCheckpointError("; ".join(faults))
+    describe = functools.partial(_describe, verify=verify)
+    faults: list[str] = []
+    if storage := _directory_at(path):
+        search = Search(storage, Team())
+        whole = list(itertools.islice(search.newest_first(describe), None if verify else 1))
+        faults = [fault.text for fault in search.faults.values()]
+    else:
+        whole = [describe(Reader(LocalFiles(path)))]
+    if not whole:
+        raise DamagedCheckpointError("; ".join(faults))
+    verified = sorted(each["step"] for each in whole) if verify else []
+    return {"version": RUN_FORMAT_VERSION, **whole[0], "verified": verified, "damaged": faults}
 
 
 def as_text(found: dict[str, Any]) -> str:
@@ -46,31 +48,32 @@ def as_text(found: dict[str, Any]) -> str:
 
     size = tqdm.tqdm.format_sizeof(found["bytes"], "B")
     facts = [f"step {found['step']:,}", format_time(found["time"]), size]
-    facts += [f"{found['ranks']} ranks"] * (found["ranks"] > 1)
+    if found["ranks"] > 1:
+        facts.append(f"{found['ranks']} ranks")
     facts += [f"{name}={format_value(value)}" for name, value in found["metrics"].items()]
     lines = [found["path"], ", ".join(facts), f"holds: {', '.join(found['names'])}"]
     arrays = [[name, each["dtype"], str(tuple(each["shape"]))] for name, each in found["signature"].items()]
     sections = ["\n".join(map(printable, lines))]
-    sections += [format_table([["array", "dtype", "shape"], *arrays], text_columns=3)] if arrays else []
+    if arrays:
+        sections.append(format_table([["array", "dtype", "shape"], *arrays], text_columns=3))
     if found["verified"]:
         sections.append(f"every checksum holds in: {', '.join(f'step-{step}' for step in found['verified'])}")
     return "\n\n".join(sections)
 
 
-def _checkpoints(path: Path) -> list[Path]:
-    """The newest first."""
+def _directory_at(path: Path) -> Storage | None:
+    """The checkpoints of the run or the directory at `path`, or None if `path` is one checkpoint."""
     if not path.is_dir():
         raise CheckpointError(f"{str(path)!r} {'is not a folder' if path.exists() else 'does not exist'}")
     for folder in (RunFolder(path).checkpoints, path):
-        if folder.is_dir() and (committed := FolderStorage(folder).committed()):
-            return list(committed.values())[::-1]
-    if (path / _manifest.NAME).exists() or re.search(r"step-[0-9]+$", path.name):
-        return [path]
+        if folder.is_dir() and (storage := FolderStorage(folder)).committed():
+            return storage
+    if (path / MANIFEST_NAME).exists() or re.search(r"step-[0-9]+$", path.name):
+        return None
     raise CheckpointError(f"there is no checkpoint in {str(path)!r}")
 
 
-def _describe(folder: Path, verify: bool) -> dict[str, Any]:
-    reader = Reader(folder)
+def _describe(reader: Reader, verify: bool) -> dict[str, Any]:
     manifest = reader.manifest
     if verify:
         reader.verify()
@@ -82,7 +85,7 @@ def _describe(folder: Path, verify: bool) -> dict[str, Any]:
         for name, info in reader.signature().items()
     }
     return {
-        "path": str(folder),
+        "path": reader.location,
         "step": manifest.step,
         "time": manifest.time,
         "ranks": manifest.ranks,

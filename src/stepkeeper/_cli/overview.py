@@ -8,16 +8,22 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from stepkeeper._base._process import is_alive, pid_space
-from stepkeeper._history._attempts import KILLED, History
-from stepkeeper._history._folder import RunFolder, RunFolderError
-from stepkeeper._history._records import RANK_ERROR, TRAINING, AttemptRecord, Ending, RankRecord
-from stepkeeper._history._requests import STOP_COMMAND, is_asked_to_stop
-from stepkeeper.checkpoint import CheckpointError
-from stepkeeper.checkpoint._format._manifest import Divergence, read_head
-from stepkeeper.checkpoint._retry import STALL_SECS
-from stepkeeper.checkpoint._storage._folder import FolderStorage
-from stepkeeper.stats._summary import format_secs
+from stepkeeper._base import format_secs, pid_space, process_exists
+from stepkeeper._history import (
+    KILLED,
+    RANK_ERROR,
+    STOP_COMMAND,
+    TRAINING,
+    AttemptRecord,
+    Ending,
+    History,
+    RankRecord,
+    RunFolder,
+    RunFolderError,
+    is_asked_to_stop,
+    read_json,
+)
+from stepkeeper.checkpoint import STALL_SECS, CheckpointError, Divergence, FolderStorage, read_head
 
 # Far longer than the time between two heartbeats, to allow for cached files and clocks that differ.
 SILENT_SECS = 90
@@ -39,8 +45,8 @@ class Overview:
             is_locked = self._read()  # it may have recorded its ending, and gone, since the first reading
         if self.state == "killed":
             self.last.ending = KILLED
-        self._directory = FolderStorage(folder.checkpoints)
-        self._committed = self._directory.committed()
+        self.storage = FolderStorage(folder.checkpoints)
+        self._committed = self.storage.committed()
         self.checkpoints = list(self._committed)
         # What was saved is not lost by moving the checkpoints elsewhere.
         entered = self.history.last_entered
@@ -94,7 +100,7 @@ class Overview:
             return "full, so the run may have been unable to record how far it is, or how it ended"
         if self.state == "killed":
             return None
-        for step, folder in self._directory.being_written():
+        for step, folder in self.storage.being_written():
             with contextlib.suppress(FileNotFoundError):  # it has ended meanwhile
                 changed = max(path.stat().st_mtime for path in [folder, *folder.iterdir()])
                 if min(time.time() - changed, self.silent_secs) >= STALL_SECS:
@@ -128,7 +134,7 @@ class Overview:
         for rank in range(self.detailed.ranks):
             with contextlib.suppress(FileNotFoundError):
                 try:
-                    ranks[rank] = RankRecord.read(self.folder.totals(self.detailed.number, rank))
+                    ranks[rank] = read_json(self.folder.totals(self.detailed.number, rank), RankRecord)
                 except RunFolderError as error:
                     self.history.faults.append(str(error))
         return ranks
@@ -142,7 +148,7 @@ class Overview:
         """Rank 0's record of the last attempt that entered the run, with or without a step."""
         if (entered := self.history.last_entered) and entered is not self.detailed:
             with contextlib.suppress(FileNotFoundError, RunFolderError):
-                return RankRecord.read(self.folder.totals(entered.number, 0))
+                return read_json(self.folder.totals(entered.number, 0), RankRecord)
         return self.lead
 
     @property
@@ -180,7 +186,7 @@ class Overview:
             return "ended"
         # A free lock proves nothing: not every mount shows another's locks.
         if not is_locked and last.host == socket.gethostname():
-            is_gone = not is_alive(last.pid) if last.pid_space == pid_space() else is_silent
+            is_gone = not process_exists(last.pid) if last.pid_space == pid_space() else is_silent
             if is_gone:
                 return "killed"
         return "silent" if is_silent else "running"

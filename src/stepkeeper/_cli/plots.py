@@ -5,8 +5,8 @@ from typing import Any
 
 import plotly.io
 
-from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper.stats._summary import format_secs
+from stepkeeper._base import format_secs
+from stepkeeper._history import BinnedCurve
 
 _LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"
 

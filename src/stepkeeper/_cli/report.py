@@ -8,22 +8,20 @@ from importlib import resources
 
 from plotly.offline import get_plotlyjs
 
-from stepkeeper._base._text import printable
+from stepkeeper._base import format_secs, printable
 from stepkeeper._cli import plots, status
 from stepkeeper._cli.curves import read_curves
 from stepkeeper._cli.overview import Overview
-from stepkeeper._history import _records as records
-from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper.stats._summary import format_secs
+from stepkeeper._history import DATA, EPOCH_END_PART, LOST, OTHER, STALLS, START_UP, TRAINING, BinnedCurve
 
 _PARTS = {
-    records.TRAINING: ("#2563c9", "steps that count"),
-    records.DATA: ("#e9a23b", "the loop waited for its next batch"),
-    records.EPOCH_END_PART: ("#5bb6c9", "the code below the batch loop"),
-    records.STALLS: ("#8a5cc7", "copying the state, and waiting for the write before"),
-    records.START_UP: ("#6b7686", "imports, set-up, restoring, and finding the place in the data"),
-    records.LOST: ("#d1382f", "work past the checkpoint that the run went on from"),
-    records.OTHER: ("#c9cfd9", "outside steps and jobs, such as the wait for the last write"),
+    TRAINING: ("#2563c9", "steps that count"),
+    DATA: ("#e9a23b", "the loop waited for its next batch"),
+    EPOCH_END_PART: ("#5bb6c9", "the code below the batch loop"),
+    STALLS: ("#8a5cc7", "copying the state, and waiting for the write before"),
+    START_UP: ("#6b7686", "imports, set-up, restoring, and finding the place in the data"),
+    LOST: ("#d1382f", "work past the checkpoint that the run went on from"),
+    OTHER: ("#c9cfd9", "outside steps and jobs, such as the wait for the last write"),
 }
 _JOB_COLORS = ("#3a9e6e", "#d777b0", "#8db944", "#a9744f")
 _MAX_ROWS = 200
@@ -55,7 +53,7 @@ def _wall_time(overview: Overview) -> str:
     bar, rows = [], []
     for name, secs, share in overview.parts():
         color, meaning = _PARTS.get(name) or (next(job_colors), "on the training thread, between steps")
-        meaning += f": {status.losses_are(overview)}{account.lost_steps:,} steps" * (name == records.LOST)
+        meaning += f": {status.losses_are(overview)}{account.lost_steps:,} steps" * (name == LOST)
         bar.append(f'<i style="flex:{share:.6f};background:{color}" title="{_text(name)}"></i>')
         rows.append(
             f'<tr data-secs="{secs!r}"><td><i style="background:{color}"></i>{_text(name)}'

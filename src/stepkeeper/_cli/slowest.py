@@ -14,12 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepkeeper import stats
+from stepkeeper._base import format_secs
 from stepkeeper._cli.overview import Overview
-from stepkeeper._history._records import RankRecord
-from stepkeeper._history._spans import DATA_SPAN
-from stepkeeper.stats._collector import CPU
-from stepkeeper.stats._labels import notes
-from stepkeeper.stats._summary import format_secs
+from stepkeeper._history import DATA_SPAN, RankRecord
+from stepkeeper.stats import CPU, notes
 
 # A smaller share of the time per step is noise.
 _LEAST_SHARE = 0.1

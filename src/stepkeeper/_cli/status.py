@@ -4,17 +4,14 @@ import itertools
 import time
 from typing import Any
 
-from stepkeeper._base._text import printable
+from stepkeeper._base import format_secs, printable
 from stepkeeper._cli.gpu import gpu_verdict
 from stepkeeper._cli.overview import Overview
 from stepkeeper._cli.slowest import costs_per_step, slowest_rank
-from stepkeeper._history._attempts import KILLED
-from stepkeeper._history._folder import VERSION
-from stepkeeper._history._records import LOST, AttemptRecord
-from stepkeeper._run._progress import Progress, format_rate, format_value
-from stepkeeper.checkpoint._divergence import account_of
-from stepkeeper.stats import Summary
-from stepkeeper.stats._summary import format_secs, format_table
+from stepkeeper._history import KILLED, LOST, RUN_FORMAT_VERSION, AttemptRecord
+from stepkeeper._run import Progress, format_rate, format_value
+from stepkeeper.checkpoint import account_of
+from stepkeeper.stats import Summary, format_table
 
 _SHOWN = 8  # checkpoints, and columns by rank
 _SHOWN_ROWS = 20
@@ -24,7 +21,7 @@ def as_json(overview: Overview) -> dict[str, Any]:
     lead, loss, slowest = overview.lead, overview.largest_loss(), slowest_rank(overview)
     attempts = zip(overview.history.attempts, overview.accounts, strict=True)
     return {
-        "version": VERSION,
+        "version": RUN_FORMAT_VERSION,
         "state": overview.state,
         "ending": overview.ending and overview.ending._asdict(),
         "updated": overview.last.updated,
@@ -77,7 +74,7 @@ def facts(overview: Overview) -> dict[str, str]:
         "state": _state(overview),
         "stopping": overview.stopping or "",
         "disk": overview.disk_trouble or "",
-        "diverged": account_of(diverged, overview.folder.checkpoints) if diverged else "",
+        "diverged": account_of(diverged, overview.checkpoints, overview.storage) if diverged else "",
         "other ranks": _other_endings(overview),
         "progress": _progress(overview),
         "metrics": "  ".join(

@@ -3,7 +3,7 @@
 from stepkeeper import stats
 from stepkeeper._cli.overview import Overview
 from stepkeeper._cli.slowest import Verdict, slowest_rank
-from stepkeeper._history._folder import RunFolderError
+from stepkeeper._history import RunFolderError
 
 
 def gather(overview: Overview, number: int | None) -> tuple[stats.StepStats, Verdict | None]:

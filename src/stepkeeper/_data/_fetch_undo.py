@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
 
-from stepkeeper._base._log import log
+from stepkeeper._base import log
 from stepkeeper._data._streams import States, same
-from stepkeeper._frameworks._adapter import stateful
+from stepkeeper._frameworks import stateful
 
 # Every generator is watched for this many fetches. After them, only those that the loader drew from are,
 # unless steps take this many times as long as noting them all.

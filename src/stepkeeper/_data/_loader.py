@@ -1,19 +1,17 @@
 """What can be learnt about a user's loader from the outside."""
 
 import contextlib
-import functools
-import sys
+import itertools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from stepkeeper._data._streams import Streams, is_generator, set_states, states_of
-from stepkeeper._frameworks._adapter import array_adapter, stateful
-from stepkeeper.checkpoint._errors import UnstorableError
-from stepkeeper.checkpoint._state._encode import encode
+from stepkeeper._data._streams import Streams, is_generator, rewound
+from stepkeeper._frameworks import adapters, array_adapter, stateful
+from stepkeeper.checkpoint import UnstorableError, encode, walk
 
 # Far enough for wrapper.loader.batch_sampler.sampler.generator.
 _MAX_DEPTH = 4
@@ -43,28 +41,22 @@ class Loader:
         return all(each is other.generators.get(path) for path, each in self.generators.items())
 
 
-def starting_draws_nothing(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Wrap a DataLoader's `_get_iterator`, which draws a seed in two cases that only a new process meets.
+def guard_loaders() -> None:
+    """Have the workers of every loader survive a signal, and starting them draw nothing."""
+    for adapter in adapters():
+        adapter.guard_loaders(
+            lambda loader: rewound(Streams({}).generators() | Loader(loader, ()).generators)
+        )
 
-    Persistent workers are seeded once, when they start, and an unbroken run has them running already.
-    torchdata's loader takes up a loaded state only at its next `iter`, and then draws the seed of that pass
-    a second time. Under a trainer that owns the loop, that is after the streams have been restored.
-    """
 
-    @functools.wraps(get_iterator)
-    def start(loader: Any) -> Any:
-        if loader.persistent_workers and not hasattr(loader, "next_iter_state"):
-            generators = Streams({}).generators() | Loader(loader, ()).generators
-            before = states_of(generators)
-            iterator = get_iterator(loader)
-            set_states(generators, before)
-            iterator._reset(loader)  # as every later pass begins
-            return iterator
-        is_resuming = getattr(loader, "next_iter_state", None) is not None
-        with sys.modules["torch"].random.fork_rng(devices=[], enabled=is_resuming):
-            return get_iterator(loader)
+def release_loaders(end_workers: bool) -> None:
+    for adapter in adapters():
+        adapter.release_loaders(end_workers)
 
-    return start
+
+def generators_of_all_loaders() -> dict[str, Any]:
+    """Also of those that the run is never shown."""
+    return {name: each for adapter in adapters() for name, each in adapter.loader_generators().items()}
 
 
 def fingerprint(batch: Any) -> str | None:
@@ -77,28 +69,26 @@ def fingerprint(batch: Any) -> str | None:
     for entry in entries.values():
         digest.update(ascii(entry.tree).encode())
         for leaf, source in zip(entry.leaves, entry.sources, strict=True):
-            # Only what is at hand: reading a device would make the training thread wait.
-            if leaf.adapter.library == "numpy" or getattr(source, "is_cpu", False):
+            # Only arrays on the host count: reading a device would make the training thread wait.
+            if leaf.adapter.is_on_host(source):
                 with contextlib.suppress(TypeError, RuntimeError):
                     digest.update(np.asarray(source).flat[:4096].tobytes())
     return digest.hexdigest()
 
 
 def _parts_of(loader: Any) -> Iterator[tuple[str, Any]]:
-    seen = {id(loader)}
-    level = [("loader", loader)]
-    for _ in range(_MAX_DEPTH + 1):
-        yield from level
-        deeper = []
-        for path, part in level:
-            attributes = getattr(part, "__dict__", {}) if _is_worth_opening(part) else {}
-            for name, child in attributes.items():
-                # A running iterator comes and goes, and would change the paths.
-                wanted = is_generator(child) or (_is_worth_opening(child) and name != "_iterator")
-                if wanted and id(child) not in seen and len(seen) < _MAX_PARTS:
-                    seen.add(id(child))
-                    deeper.append((f"{path}.{name}", child))
-        level = deeper
+    """The nearest come first, so each is named by its shortest path."""
+    for path, part in itertools.islice(walk(loader, _attributes, breadth_first=True), _MAX_PARTS):
+        if len(path) > _MAX_DEPTH:
+            return
+        yield ".".join(map(str, ("loader", *path))), part
+
+
+def _attributes(part: Any) -> Iterator[tuple[str, Any]]:
+    for name, child in getattr(part, "__dict__", {}).items() if _is_worth_opening(part) else ():
+        # A running iterator comes and goes, and would change the paths.
+        if is_generator(child) or (_is_worth_opening(child) and name != "_iterator"):
+            yield name, child
 
 
 def _is_worth_opening(value: Any) -> bool:

@@ -8,17 +8,50 @@ import copy
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from enum import StrEnum
+from typing import Any, NotRequired, TypedDict
 
-from stepkeeper._base._log import log
+from stepkeeper._base import log
 from stepkeeper._data._fetch_undo import FetchUndo
-from stepkeeper._data._loader import Loader, fingerprint
-from stepkeeper._data._streams import States, Streams, same, set_states, states_of
-from stepkeeper._frameworks.torch._loaders import shield_workers
-from stepkeeper.checkpoint._state._encode import encode
+from stepkeeper._data._loader import Loader, fingerprint, guard_loaders
+from stepkeeper._data._streams import States, Streams, rewound, same, set_states, states_of
+from stepkeeper._frameworks import adapters
+from stepkeeper.checkpoint import encode
 from stepkeeper.stats import StepStatsCollector
 
-FRESH, OPEN, DONE = "fresh", "open", "done"  # an epoch before, during and after its pass over the data
+
+class Phase(StrEnum):
+    """Of an epoch: before, during and after its pass over the data."""
+
+    FRESH = "fresh"
+    OPEN = "open"
+    DONE = "done"
+
+
+class LoaderState(TypedDict, total=False):
+    """What a checkpoint knows of the training loader."""
+
+    passes: int
+    reused: bool | None  # whether one loader serves every pass; None until two have shown it
+    origin: States  # its generators when first seen,
+    at_pass: States  # when this pass began,
+    now: States  # and now
+    first: str | None  # a fingerprint of this pass's first batch
+    state: Any  # its own `state_dict`
+    state_at: int  # how many batches had been taken at that time
+
+
+class PositionState(TypedDict):
+    looped: bool  # in a loop of ours, as opposed to calling `end_step`
+    phase: str
+    taken: int  # batches, in this epoch
+    now: States  # the random streams now,
+    at_entry: States | None  # when the run was entered,
+    at_epoch: States | None  # when this epoch began,
+    at_pass: States | None  # and when its pass began
+    loader: LoaderState
+    in_doubt: NotRequired[list[str]]  # the generators that a failed fetch may have drawn from
+
 
 _OTHER_BATCHES = (
     "this epoch's first batch is not what it was before the restart, so the resume is not bit for bit. "
@@ -27,48 +60,50 @@ _OTHER_BATCHES = (
 )
 
 
-def _unused_loader() -> dict[str, Any]:
+def _unused_loader() -> LoaderState:
     return {"passes": 0, "reused": None, "origin": {}}
 
 
 class DataPosition:
     def __init__(self, streams: Streams, stats: StepStatsCollector) -> None:
-        self.taken = 0
+        self.taken = 0  # the driver counts here itself, since a call per batch would cost too much
+        self.has_looped = False
         self._streams, self._stats = streams, stats
-        self._phase = FRESH
+        self._phase = Phase.FRESH
         self._at_entry: States | None = streams.capture()
         self._at_epoch: States | None = None
         self._at_pass: States | None = None
-        self._has_begun = self._has_skipped_loop = False
+        self._has_skipped_loop = False
         self._loader: Loader | None = None
-        # What a checkpoint knows of the loader: see `_loader_state`.
-        self._of_loader: dict[str, Any] = _unused_loader()
-        self._resumed: dict[str, Any] | None = None  # until training is back where it was
+        self._of_loader = _unused_loader()
+        self._resumed: PositionState | None = None  # until training is back where it was
         # What is needed to save a place from before a fetch that failed: see `undo_failed_fetch`.
         self._fetch = FetchUndo()
         self._loader_mark: tuple[Any, int] | None = None  # a state of the loader, and `taken` at that time
-        self._before_pass: dict[str, Any] | None = None  # `_loader_state()`, while a pass is being opened
-        self._undone: dict[str, Any] | None = None
-        shield_workers()  # torchdata's loader, if it is in the state, starts them as soon as that is read
+        self._before_pass: LoaderState | None = None  # `_loader_state()`, while a pass is being opened
+        self._undone: PositionState | None = None
+        guard_loaders()  # torchdata's loader, if it is in the state, starts them as soon as that is read
 
     @property
     def is_mid_epoch(self) -> bool:
-        return self._resumed is not None and self._resumed["phase"] != FRESH
+        return self._resumed is not None and self._resumed["phase"] != Phase.FRESH
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> PositionState:
         if self._resumed is not None and self.is_mid_epoch:
             return self._resumed
         if self._undone is not None:
             return self._undone
         loader = self._loader_state()
-        if self._phase == OPEN and self._loader and self._loader.stateful:
+        if self._phase == Phase.OPEN and self._loader and self._loader.stateful:
             self._loader_mark = copy.deepcopy(loader["state"]), self.taken
         return self._state_with(loader)
 
     def undoable(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The same batches, of a pass that has just begun, fetched so that `undo_failed_fetch` can work."""
         own = self._loader and self._loader.stateful
-        self._loader_mark = (copy.deepcopy(own.get()), self.taken) if own and self._phase == OPEN else None
+        self._loader_mark = (
+            (copy.deepcopy(own.get()), self.taken) if own and self._phase == Phase.OPEN else None
+        )
         generators = self._streams.generators() | (self._loader.all_generators if self._loader else {})
         return self._fetch.watching(batches, generators)
 
@@ -76,7 +111,7 @@ class DataPosition:
         """The loader has raised. Make `state` give the place before that, and return whether it can."""
         if self._before_pass is not None and self._at_epoch is not None:
             self._undone = self._state_with(self._before_pass) | {"now": self._at_epoch}
-        elif self._phase == OPEN and self._loader and self._resumed is None:
+        elif self._phase == Phase.OPEN and self._loader and self._resumed is None:
             # A loader's own state may have moved past the batch that failed, so use an earlier one.
             state, taken = self._loader_mark or (None, 0)
             streams, own = self._streams.capture(), states_of(self._loader.all_generators)
@@ -88,30 +123,30 @@ class DataPosition:
             }
         return self._undone is not None
 
-    def _state_with(self, loader: dict[str, Any]) -> dict[str, Any]:
-        mid_epoch = self._phase != FRESH
+    def _state_with(self, loader: LoaderState) -> PositionState:
+        mid_epoch = self._phase != Phase.FRESH
         return {
-            "looped": self._has_begun,
-            "phase": self._phase,
+            "looped": self.has_looped,
+            "phase": self._phase.value,
             "taken": self.taken,
             "now": self._streams.capture(),
-            "at_entry": self._at_entry if self._has_begun else None,
+            "at_entry": self._at_entry if self.has_looped else None,
             "at_epoch": self._at_epoch if mid_epoch else None,
-            "at_pass": self._at_pass if self._phase == OPEN else None,
+            "at_pass": self._at_pass if self._phase == Phase.OPEN else None,
             "loader": loader,
         }
 
-    def resume(self, state: dict[str, Any]) -> None:
+    def resume(self, state: PositionState) -> None:
         self._resumed, self._of_loader = state, state["loader"]
         self._at_entry, self._fetch.in_doubt = state["at_entry"], state.get("in_doubt", [])
         self._streams.restore(self._at_entry or state["now"])
         if not state["looped"]:
             self._resumed = None  # a trainer that owns the loop goes on from here
 
-    def resume_elsewhere(self, state: dict[str, Any], own_streams: bool) -> None:
+    def resume_elsewhere(self, state: PositionState, own_streams: bool) -> None:
         """Resume with the data split another way: only the random streams can go on, if they were ours."""
         if own_streams:
-            self.resume(state | {"phase": FRESH, "taken": 0, "loader": _unused_loader()})
+            self.resume(state | {"phase": Phase.FRESH.value, "taken": 0, "loader": _unused_loader()})
 
     def close(self) -> None:
         """Let go of the loader, which may have workers."""
@@ -125,13 +160,9 @@ class DataPosition:
             self._streams.restore(self._resumed["now"])
             if not again and not self.is_mid_epoch:
                 self._resumed = None
-        elif (
-            not self._has_begun
-            and self._at_entry is not None
-            and same(self._at_entry, self._streams.capture())
-        ):
+        elif not self.has_looped and self._at_entry and same(self._at_entry, self._streams.capture()):
             self._at_entry = None  # nothing above the loop draws, so a resume need not go back for it
-        self._has_begun = True
+        self.has_looped = True
 
     def skip_loop(self) -> None:
         """The loop that has just begun ends at once. Saves keep the place in it until another begins."""
@@ -139,21 +170,21 @@ class DataPosition:
 
     def begin_epoch(self) -> None:
         if self._resumed is not None and self.is_mid_epoch:
-            self._streams.restore(self._resumed["at_epoch"])
+            self._streams.restore(self._resumed["at_epoch"] or {})
         else:
             self.end_epoch()  # a program that has caught an error may start the same epoch over
         self._at_epoch = self._streams.capture()
 
     def end_epoch(self) -> None:
-        self._phase, self.taken, self._resumed = FRESH, 0, None
+        self._phase, self.taken, self._resumed = Phase.FRESH, 0, None
         self._before_pass = self._undone = None
 
     def end_pass(self) -> None:
-        self._phase = DONE
+        self._phase = Phase.DONE
 
     def begin_pass(self, loader: Iterable[Any], epoch: int, interrupted: Callable[[], bool]) -> Iterator[Any]:
         """The batches of this epoch that are still to come."""
-        shield_workers()
+        guard_loaders()
         opened = Loader(loader, self._streams.generators().values())
         opened.set_epoch(epoch)
         resumed = self._resumed if self.is_mid_epoch else None
@@ -161,22 +192,22 @@ class DataPosition:
             self._before_pass = self._loader_state().copy()
             batches = self._start(opened)
             self._before_pass = None
-        elif resumed["phase"] == DONE:
+        elif resumed["phase"] == Phase.DONE:
             batches, self.taken = iter(()), resumed["taken"]
         elif (batches := self._replay(opened, resumed, interrupted)) is None:  # type: ignore[assignment]
             self._streams.restore(resumed["now"])
             return iter(())
+        self._phase, self._resumed = Phase.OPEN, None
         if resumed is not None:
+            self._phase = Phase(resumed["phase"])
             self._streams.restore(resumed["now"])
-        self._phase, self._resumed = OPEN if resumed is None else resumed["phase"], None
         return batches
 
-    def _loader_state(self) -> dict[str, Any]:
-        """`origin`, `at_pass` and `now` are its generators when first seen, when this pass began, and now."""
+    def _loader_state(self) -> LoaderState:
         if self._loader is None:
             return self._of_loader
         own, now = self._loader.stateful, states_of(self._loader.all_generators)
-        return self._of_loader | {"now": now, "state": own and own.get(), "state_at": self.taken}
+        return {**self._of_loader, "now": now, "state": own.get() if own else None, "state_at": self.taken}
 
     def _start(self, loader: Loader) -> Iterator[Any]:
         known = self._of_loader
@@ -205,12 +236,11 @@ class DataPosition:
         """Bring the loader to the end of its last pass, drawing nothing, and start the next."""
         assert loader.stateful
         loader.stateful.set(state)
-        if hasattr(loader.loader, "next_iter_state"):
-            # torchdata loads lazily, and would draw for the finished pass as well as for the new one.
-            with self._streams.rewound():
-                loader.stateful.get()
+        # A loader that loads lazily would draw for the finished pass as well as for the new one.
+        with rewound(self._streams.generators()):
+            if is_lazy := any(adapter.finish_lazy_load(loader.loader) for adapter in adapters()):
                 set_states(loader.generators, self._of_loader["at_pass"])
-            loader.loader._initial_iter_for_state_dict = False  # type: ignore[attr-defined]
+        if is_lazy:
             return iter(loader.loader)
         # Some loaders start over by themselves, and some first report the end that they stood at.
         batches = iter(loader.loader)
@@ -231,18 +261,20 @@ class DataPosition:
         return itertools.chain(first(), batches)
 
     def _replay(
-        self, loader: Loader, resumed: dict[str, Any], interrupted: Callable[[], bool]
+        self, loader: Loader, resumed: PositionState, interrupted: Callable[[], bool]
     ) -> Iterator[Any] | None:
         known = self._of_loader
         self._at_pass = resumed["at_pass"]
-        self._streams.restore(resumed["at_pass"])
+        self._streams.restore(self._at_pass or {})
         set_states(loader.generators, known["at_pass"])
         skip = resumed["taken"]
         has_state = loader.stateful is not None and known["state"] is not None
         if loader.stateful and has_state:
             loader.stateful.set(known["state"])
             skip -= known.get("state_at", skip)
-        batches = self._noting_first(iter(loader.loader)) if skip and not has_state else iter(loader.loader)
+        batches = iter(loader.loader)
+        if skip and not has_state:
+            batches = self._noting_first(batches)
         for count in range(skip):
             if interrupted():
                 return None

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from stepkeeper._frameworks._adapter import adapters, array_adapter, stateful
-from stepkeeper.checkpoint._state._classes import fields_of
+from stepkeeper._frameworks import adapters, array_adapter, stateful
+from stepkeeper.checkpoint import contents_of, spell, walk
 
 States = dict[str, Any]
 
 
 def is_generator(value: object) -> bool:
-    return any(adapter.is_generator(type(value)) for adapter in adapters())
+    kind = type(value)
+    return not array_adapter(kind) and any(adapter.is_generator(kind) for adapter in adapters())
 
 
 def states_of(generators: Mapping[str, Any]) -> States:
@@ -25,6 +26,16 @@ def set_states(generators: Mapping[str, Any], states: States) -> None:
     for name, each in generators.items():
         if name in states and (found := stateful(each)):
             found.set(states[name])
+
+
+@contextlib.contextmanager
+def rewound(generators: Mapping[str, Any]) -> Iterator[None]:
+    """Undo whatever the block draws from `generators`."""
+    states = states_of(generators)
+    try:
+        yield
+    finally:
+        set_states(generators, states)
 
 
 def same(one: Any, other: Any) -> bool:
@@ -40,10 +51,10 @@ class Streams:
     """Every generator that training may draw from: the global ones, and those in its state."""
 
     def __init__(self, state: Mapping[str, Any]) -> None:
-        self._own = dict(_generators_in(state, "state", set()))
+        self._own = {spell(path): value for path, value in walk(state, contents_of) if is_generator(value)}
 
     def generators(self) -> dict[str, Any]:
-        # Asked anew each time, since a library may be imported, or a GPU first used, at any point.
+        # The adapters are asked each time, since a library may be imported, or a GPU used, at any point.
         shared = {name: each for adapter in adapters() for name, each in adapter.global_generators().items()}
         return shared | self._own
 
@@ -54,33 +65,10 @@ class Streams:
         set_states(self.generators(), states)
 
     @contextlib.contextmanager
-    def rewound(self) -> Iterator[None]:
-        """Undo whatever the block draws."""
-        states = self.capture()
-        try:
-            yield
-        finally:
-            self.restore(states)
-
-    @contextlib.contextmanager
-    def apart(self) -> Iterator[None]:
+    def independent(self) -> Iterator[None]:
         """Give the block global streams of its own, and undo whatever it draws."""
-        with self.rewound():
+        with rewound(self.generators()):
             for adapter in adapters():
                 for generator in adapter.global_generators().values():
                     adapter.seed(generator, int.from_bytes(os.urandom(4)))
             yield
-
-
-def _generators_in(value: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if value is None or type(value) in (int, float, str, bool) or array_adapter(type(value)):
-        return
-    if id(value) in seen:
-        return
-    seen.add(id(value))
-    if is_generator(value):
-        yield name, value
-        return
-    children = dict(enumerate(value)) if isinstance(value, list | tuple) else value
-    for key, child in (children if isinstance(children, Mapping) else fields_of(value) or {}).items():
-        yield from _generators_in(child, f"{name}[{key!r}]", seen)

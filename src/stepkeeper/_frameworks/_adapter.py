@@ -1,14 +1,18 @@
-"""What a checkpoint needs to know about a library. Each library has one adapter."""
+"""What stepkeeper needs to know about a library. Each library has one adapter."""
 
-import functools
-import importlib
-import sys
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
+from stepkeeper._frameworks._scalars import Captured
+from stepkeeper._ranks import Team, TrainingThread
+
 Node = dict[str, Any]  # a JSON object in a manifest's tree
+Bytes = NDArray[np.uint8]
 Shape = tuple[int, ...]
 Shard = tuple[Shape, Shape]  # the whole array's shape, and where this part starts in it
 
@@ -45,7 +49,7 @@ class ShardedLike:
         self.array = array
 
 
-class Stored(Protocol):
+class Stored(Hashable, Protocol):
     """A stored array, read on demand."""
 
     @property
@@ -62,8 +66,45 @@ class Stored(Protocol):
         """The offsets, shape and reader of each stored part."""
 
 
+class Piece(NamedTuple):
+    """A tensor on a GPU, and its place in the buffer both in bytes and as a tensor."""
+
+    start: int
+    end: int
+    source: Any
+    target: Any
+
+
+class GpuCopier(Protocol):
+    """Copies from GPUs into one buffer, in the background."""
+
+    def __init__(self, buffer: Bytes) -> None: ...
+
+    @staticmethod
+    def takes(source: Any) -> bool: ...
+
+    @staticmethod
+    def copy_now(pieces: list[Piece]) -> None: ...
+
+    def start(self, pieces: list[Piece]) -> None: ...
+
+    def wait(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+# Gives a block after which every random stream that a loader may draw from is as it was before.
+Rewinder = Callable[[Any], AbstractContextManager[None]]
+
+
 class Adapter:
+    """The defaults suit a library that has no such thing."""
+
     library: str
+    # Its arrays never change, so none is a view of our memory, and one may replace another library's.
+    is_immutable = False
+
+    # Arrays
 
     def is_array(self, kind: type) -> bool:
         return False
@@ -79,6 +120,25 @@ class Adapter:
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
         raise NotImplementedError
 
+    def gpu_copier(self) -> type[GpuCopier] | None:
+        """What takes over from `copy` for the arrays on GPUs, once the program uses one."""
+        return None
+
+    def view(self, target: Any, like: Any) -> Any:
+        """A filled `target`, as an array that can stand in for `like`."""
+        raise NotImplementedError
+
+    def detached_copy(self, array: Any) -> Any:
+        """A copy of an array that `copy.deepcopy` would refuse, or else None."""
+
+    def is_on_host(self, source: Any) -> bool:
+        """Whether numpy can read `source` without waiting for a device."""
+        return False
+
+    def capture_scalar(self, array: Any, /) -> Captured:
+        """The one number in `array` as it is now, without waiting for a device. Raises NotAScalarError."""
+        raise NotImplementedError
+
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
         """A new array. With `place` it goes where `like` is or, with no `like`, where the saved one was."""
         raise NotImplementedError
@@ -88,6 +148,8 @@ class Adapter:
 
     def write(self, array: Any, value: Any) -> None:
         raise NotImplementedError
+
+    # Other values
 
     def stateful(self, value: Any) -> Stateful | None:
         """How to get and set the state of a random generator, or of an object that needs special care."""
@@ -111,56 +173,38 @@ class Adapter:
         """Undo `split`. Raises LookupError, with the reason, if that takes a `like` of the same kind."""
         raise NotImplementedError
 
+    # Training
 
-_MODULES = {
-    "random": "stepkeeper._frameworks._random",
-    "numpy": "stepkeeper._frameworks._numpy",
-    "torch": "stepkeeper._frameworks.torch._adapter",
-    "jax": "stepkeeper._frameworks._jax",
-}
-LIBRARIES = tuple(_MODULES)
+    def team(self, training: TrainingThread) -> Team | None:
+        """The ranks that the program has set up, if there are several."""
+        return None
 
+    def prepare_ranks(self, state: Mapping[str, Any]) -> None:
+        """Called on all of several ranks, before the restore."""
 
-@functools.cache
-def adapter(library: str) -> Adapter:
-    if library not in LIBRARIES:
-        raise ValueError(f"unknown kind of value {library!r}")
-    found: Adapter = importlib.import_module(_MODULES[library]).ADAPTER
-    return found
+    def watching_restore(self, state: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """A block around a run's restore, to tell the user what that has overridden."""
+        return contextlib.nullcontext()
 
+    def loader_generators(self) -> dict[str, Any]:
+        """The generators of the loaders that exist, by names that a restart will give them too."""
+        return {}
 
-def adapters() -> list[Adapter]:
-    """The adapters of the libraries that the program has imported."""
-    return [adapter(library) for library in LIBRARIES if sys.modules.get(library)]
+    def guard_loaders(self, rewound: Rewinder) -> None:
+        """Until `release_loaders`, have workers survive a signal, and starting them draw nothing."""
 
+    def release_loaders(self, end_workers: bool) -> None:
+        pass
 
-def _array_adapter(kind: type) -> Adapter | None:
-    return next((each for each in adapters() if each.is_array(kind)), None)
-
-
-array_adapter: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_array_adapter)
-
-
-def stateful(value: Any) -> Stateful | None:
-    for each in adapters():
-        if found := each.stateful(value):
-            return found
-    kind = type(value)
-    if (
-        hasattr(kind, "state_dict")
-        or "state_dict" in getattr(value, "__dict__", ())
-        or hasattr(kind, "__getattr__")
-    ):
-        get, set_ = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
-        if callable(get) and callable(set_) and not isinstance(value, type):
-            return Stateful("state_dict", get, set_)
-    return None
+    def finish_lazy_load(self, loader: Any) -> bool:
+        """If `loader` takes up a loaded state only at its next `iter`, do that now and return True."""
+        return False
 
 
 def dense_order(shape: Shape, strides: Sequence[int]) -> list[int] | None:
     """The axes from the slowest in memory to the fastest, unless that is their own order.
 
-    Kept because kernels, and so the bits of their results, can depend on it.
+    It is stored because kernels, and so the bits of their results, can depend on it.
     """
     if any(stride <= 0 for stride in strides):
         return None

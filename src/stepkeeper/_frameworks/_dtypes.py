@@ -1,5 +1,6 @@
 """The element types that safetensors knows. Any other is stored as its bytes."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,3 +28,7 @@ DTYPES = {
     "float64": _dtype("F64", "DOUBLE", "float64"),
     "complex64": _dtype("C64", "COMPLEX64", "complex64"),
 }
+
+
+def nbytes_of(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * DTYPES[dtype].carrier.itemsize

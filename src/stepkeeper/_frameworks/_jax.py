@@ -7,12 +7,14 @@ import jax
 import numpy as np
 
 from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stored
-from stepkeeper._frameworks._numpy import ADAPTER as NUMPY
 from stepkeeper._frameworks._numpy import stored_as
+from stepkeeper._frameworks._registry import adapter
+from stepkeeper._frameworks._scalars import Captured, NotAScalarError, Pending
 
 
 class JaxAdapter(Adapter):
     library = "jax"
+    is_immutable = True
 
     def is_array(self, kind: type) -> bool:
         return issubclass(kind, jax.Array) or kind.__name__ == "PRNGKeyArray"
@@ -27,16 +29,21 @@ class JaxAdapter(Adapter):
             extra = {"prng": str(jax.random.key_impl(array))}
             array = jax.random.key_data(array)
         dtype, shape, details = stored_as(array.dtype, array.shape)
-        # Never tied: they cannot change, and one buffer in two places could not be donated.
+        # JAX arrays are never tied: they cannot change, and one buffer in two places could not be donated.
         return Described(dtype, shape, array, object(), details | extra)
 
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
         for source in sources:
             source.copy_to_host_async()
-        NUMPY.copy([np.asarray(source) for source in sources], targets)
+        adapter("numpy").copy([np.asarray(source) for source in sources], targets)
+
+    def capture_scalar(self, array: Any) -> Captured:
+        if array.size != 1 or array.dtype.kind == "c":
+            raise NotAScalarError(f"{array.dtype} of shape {array.shape}")
+        return Pending(array.copy())  # it cannot change, but a later step may donate its buffer
 
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
-        host = NUMPY.build(stored, node, None, False)
+        host = adapter("numpy").build(stored, node, None, False)
         if jax.dtypes.canonicalize_dtype(host.dtype) != host.dtype:
             raise LookupError(f"it is {host.dtype}, which JAX would narrow unless jax_enable_x64 is set")
         array = jax.device_put(host)
@@ -57,7 +64,8 @@ class JaxAdapter(Adapter):
         names = [
             jax.tree_util.keystr(path).strip(".[]'<>").removeprefix("flat index ") for path, _ in children
         ]
-        names = names if len(set(names)) == len(names) else [str(index) for index in range(len(names))]
+        if len(set(names)) < len(names):
+            names = [str(index) for index in range(len(names))]
         return type(value).__qualname__, {
             name: child for name, (_, child) in zip(names, children, strict=True)
         }

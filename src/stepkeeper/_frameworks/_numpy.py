@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._base._parallel import CORES, in_parallel
+from stepkeeper._base import CORES, in_parallel
 from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
 from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper._frameworks._scalars import Captured, NotAScalarError, plain_number
 
 # An array this large is copied by all cores.
 _PARALLEL_BYTES = 4 << 20
@@ -79,6 +80,17 @@ class NumpyAdapter(Adapter):
             pieces += zip(np.array_split(target, CORES), np.array_split(source, CORES), strict=True)
         in_parallel(lambda piece: np.copyto(*piece), pieces, CORES)
 
+    def view(self, target: Any, like: Any) -> Any:
+        return typed(target, like.dtype)
+
+    def is_on_host(self, source: Any) -> bool:
+        return True
+
+    def capture_scalar(self, array: Any) -> Captured:
+        if array.size != 1:
+            raise NotAScalarError(f"one of shape {array.shape}")
+        return plain_number(array.item())
+
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
         array = typed(stored.whole(), named_dtype(node.get("dtype", stored.dtype)))
         if order := node.get("order"):
@@ -110,9 +122,9 @@ def _bit_generator_state(bits: Any) -> Stateful:
     def get() -> dict[str, Any]:
         # Without the seed sequence, `spawn` would hand out the same children again after a resume.
         state: dict[str, Any] = bits.state
-        return (
-            state | {"seeds": bits.seed_seq.state} if type(bits.seed_seq) is np.random.SeedSequence else state
-        )
+        if type(bits.seed_seq) is np.random.SeedSequence:
+            state["seeds"] = bits.seed_seq.state
+        return state
 
     def set_(state: dict[str, Any]) -> None:
         bits.state = {name: value for name, value in state.items() if name != "seeds"}

@@ -5,17 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from stepkeeper._history._folder import (
-    LaterFormatError,
-    RunFolder,
-    RunFolderError,
-    damaged,
-    read_json,
-    write_json,
-)
+from stepkeeper._history._folder import LaterFormatError, RunFolder, RunFolderError, read_json, write_json
 from stepkeeper._history._records import (
     LOST,
-    MALFORMED,
     OTHER,
     START_UP,
     AttemptRecord,
@@ -23,7 +15,6 @@ from stepkeeper._history._records import (
     Parts,
     RankRecord,
     TimeSplit,
-    parse_parts,
 )
 
 # Older attempts count only in the totals.
@@ -61,13 +52,15 @@ class History:
     def read(cls, folder: RunFolder) -> Self:
         """Damage costs only the damaged file. All attempts but the last have an ending."""
         history = cls()
-        numbers = folder.attempt_numbers()  # first: a new attempt stores the history, then deletes folders
-        with history._noting_faults():
-            history._read_stored(folder)
+        numbers = (
+            folder.attempt_numbers()
+        )  # listed first: a new attempt stores the history, then deletes folders
+        with _noting_faults(history.faults):
+            history = read_json(folder.history, cls)
         for number in numbers:
             if not history.attempts or number > history.attempts[-1].number:
-                with history._noting_faults():
-                    history.attempts.append(RankRecord.read(folder.totals(number, 0)).attempt)
+                with _noting_faults(history.faults):
+                    history.attempts.append(read_json(folder.totals(number, 0), RankRecord).attempt)
         for attempt in history.attempts[:-1]:
             attempt.ending = attempt.ending or KILLED
         return history
@@ -94,26 +87,17 @@ class History:
                 next_step = min(attempt.first_step, attempt.first_step if next_step is None else next_step)
         return accounts[::-1]
 
-    def _read_stored(self, folder: RunFolder) -> None:
-        content = read_json(folder.history)
-        try:
-            earlier = content["earlier"]
-            parts, lost_steps = parse_parts(earlier["parts"]), int(earlier["lost_steps"])
-            self.earlier = Account(parts, lost_steps, float(earlier["idle_secs"]))
-            self.attempts = [AttemptRecord.parse(attempt) for attempt in content["attempts"]]
-        except MALFORMED as error:
-            raise damaged(folder.history, error) from None
 
-    @contextlib.contextmanager
-    def _noting_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError as error:
-            error.__traceback__ = None  # on Python 3.13 it would form a cycle, and hold the user's frames
-        except LaterFormatError:
-            raise
-        except RunFolderError as error:
-            self.faults.append(str(error))
+@contextlib.contextmanager
+def _noting_faults(faults: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        error.__traceback__ = None  # on Python 3.13 it would form a cycle, and keep the user's frames
+    except LaterFormatError:
+        raise
+    except RunFolderError as error:
+        faults.append(str(error))
 
 
 def _account(attempt: AttemptRecord, next_step: int | None) -> Account:

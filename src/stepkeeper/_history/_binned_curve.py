@@ -13,7 +13,7 @@ _COMBINE = (np.add, np.add, np.add, np.minimum, np.maximum, np.add)
 class BinnedCurve:
     """The mean, least and greatest value in each of `size` ranges of steps, which double as needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int = 512) -> None:
         self.width = 1
         self._table = np.repeat(_EMPTY, size, axis=1)
 
@@ -48,10 +48,13 @@ class BinnedCurve:
         used = np.flatnonzero(self._table[COUNT])
         return {"width": self.width, "used": used.tolist(), "table": self._table[:, used].tolist()}
 
-    def load(self, content: dict[str, Any]) -> Self:
-        self.width = max(int(content["width"]), 1)
-        self._table[:, content["used"]] = content["table"]
-        return self
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> Self:
+        """Only a curve of the default size is stored."""
+        curve = cls()
+        curve.width = max(int(content["width"]), 1)
+        curve._table[:, content["used"]] = content["table"]
+        return curve
 
     def _widen(self) -> None:
         halved = [combine(row[::2], row[1::2]) for row, combine in zip(self._table, _COMBINE, strict=True)]

@@ -3,19 +3,23 @@
 No checkpoint holds these values, and in metrics.jsonl they look like those of a step that failed.
 """
 
-from typing import Any
+from typing import Any, TypedDict
 
 from stepkeeper._history._folder import RunFolder, RunFolderError, read_json, write_json
 from stepkeeper._history._metrics_file import Row, spelled, unspelled
 
 
+class _Stored(TypedDict):
+    row: dict[str, Any]
+
+
 def read_closing_row(folder: RunFolder) -> Row | None:
     """None if the folder does not say, as one of release 0.1 does not."""
     try:
-        row: dict[str, Any] = unspelled(read_json(folder.closing_row)["row"])
-        return row if type(row["step"]) is int else None
-    except (FileNotFoundError, RunFolderError, LookupError, AttributeError):
+        row: Row = unspelled(read_json(folder.closing_row, _Stored)["row"])
+    except (FileNotFoundError, RunFolderError):
         return None
+    return row if type(row.get("step")) is int else None
 
 
 def write_closing_row(folder: RunFolder, row: Row) -> None:

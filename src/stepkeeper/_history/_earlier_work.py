@@ -4,36 +4,40 @@ import itertools
 import logging
 from pathlib import Path
 
-from stepkeeper._base._log import log
+from stepkeeper._base import log
 from stepkeeper._history._folder import RunFolder
-from stepkeeper._history._metrics_file import copy_rows_from, is_ours
+from stepkeeper._history._metrics_file import copy_rows_from, is_our_metrics_file
 from stepkeeper._history._records import AttemptRecord
 from stepkeeper._history._tensorboard import own_files
 
 
-def set_aside(folder: RunFolder, before: AttemptRecord | None, number: int, resumed_at: int | None) -> None:
+def keep_earlier_work(
+    folder: RunFolder, before: AttemptRecord | None, number: int, resumed_at: int | None
+) -> None:
     """For attempt `number`. `before` is the last one that entered the run, if that is known."""
     if before and before.saved_step is not None and resumed_at is None:
-        aside = _move_earlier_run(folder, number)
-        log(logging.WARNING, f"the checkpoints are gone, so this is a new run; the earlier one is in {aside}")
+        moved = _move_earlier_run(folder, number)
+        log(logging.WARNING, f"the checkpoints are gone, so this is a new run; the earlier one is in {moved}")
         return
     step = resumed_at or 0
-    if before is None or step < max([before.saved_step or 0, *(mark.step for mark in before.saves[-1:])]):
+    if before is None or step < max([before.saved_step or 0, *(split.step for split in before.saves[-1:])]):
         copy = _unused(folder, "rewound-metrics-{}.jsonl")
         if copy_rows_from(folder.metrics, step, copy):
             log(logging.WARNING, f"the metrics from step {step:,} on will be replaced; a copy is in {copy}")
 
 
 def _move_earlier_run(folder: RunFolder, number: int) -> Path:
-    aside = _unused(folder, "earlier-run-{}")
-    paths = [folder.metrics] * is_ours(folder.metrics) + own_files(folder.tensorboard)
+    destination = _unused(folder, "earlier-run-{}")
+    paths = own_files(folder.tensorboard)
+    if is_our_metrics_file(folder.metrics):
+        paths.append(folder.metrics)
     paths += [folder.attempt(each) for each in folder.attempt_numbers() if each != number]
     # The history goes last: after a crash in between, it has the next attempt move the rest.
     for path in [*paths, folder.history]:
-        target = aside / path.relative_to(folder.path)
+        target = destination / path.relative_to(folder.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.rename(target)
-    return aside
+    return destination
 
 
 def _unused(folder: RunFolder, pattern: str) -> Path:

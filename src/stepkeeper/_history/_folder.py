@@ -14,14 +14,17 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from stepkeeper._base._files import write_atomically
-from stepkeeper.checkpoint._storage._lease import is_locked
-from stepkeeper.checkpoint._storage._location import RUN_SUBFOLDER
+import msgspec
+
+from stepkeeper._base import MALFORMED, write_atomically
+from stepkeeper.checkpoint import RUN_SUBFOLDER, is_locked
 
 FORMAT = "stepkeeper-run"
-VERSION = 1  # of everything above
+RUN_FORMAT_VERSION = 1  # of everything above
+
+T = TypeVar("T")
 
 
 class RunFolderError(ValueError):
@@ -64,26 +67,23 @@ class RunFolder:
         return is_locked(self.checkpoints)
 
 
-def damaged(path: Path, cause: Exception) -> RunFolderError:
-    return RunFolderError(f"{os.fspath(path)!r} is damaged ({cause!r:.200})")
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, "version": VERSION, **content}, allow_nan=False)
+    text = json.dumps({"format": FORMAT, "version": RUN_FORMAT_VERSION, **content}, allow_nan=False)
     write_atomically(path, text.encode())
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type[T]) -> T:
+    """The file as a `kind`, by the annotations of its fields. Other classes need a `from_json`."""
     try:
-        content: dict[str, Any] = {**json.loads(path.read_bytes())}
-        kind, version = content.pop("format"), int(content.pop("version"))
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        raise damaged(path, error) from None
-    if kind != FORMAT:
+        content = json.loads(path.read_bytes())
+        is_ours, version = content["format"] == FORMAT, int(content["version"])
+        if is_ours and version <= RUN_FORMAT_VERSION:
+            return msgspec.convert(content, kind, dec_hook=lambda other, value: other.from_json(value))
+    except MALFORMED as error:
+        raise RunFolderError(f"{os.fspath(path)!r} is damaged ({error!r:.200})") from None
+    if not is_ours:
         raise RunFolderError(f"{os.fspath(path)!r} is not a record of a run")
-    if version > VERSION:
-        raise LaterFormatError(
-            f"{os.fspath(path)!r} has format version {version}, and this stepkeeper reads up to "
-            f"version {VERSION}: upgrade stepkeeper"
-        )
-    return content
+    raise LaterFormatError(
+        f"{os.fspath(path)!r} has format version {version}, and this stepkeeper reads up to "
+        f"version {RUN_FORMAT_VERSION}: upgrade stepkeeper"
+    )

@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stepkeeper.stats.gpu._load import GpuLoad
-from stepkeeper.stats.gpu._memory import GpuMemory
+from stepkeeper.stats import GpuLoad, GpuMemory
 
 _LEAST_SAMPLES = 4
 
@@ -14,10 +13,6 @@ class GpuUse(NamedTuple):
     name: str
     busy: float  # the share of the time in which a kernel ran
     peak_bytes: int
-
-    @staticmethod
-    def parse(name: Any, busy: Any, peak_bytes: Any) -> "GpuUse":
-        return GpuUse(str(name), float(busy), int(peak_bytes))
 
 
 class GpuWatch:

@@ -10,23 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper._history._records import (
-    DATA,
-    EPOCH_END_PART,
-    JOB,
-    STALLS,
-    START_UP,
-    STEP_TIME_RANGES,
-    TRAINING,
-    TimeSplit,
-)
+from stepkeeper._history._records import DATA, EPOCH_END_PART, JOB, STALLS, START_UP, TRAINING, TimeSplit
 from stepkeeper._history._spans import DATA_SPAN
-from stepkeeper._loop._boundary import EPOCH_END
-from stepkeeper._loop._checkpoint_job import CHECKPOINT
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper._loop._job import WAIT
-from stepkeeper.stats import StepStatsCollector
-from stepkeeper.stats._series import END, START, THREAD, Records, Series, series_lock
+from stepkeeper._loop import CHECKPOINT, EPOCH_END, WAIT, StepCounters
+from stepkeeper.stats import END, START, THREAD, Records, Series, StepStatsCollector, series_lock
 
 # These never overlap one another or a job.
 _PARTS = {
@@ -61,7 +48,7 @@ class Ledger:
         self._parts = _PARTS.copy()
         self._start_up_secs: float | None = None  # None while it lasts
         self.last_step_end = started  # or the end of start-up
-        self.step_times = BinnedCurve(STEP_TIME_RANGES)
+        self.step_times = BinnedCurve()
         self._next_step = 0
         self._secs: Counter[str] = Counter()
         self._seen = {
@@ -69,6 +56,13 @@ class Ledger:
             for row in stats.summary()
             if (series := stats.series(row.name))
         }
+
+    def start_no_earlier_than(self, earliest: float) -> None:
+        """A launcher may start the process while the attempt before it still runs."""
+        self.started = min(max(self.started, earliest), time.monotonic())
+
+    def continue_curve(self, step_times: BinnedCurve) -> None:
+        self.step_times = step_times
 
     def go_on_from(self, step: int) -> None:
         self._next_step = step
@@ -85,17 +79,19 @@ class Ledger:
     def end_start_up(self) -> None:
         """All the time so far that is in no other part was start-up. A later call moves its end."""
         with series_lock:
-            secs = self.mark().secs
+            secs = self.split().secs
             self._start_up_secs = secs - sum(self._secs.values())
             self.last_step_end = self.started + secs
 
-    def mark(self) -> TimeSplit:
+    def split(self) -> TimeSplit:
         """The totals now. Any thread may ask."""
         with series_lock:
             for name, part in list(self._parts.items()):
                 self._read(name, part)
             secs = time.monotonic() - self.started
-            start_up = secs - sum(self._secs.values()) if self._start_up_secs is None else self._start_up_secs
+            start_up = self._start_up_secs
+            if start_up is None:
+                start_up = secs - sum(self._secs.values())
             return TimeSplit(self._counters.step, secs, dict(self._secs + Counter({START_UP: start_up})))
 
     def _read(self, name: str, part: str) -> None:
@@ -111,12 +107,11 @@ class Ledger:
 
     def _note_steps(self, series: Series, count: int, total_ns: int, old_max_ns: int) -> None:
         ring = series.newest()
-        kept = ring[
-            :, np.arange(series.count - min(count, ring.shape[1]), series.count) % (ring.shape[1] or 1)
-        ]
-        durations = kept[END] - kept[START]
-        self.last_step_end = int(kept[END, -1]) / 1e9 if len(durations) else time.monotonic()
-        if waited := _share_spent_in(self._stats.series(DATA_SPAN), kept) * total_ns / 1e9:
+        places = np.arange(series.count - min(count, ring.shape[1]), series.count)
+        recent = ring[:, places % (ring.shape[1] or 1)]
+        durations = recent[END] - recent[START]
+        self.last_step_end = int(recent[END, -1]) / 1e9 if len(durations) else time.monotonic()
+        if waited := _share_spent_in(self._stats.series(DATA_SPAN), recent) * total_ns / 1e9:
             self._secs.update({DATA: waited, TRAINING: -waited})
         # Of steps so quick that they have left the ring already, the total and a new maximum are known.
         if gone := count - len(durations):

@@ -1,23 +1,23 @@
 """`run.log`: rows gathered on the training thread, and written behind it in step with the checkpoints."""
 
 import bisect
-import contextlib
 import math
 import operator
 import os
 import threading
 from collections.abc import Callable
 from time import time
-from typing import Any, Protocol
+from typing import Any, NotRequired, Protocol, TypedDict
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._frameworks._scalars import Number, Pending, capture
+from stepkeeper._base import Latch, fork_safe_lock
+from stepkeeper._frameworks import Number, Pending, capture_scalar
 from stepkeeper._history._closing_row import read_closing_row, write_closing_row
-from stepkeeper._history._folder import VERSION, RunFolder
+from stepkeeper._history._folder import RUN_FORMAT_VERSION, RunFolder
+from stepkeeper._history._guard import Guard
 from stepkeeper._history._headlines import by_importance
 from stepkeeper._history._metrics_file import RESERVED, MetricsFile, Row, unspelled
 from stepkeeper._history._tensorboard import EventFile
-from stepkeeper._loop._counters import NEVER, StepCounters
+from stepkeeper._loop import NEVER, StepCounters
 
 # With this many values waiting, `log` waits for the writer.
 MAX_WAITING = 50_000
@@ -25,12 +25,20 @@ MAX_WAITING = 50_000
 MAX_UNWRITTEN = 500_000
 MAX_LATEST = 200
 
-# Reentrant, because a signal handler may log.
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+# The lock is reentrant, because a signal handler may log.
+_lock = fork_safe_lock()
 
 _Gathered = tuple[int, float, dict[str, Any]]  # step, wall time, captured values
 _step_of = operator.itemgetter(0)
+
+
+class MetricsState(TypedDict):
+    """What a checkpoint stores of the metrics."""
+
+    version: int
+    open: _Gathered | None  # the row of the step that is under way
+    latest: dict[str, Number]
+    noted_below: NotRequired[int]  # the rows before this step are in `latest`
 
 
 class Sink(Protocol):
@@ -76,11 +84,12 @@ class Metrics:
         self,
         counters: StepCounters,
         folder: RunFolder | None,
-        guard: Callable[[str], contextlib.AbstractContextManager[None]],
+        guard: Guard,
         check_folder: Callable[[], None],
+        wake_writer: Callable[[], None],
         best_name: str | None,
     ) -> None:
-        """`guard` keeps an error from ending the run. `check_folder` raises once the folder is not ours."""
+        """`check_folder` raises once the folder is not ours. `wake_writer` has `flush` called soon."""
         self._folder, self._best_name = folder, best_name
         self._counters, self._guard, self._check_folder = counters, guard, check_folder
         self._first_step = self._least_step = self._snapshot_step = counters.step
@@ -93,10 +102,10 @@ class Metrics:
         self._writing = threading.Lock()
         self._drained = Latch()
         self._pid = os.getpid()
-        self.wake_writer: Callable[[], object] = self.flush
+        self._wake_writer = wake_writer
         self.latest: dict[str, Number] = {}
 
-    def resume(self, state: dict[str, Any] | None) -> None:
+    def resume(self, state: MetricsState | None) -> None:
         """`state` is the checkpoint's, if there is one."""
         step, when = self._first_step, time()
         values: dict[str, Any] = {}
@@ -117,7 +126,7 @@ class Metrics:
         """Take over `values`, whose items are replaced by copies."""
         for name, value in values.items():
             if type(value) is not float:
-                values[name] = capture(name, value)
+                values[name] = capture_scalar(name, value)
         if "step" in values or "wall_time" in values:
             raise ValueError(f"{min(RESERVED & values.keys())!r} is set by the run; choose another name")
         with _lock:
@@ -131,18 +140,18 @@ class Metrics:
         if self._waiting > MAX_WAITING:
             self._wait_for_writer()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> MetricsState:
         self._snapshot_step = self._counters.step
         noted_below = self._noted_below  # read first, since the writer sets it last
         return {
-            "version": VERSION,
+            "version": RUN_FORMAT_VERSION,
             "open": self._open_row(),
             "latest": self.latest,
             "noted_below": noted_below,
         }
 
     def before_commit(self) -> None:
-        # No later row: the device may never deliver its values.
+        # No later row is waited for: the device may never deliver its values.
         self._write_rows_below(self._snapshot_step, durably=True)
 
     def flush(self) -> None:
@@ -204,7 +213,7 @@ class Metrics:
             self._least_step = max(self._least_step, min(step, self._counters.step))
             closed = self._rows[: bisect.bisect_left(self._rows, step, key=_step_of)]
         for _, _, values in closed:
-            self._settle(values)  # with no lock held, so that a hung device holds up no checkpoint
+            self._settle(values)  # outside the lock, so that a hung device delays no checkpoint
         with self._writing:
             rows = list(map(_as_row, self._take(step)))
             is_new = self._least_step != self._first_step or (step == NEVER and self._differs_from_file(rows))
@@ -254,7 +263,7 @@ class Metrics:
             return
         drained = self._drained
         if self._waiting > MAX_WAITING:
-            self.wake_writer()
+            self._wake_writer()
             drained.wait()
 
 

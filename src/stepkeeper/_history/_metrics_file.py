@@ -17,9 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from stepkeeper._base._log import log
-from stepkeeper._frameworks._scalars import Number
-from stepkeeper.checkpoint._storage._folder import sync
+from stepkeeper._base import log, sync
+from stepkeeper._frameworks import Number
 
 Row = dict[str, Any]  # "step", "wall_time", then the metrics
 
@@ -56,7 +55,7 @@ class MetricsFile:
 
     def cut(self, step: int) -> None:
         """Drop the rows from `step` on, and a torn last line. Any other line stays."""
-        self._is_ours = is_ours(self._path)
+        self._is_ours = is_our_metrics_file(self._path)
         if self._is_ours:
             with self._path.open("r+b") as file:
                 end = _end_of_rows_before(file, step)
@@ -69,8 +68,8 @@ class MetricsFile:
     def append(self, rows: list[Row]) -> None:
         data = "".join([_line(row) for row in rows]).encode()
         if not self._is_ours and self._path.exists():
-            aside = self._path.rename(self._path.with_stem(f"other-{self._path.stem}-{time.time_ns():x}"))
-            log(logging.WARNING, f"another program wrote {self._path}; it is now {aside.name}")
+            moved = self._path.rename(self._path.with_stem(f"other-{self._path.stem}-{time.time_ns():x}"))
+            log(logging.WARNING, f"another program wrote {self._path}; it is now {moved.name}")
         self._is_ours, self._is_synced = True, False
         with self._path.open("ab") as file:
             if self._torn_at is None or self._torn_at >= file.tell():
@@ -91,14 +90,14 @@ class MetricsFile:
             self._is_synced = True
 
     def first_rows_from(self, step: int, count: int) -> list[Row]:
-        if not is_ours(self._path):
+        if not is_our_metrics_file(self._path):
             return []
         with self._path.open("rb") as file:
             lines = filter(bytes.strip, _lines_from(file, _end_of_rows_before(file, step)))
             return _parse(list(itertools.islice(lines, count)))
 
 
-def is_ours(path: Path) -> bool:
+def is_our_metrics_file(path: Path) -> bool:
     if not path.exists():
         return False
     with path.open("rb") as file:
@@ -110,7 +109,7 @@ def is_ours(path: Path) -> bool:
 
 def copy_rows_from(path: Path, step: int, target: Path) -> bool:
     """Durably. Return whether there were any."""
-    if not is_ours(path):
+    if not is_our_metrics_file(path):
         return False
     with path.open("rb") as file:
         if file.seek(_end_of_rows_before(file, step)) == path.stat().st_size:
@@ -123,7 +122,7 @@ def copy_rows_from(path: Path, step: int, target: Path) -> bool:
 
 def read_rows(path: Path) -> Iterator[list[Row]]:
     """The whole rows of a file of any size, some thousands at a time."""
-    if is_ours(path):
+    if is_our_metrics_file(path):
         with path.open("rb") as file:
             for lines in _chunks_of_lines(file, _CHUNK_BYTES):
                 yield _parse(list(filter(bytes.strip, lines)))

@@ -1,12 +1,9 @@
 """What is stored about an attempt."""
 
-import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper._history._folder import damaged, read_json
 from stepkeeper._history._gpu import GpuUse
 from stepkeeper.stats import SummaryRow
 
@@ -22,12 +19,7 @@ OTHER = "other"
 
 Parts = dict[str, float]
 
-STEP_TIME_RANGES = 512
-
 RANK_ERROR = "RankError: "  # begins the detail of an ending that tells which rank failed
-
-# What reading a file of the wrong shape raises.
-MALFORMED = (ValueError, TypeError, LookupError, AttributeError)
 
 
 class TimeSplit(NamedTuple):
@@ -36,10 +28,6 @@ class TimeSplit(NamedTuple):
     step: int
     secs: float
     parts: Parts
-
-    @staticmethod
-    def parse(step: Any, secs: Any, parts: Any) -> "TimeSplit":
-        return TimeSplit(int(step), float(secs), parse_parts(parts))
 
 
 class Ending(NamedTuple):
@@ -98,23 +86,6 @@ class AttemptRecord:
         busy_secs = sum(secs for name, secs in self.now.parts.items() if name != START_UP)
         return busy_secs / self.steps_taken if self.steps_taken > 0 else 0
 
-    @classmethod
-    def parse(cls, content: Any) -> Self:
-        first_step, ending, saved_step = content["first_step"], content["ending"], content.get("saved_step")
-        return cls(
-            *(kind(content[name]) for name, kind in _PLAIN_FIELDS.items()),
-            now=TimeSplit.parse(*content["now"]),  # type: ignore[misc]
-            first_step=None if first_step is None else int(first_step),
-            saves=[TimeSplit.parse(*mark) for mark in content["saves"]],
-            ending=None if ending is None else Ending(*map(str, ending)),
-            written=float(content.get("written", 0)),
-            pid_space=str(content.get("pid_space", "")),
-            saved_step=None if saved_step is None else int(saved_step),
-        )
-
-
-_PLAIN_FIELDS = {"number": int, "token": str, "host": str, "pid": int, "ranks": int, "started": float}
-
 
 @dataclass
 class RankRecord:
@@ -131,27 +102,8 @@ class RankRecord:
     stopping: str | None = None  # why it was asked to stop
     rows: list[SummaryRow] = field(default_factory=list)
     on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
-    step_times: BinnedCurve = field(default_factory=lambda: BinnedCurve(STEP_TIME_RANGES))  # of the whole run
+    step_times: BinnedCurve = field(default_factory=BinnedCurve)  # of the whole run
     gpu: GpuUse | None = None
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"attempt": vars(self.attempt), "step_times": self.step_times.to_json()}
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        content = read_json(path)
-        try:
-            record = cls(
-                **{each.name: content[each.name] for each in dataclasses.fields(cls) if each.name in content}
-            )
-            record.attempt = AttemptRecord.parse(content["attempt"])
-            record.rows = [SummaryRow(*row) for row in content["rows"]]
-            record.gpu = GpuUse.parse(*content["gpu"]) if content.get("gpu") else None
-            record.step_times = BinnedCurve(STEP_TIME_RANGES).load(content["step_times"])
-        except MALFORMED as error:
-            raise damaged(path, error) from None
-        return record
-
-
-def parse_parts(parts: Any) -> Parts:
-    return {str(name): float(secs) for name, secs in parts.items()}

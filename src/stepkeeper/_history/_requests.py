@@ -5,22 +5,21 @@ A request carries the token of the attempt that it is for, so no later attempt o
 
 import re
 import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from stepkeeper._history._folder import VERSION, RunFolder
-from stepkeeper._loop._counters import StepCounters
+from stepkeeper._history._folder import RUN_FORMAT_VERSION, RunFolder
+from stepkeeper._loop import RunContext
 from stepkeeper.coordinator import StopReason
 
 STOP_COMMAND = StopReason("command", "asked by `stepkeeper stop`")
 
-_NAME = re.compile(rf"(save|stop)\.v{VERSION}\.(\w+)\.\w+")
+_NAME = re.compile(rf"(save|stop)\.v{RUN_FORMAT_VERSION}\.(\w+)\.\w+")
 
 
-def ask(folder: RunFolder, what: Literal["save", "stop"], token: str) -> Path:
+def leave_request(folder: RunFolder, what: Literal["save", "stop"], token: str) -> Path:
     """Return the request's file. The run deletes it once it has begun to stop, or has saved."""
-    name = f"{what}.v{VERSION}.{token}.{uuid.uuid4().hex}"
+    name = f"{what}.v{RUN_FORMAT_VERSION}.{token}.{uuid.uuid4().hex}"
     if not _NAME.fullmatch(name):
         raise ValueError(f"the record of the live attempt in {str(folder.path)!r} is damaged")
     (folder.requests / name).touch()
@@ -34,23 +33,23 @@ def is_asked_to_stop(folder: RunFolder, token: str) -> bool:
 
 
 class Inbox:
-    def __init__(self, folder: RunFolder, token: str, stop: Callable[[], None]) -> None:
-        self._path, self._token, self._stop = folder.requests, token, stop
-        self._saving: dict[Path, int] = {}  # the step at which each request was taken
-        self.save: Callable[[], None] | None = None  # None until the run can
+    def __init__(self, folder: RunFolder, token: str, context: RunContext) -> None:
+        self._path, self._token, self._context = folder.requests, token, context
+        self._saving: dict[Path, int] = {}  # the step at which each request to save was taken
         self._path.mkdir(exist_ok=True)
 
-    def poll(self, counters: StepCounters, saved_step: int | None) -> None:
+    def poll(self, saved_step: int | None, can_save: bool) -> None:
+        """Obey the requests for this attempt. Delete those that are met, and those for other attempts."""
         for path in list(self._path.iterdir()):
             if not (match := _NAME.fullmatch(path.name)):
                 continue
             if match[2] == self._token and match[1] == "save":
-                if path not in self._saving and self.save:
-                    self._saving[path] = counters.step
-                    self.save()
+                if path not in self._saving and can_save:
+                    self._saving[path] = self._context.counters.step
+                    self._context.requests.request_save()
                 if saved_step is None or saved_step < self._saving.get(path, saved_step + 1):
                     continue
                 del self._saving[path]
             elif match[2] == self._token:
-                self._stop()
+                self._context.stop.request(STOP_COMMAND)
             path.unlink(missing_ok=True)

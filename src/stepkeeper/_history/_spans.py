@@ -1,10 +1,7 @@
 """`run.span`: the user's spans, kept apart from the records that the split of the wall time rests on."""
 
-from stepkeeper._loop._boundary import EPOCH_END
-from stepkeeper._loop._checkpoint_job import CHECKPOINT
-from stepkeeper.stats import StepStatsCollector
-from stepkeeper.stats._collector import CPU, as_name, canonical_device
-from stepkeeper.stats._series import Series
+from stepkeeper._loop import CHECKPOINT, EPOCH_END
+from stepkeeper.stats import CPU, Series, StepStatsCollector, as_name, canonical_device
 
 OWN_RECORDS = frozenset(
     {"step", "data", "data/replay", "restore", EPOCH_END, CHECKPOINT}
@@ -28,8 +25,4 @@ class UserSpans(StepStatsCollector):
 
     def reserve(self, job: str) -> None:
         self._taken.add(as_name(job))
-        # A decorator may hold one of these already.
-        for span in [*self._cpu_spans.values(), *self._spans.values()]:
-            if span.series is self._stats.series(job):
-                span.series = self.series(job)
-                span.readings = span.series.spans
+        self.reroute_spans(self._stats.series(job), self.series(job))  # a decorator may have one already

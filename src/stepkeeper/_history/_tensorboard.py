@@ -16,10 +16,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from stepkeeper._base._log import import_lock, log
-from stepkeeper._base._text import storable
+from stepkeeper._base import import_lock, log, storable, sync
 from stepkeeper._history._metrics_file import RESERVED, Row
-from stepkeeper.checkpoint._storage._folder import sync
 
 # A record is its length and a checksum of that, the event, and another checksum.
 _HEAD_BYTES, _TAIL_BYTES = 12, 4

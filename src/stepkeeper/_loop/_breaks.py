@@ -1,9 +1,11 @@
 """What a run remembers of a `break`, for the snapshot that it holds after one and for a resume from that."""
 
+import contextlib
 import logging
+from collections.abc import Callable, Iterator
 from time import monotonic_ns
 
-from stepkeeper._base._log import log
+from stepkeeper._base import log
 
 # A snapshot names the loop that was left: this one, or an outermost one.
 OUT_OF_PASS = "the pass"
@@ -13,9 +15,9 @@ _MOST_UNSEEN = 3
 
 
 class Breaks:
-    def __init__(self, speaks: bool) -> None:
+    def __init__(self, left_loop: str | None, speaks: bool) -> None:
         self._speaks = speaks  # of several ranks, only one does
-        self.left_loop: str | None = None  # for the snapshot being taken, or from a checkpoint until obeyed
+        self.left_loop = left_loop  # for the snapshot being taken, or from a checkpoint until obeyed
         self.after_loop_ns: int | None = None  # how long the code after the outermost loop took last time
         self._left_at: int | None = None
         self._unseen = 0
@@ -25,13 +27,20 @@ class Breaks:
         """Whether a `break` has left the outermost loop, and none has begun since."""
         return self._left_at is not None
 
-    @property
-    def may_all_see_one(self) -> bool:
-        """A rank that keeps its loop in a variable, for a progress bar say, never does."""
-        return self._unseen < _MOST_UNSEEN
+    def is_seen_by_all(self, ask_ranks: Callable[[], bool]) -> bool:
+        """A rank that keeps its loop in a variable, for a progress bar say, never sees a `break`."""
+        is_seen = self._unseen < _MOST_UNSEEN and ask_ranks()
+        self._unseen = 0 if is_seen else self._unseen + 1
+        return is_seen
 
-    def note_seen(self, by_all: bool) -> None:
-        self._unseen = 0 if by_all else self._unseen + 1
+    @contextlib.contextmanager
+    def having_left(self, loop: str | None) -> Iterator[None]:
+        """A snapshot that is taken in this block says that a `break` has left `loop`."""
+        self.left_loop = loop
+        try:
+            yield
+        finally:
+            self.left_loop = None
 
     def note_last_loop_left(self) -> None:
         self._left_at = monotonic_ns()

@@ -1,24 +1,24 @@
 """Errors that have passed through a run's loops, and that the program may have caught inside the block."""
 
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper.coordinator import Coordinator, _errors
+from stepkeeper._base import describe
+from stepkeeper._loop._context import RunContext
 
 
 class CaughtErrors:
     """The run never sees the `except` clause. It learns of it when the program goes on."""
 
-    def __init__(self, counters: StepCounters, coord: Coordinator) -> None:
-        self._counters, self._coord = counters, coord
+    def __init__(self, context: RunContext) -> None:
+        self._counters, self._context = context.counters, context
         self._whole_from = 0  # the step count from which the state is whole again
         self._last: tuple[int, str] | None = None  # the count that puts the last error behind, and its text
         self._reported: list[BaseException] = []  # the coordinator's errors, when a boundary last raised
-        self._stopper: str | None = None
+        self._stopper: str | None = None  # the text of a caught error that has stopped the coordinator
 
     @property
     def is_torn(self) -> bool:
         """Whether the state may hold half a step. It is the program's own again after one more whole step."""
         # A second Ctrl-C can land anywhere, also in a step that catches it, or in a loop that is not ours.
-        return self._counters.step < self._whole_from or self._coord._stop.interrupts.twice
+        return self._counters.step < self._whole_from or self._context.stop.interrupts.twice
 
     @property
     def has_stopped_the_run(self) -> bool:
@@ -32,9 +32,8 @@ class CaughtErrors:
 
     def note_failure(self, where: str, error: BaseException | None = None, is_step: bool = False) -> None:
         """Work on the state was cut short. A step that was counts as done if the program trains on."""
-        if (
-            self._counters.step >= self._whole_from or is_step
-        ):  # or else it is that error, on its way further out
+        # Within a torn step, an error that is not a step's own is the same one on its way further out.
+        if self._counters.step >= self._whole_from or is_step:
             self._whole_from = self._counters.step + (2 if is_step else 1)
             if is_step or self._last is None or self._last[0] != self._whole_from:
                 self._last = self._whole_from, _caught_in(where, error)
@@ -44,17 +43,17 @@ class CaughtErrors:
         self._last = self._counters.step + 1, _caught_in(where, error)
 
     def note_raising(self) -> None:
-        self._reported = self._coord._stop.errors
+        self._reported = self._context.stop.errors
 
     def note_caught(self, raised: BaseException) -> bool:
         """The program has caught what a boundary raised. Return whether that was an error, now dealt with."""
         reported, self._reported = self._reported, []
         if not isinstance(raised, Exception):
             return False
-        text = f"{_errors.describe(raised)}, which the program caught"
+        text = f"{describe(raised)}, which the program caught"
         self._last = self._counters.step + 1, text
         if reported:
-            self._coord._stop.forget(reported)
+            self._context.stop.forget(reported)
             self._stopper = text
         return True
 
@@ -67,4 +66,4 @@ class CaughtErrors:
 
 
 def _caught_in(where: str, error: BaseException | None) -> str:
-    return f"{'an error' if error is None else _errors.describe(error)} in {where}, which the program caught"
+    return f"{'an error' if error is None else describe(error)} in {where}, which the program caught"

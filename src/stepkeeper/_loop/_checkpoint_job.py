@@ -1,39 +1,26 @@
 """The checkpoint's part in a boundary: whether a save is due, and taking its snapshot or one to hold."""
 
-import logging
-from typing import Any
-
-from stepkeeper._base._log import log
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper._loop._held_snapshot import HeldSnapshot, SaverProtocol
+from stepkeeper._loop._context import RunContext
+from stepkeeper._loop._held_snapshot import HeldSnapshot
 from stepkeeper._loop._job import Job, Period
 from stepkeeper._loop._proposal import RankProposal
-from stepkeeper.coordinator import Coordinator
-from stepkeeper.looper._tick import Tick
-
-CHECKPOINT = "checkpoint"
-
-Memo = dict[str, Any]  # what a checkpoint stores of the boundary
+from stepkeeper._loop._saver import CHECKPOINT, JobsState, Saver
+from stepkeeper.checkpoint import Snapshot
 
 
-class CheckpointJob:
+class CheckpointJob(Job):
     """It acts only on what the ranks have agreed, so all of them save at the same boundaries."""
 
-    def __init__(
-        self,
-        saver: SaverProtocol,
-        period: Period,
-        milestones: int | None,
-        counters: StepCounters,
-        coord: Coordinator,
-    ) -> None:
-        self.saver, self._counters = saver, counters
-        self.job = Job(CHECKPOINT, period, counters, coord, saver.is_busy, milestones)
-        self.hold = HeldSnapshot(saver)
-        self._hold_tick = Tick(coord.stats.series(f"{CHECKPOINT}/hold"), None, coord._is_clean)
+    def __init__(self, saver: Saver, period: Period, context: RunContext) -> None:
+        super().__init__(CHECKPOINT, period, context, saver.keep_every)
+        self.saver = saver
+        self.held = HeldSnapshot(saver, context.team)
+        self._hold_tick = context.tick(f"{CHECKPOINT}/hold")
         self.is_demanded = False  # by `run.save()`, or by a best value
         self._saved: tuple[int, int, bool] | None = None
-        self.note_saved(finished=False)
+
+    def is_busy(self) -> bool:
+        return self.saver.is_busy()
 
     def note_saved(self, finished: bool) -> None:
         self._saved = self._counters.step, self._counters.epoch, finished
@@ -45,36 +32,33 @@ class CheckpointJob:
     def has_news(self, finished: bool) -> bool:
         return self._saved != (self._counters.step, self._counters.epoch, finished)
 
-    def note_meeting(self, agreed: RankProposal, held: Any) -> None:
-        """`held` is the snapshot that this rank held until the meeting, unless it is written already."""
-        self.saver.best_was_logged = False
+    def act_on(self, agreed: RankProposal, unwritten: Snapshot | None) -> None:
+        """`unwritten` is the snapshot that this rank held until the meeting."""
         if agreed.rescued or agreed.unsaved:
             self.note_changed()
         if agreed.rescued:
-            self.job.put_off = self.job.was_busy = True
-            if held is not None:
-                self.saver.write(held)  # the other ranks' writers are waiting for this part
+            self.put_off = self._was_busy_here = True
+            if unwritten is not None:
+                self.saver.write(unwritten)  # the other ranks' writers are waiting for this part
         if agreed.save:
-            self.is_demanded = True
             self.saver.insist()
-        if agreed.best is not None and agreed.torn:
-            self.saver.drop_best()
-            why = "an error has cut a step or a job short, and the state may be half updated"
-            log(logging.WARNING, f"step {self._counters.step:,} is not kept as the best: {why}")
-        elif agreed.best is not None:
+        if self.saver.best.note_meeting(agreed) or agreed.save:
             self.is_demanded = True
-            self.saver.accept_best(agreed.best)
 
-    def save(self, memo: Memo) -> None:
-        with self.job.tick:
-            snapshot = self.saver.snapshot(memo)
-            self.job.tick.nbytes = snapshot.nbytes
+    def stay_due(self) -> None:
+        """After `begin`, in place of a save: stay due until the write under way has ended."""
+        self.late = True
+
+    def save(self, jobs: JobsState) -> None:
+        with self.tick:
+            snapshot = self.saver.snapshot(jobs)
+            self.tick.nbytes = snapshot.nbytes
             self.saver.write(snapshot)
-        self.note_saved(memo["finished"])
-        self.is_demanded, self.job.put_off = False, True
+        self.note_saved(jobs["finished"])
+        self.is_demanded, self.put_off = False, True
 
-    def hold_snapshot(self, memo: Memo) -> None:
+    def hold_snapshot(self, jobs: JobsState) -> None:
         with self._hold_tick:
-            snapshot = self.saver.snapshot(memo)
+            snapshot = self.saver.snapshot(jobs)
             self._hold_tick.nbytes = snapshot.nbytes
-        self.hold.open(snapshot)
+        self.held.open(snapshot)

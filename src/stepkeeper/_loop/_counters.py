@@ -1,4 +1,4 @@
-"""How far training is, and when it must next look up."""
+"""How far training is, and when it must next stop at a boundary."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,19 +10,23 @@ NEVER = 2**62
 class StepCounters:
     """Between two steps the driver compares two numbers, and does nothing more unless one is reached."""
 
-    __slots__ = ("alarm_ns", "due_step", "epoch", "has_looped", "step", "waited_until_ns")
+    __slots__ = ("due_step", "epoch", "step", "total_steps", "waited_until_ns", "wake_ns")
 
     def __init__(self) -> None:
         self.step = 0
         self.epoch = 0
-        self.has_looped = False  # in a loop of ours, as opposed to calling `end_step`
-        self.due_step = 0
-        self.alarm_ns = 0
+        self.total_steps: int | None = None  # as far as it can be known
+        self.due_step = 0  # the driver crosses a boundary at this step,
+        self.wake_ns = 0  # or at the first one after this time
         self.waited_until_ns = 0
 
     @property
     def boundaries(self) -> int:
+        """How many steps and epochs have ended. The ranks name a boundary by this number."""
         return self.step + self.epoch
+
+    def resume(self, step: int, epoch: int) -> None:
+        self.step, self.epoch = step, epoch
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -34,5 +38,5 @@ class StepCounters:
             self.waited_until_ns = monotonic_ns()
 
     def alert(self) -> None:
-        """Make the driver look up at the next boundary. Safe from any thread and in a signal handler."""
-        self.alarm_ns = 0
+        """Make the driver cross the next boundary. Safe from any thread and in a signal handler."""
+        self.wake_ns = 0

@@ -1,103 +1,102 @@
 """The step driver: the loops that users write their `for` over."""
 
+import functools
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
+from enum import Enum, auto
 from itertools import chain, islice
 from time import monotonic_ns
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
-from stepkeeper._loop._boundary import EPOCH_BOUNDARY, STEP_END, Boundary
+from stepkeeper._base import Hook
+from stepkeeper._data import DataPosition
+from stepkeeper._loop._boundary import Boundary
 from stepkeeper._loop._breaks import OUT_OF_PASS
-from stepkeeper._loop._caller._leaving import Leaving, Loop
-from stepkeeper._loop._counters import NEVER, StepCounters
-from stepkeeper._loop._exits import Exit
-from stepkeeper.coordinator import Coordinator
-from stepkeeper.stats._series import BACKLOG, Laps
-from stepkeeper.stats.gpu._memory import GpuMemory
+from stepkeeper._loop._caller import Leaving, Loop
+from stepkeeper._loop._context import RunContext
+from stepkeeper._loop._counters import NEVER
+from stepkeeper._loop._exits import LoopExit
+from stepkeeper._loop._place import FINAL, Place
+from stepkeeper.stats import BACKLOG, Laps
 
 Steps = Generator[Any, None, None]
 
 
-class Position(Protocol):
-    """The place in the data and in the random streams, which a checkpoint must bring back."""
+class Level(Enum):
+    """At most one loop of each level is open."""
 
-    taken: int
+    STEPS = auto()  # `run.steps` or `run.batches`
+    EPOCHS = auto()
 
-    @property
-    def is_mid_epoch(self) -> bool:
-        """Whether a resume has yet to find its way back into an epoch."""
 
-    def begin_loop(self, again: bool) -> None: ...
+class _Pass(Enum):
+    """How far this epoch's one pass over the data has got."""
 
-    def skip_loop(self) -> None: ...
+    NOT_BEGUN = auto()
+    PARTIAL = auto()
+    WHOLE = auto()
 
-    def begin_epoch(self) -> None: ...
 
-    def end_epoch(self) -> None: ...
-
-    def begin_pass(
-        self, loader: Iterable[Any], epoch: int, interrupted: Callable[[], bool]
-    ) -> Iterator[Any]: ...
-
-    def end_pass(self) -> None: ...
-
-    def undoable(self, batches: Iterator[Any]) -> Iterator[Any]: ...
-
-    def undo_failed_fetch(self) -> bool: ...
+class _OpenLoop(NamedTuple):
+    generator: weakref.ref[Steps]  # weak, or `break` would not close it
+    exit: LoopExit
 
 
 class StepDriver:
-    """Counts and records steps and epochs, and stops at the boundary whenever the counters says so.
+    """Counts and records steps and epochs, and crosses the boundary whenever the counters say so.
 
     A step that `break` cuts short is done, and a snapshot is held from there. One that an error cuts short
     counts as done only if the program trains on, and nothing is saved until it has ended another.
     """
 
-    def __init__(
-        self, counters: StepCounters, boundary: Boundary, position: Position, coord: Coordinator
-    ) -> None:
-        self._counters, self._boundary, self._position, self._coord = counters, boundary, position, coord
-        self._step_series, self._data_series = coord.stats.series("step"), coord.stats.series("data")
+    def __init__(self, context: RunContext, boundary: Boundary, position: DataPosition) -> None:
+        self._context, self._counters, self._position = context, context.counters, position
+        self._boundary, self._shutdown = boundary, boundary.shutdown
+        self._step_series, self._data_series = context.stats.series("step"), context.stats.series("data")
         self._laps = Laps(self._step_series)
         self._laps.restart()
-        self.gpu_memory = GpuMemory(self._step_series)
-        self._open: dict[str, weakref.ref[Steps]] = {}  # weak, or `break` would not close them
-        self._cut_short: tuple[int, int] | None = None
+        self._open: dict[Level, _OpenLoop] = {}
+        # A hook, since the program may keep a loop in a variable long after the run.
+        self._on_leave: Hook[[Level, Leaving]] = Hook()
+        self._on_leave.subscribe(self._note_leaving)
+        self._cut_short: tuple[int, int] | None = None  # the times of a step that was left in the middle
         self._deferred: BaseException | None = None  # raised where a loop was closed, and so could not pass
         self._has_broken_again = False
-        self._outermost: Exit | None = None  # of the loop that is open, or was last
+        self._outermost: LoopExit | None = None  # of the loop that is open, or was last
         self._outermost_total = 0
-        self._passes = 0  # in this epoch
-        self._pass_is_whole = True
-        self._below_loop = False
         self._total_epochs: int | None = None
-        self.total_steps: int | None = None  # as far as it can be known
+        self._pass_state = _Pass.NOT_BEGUN
+        self._is_below_loop = False
 
     @property
-    def has_begun(self) -> bool:
+    def has_caught_up(self) -> bool:
         """Whether training is where a checkpoint left it, or further."""
         return self._has_broken_again or not self._position.is_mid_epoch
 
     @property
     def was_stopped_in_mid_epoch(self) -> bool:
-        return self._boundary.stopped_at is not None and not self._pass_is_whole
+        return self._shutdown.has_stopped and self._pass_state is _Pass.PARTIAL
 
     def steps(self, total: int | None) -> Loop:
-        return self._tracked("steps", self._steps(NEVER if total is None else total))
+        return self._tracked(Level.STEPS, self._steps(NEVER if total is None else total))
 
     def epochs(self, total: int) -> Loop:
-        return self._tracked("epochs", self._epochs(total))
+        return self._tracked(Level.EPOCHS, self._epochs(total))
 
     def batches(self, loader: Iterable[Any], group: int | None) -> Loop:
-        if "epochs" in self._open:
-            return self._tracked("steps", self._pass(loader, group, hold=True))
+        if Level.EPOCHS in self._open:
+            return self._tracked(Level.STEPS, self._pass(loader, group, has_code_below=True))
         if self._total_epochs is not None:
             raise RuntimeError(
                 "a further pass of run.batches could not be resumed: put it in `for epoch in run.epochs(n)`, "
                 "or iterate over a loader that is not for training directly"
             )
-        return self._tracked("steps", self._only_pass(loader, group))
+        return self._tracked(Level.STEPS, self._only_pass(loader, group))
+
+    def begin_step(self) -> None:
+        """For a trainer that owns the loop: the next step is timed from now."""
+        self._laps.restart()
 
     def end_step(self) -> None:
         counters = self._counters
@@ -108,92 +107,95 @@ class StepDriver:
             )
         counters.step += 1
         self._laps.marks.append(now := monotonic_ns())
-        if now >= counters.alarm_ns or counters.step >= counters.due_step:
-            self._cross(STEP_END)
+        if now >= counters.wake_ns or counters.step >= counters.due_step:
+            self._cross(Place.STEP_END)
             self._laps.restart()
 
     def catch_up(self) -> None:
         """Run what a checkpoint still owed, for a trainer that has no loop of ours to start."""
-        self._cross("a resume")
+        self._cross(Place.RESUME)
         self._laps.restart()
 
     def close(self, failed: bool) -> None:
         """Close any loop that the user's code still refers to."""
-        for kind in ("steps", "epochs"):
-            self._close(kind)
-        self._settle_cut_short(failed or self._boundary.errors.is_torn)
+        for level in Level:
+            self._close(level)
+        self._settle_cut_short(failed or self._shutdown.errors.is_torn)
         self._laps.close()
-        if not failed:
-            self._raise_deferred()
+        if failed:
+            self._deferred = None
+        self._raise_deferred()
 
-    def _tracked(self, kind: str, body: Steps) -> Loop:
+    def _tracked(self, level: Level, body: Steps) -> Loop:
         def track() -> Steps:
-            if "steps" in self._open or kind in self._open:
+            if Level.STEPS in self._open or level in self._open:
                 raise RuntimeError(
                     "another of this run's loops is still open. Only run.steps or run.batches inside "
                     "run.epochs can nest; iterate over a validation loader directly"
                 )
+            loop_exit = LoopExit(self._counters, self._shutdown)
             if not self._open:
-                self._outermost = early_exit
-            self._open[kind] = reference
-            self._counters.has_looped = True
-            early_exit.note_beginning(sys._getframe().f_back)
+                self._outermost = loop_exit
+            self._open[level] = _OpenLoop(reference, loop_exit)
+            if self._boundary.checkpoint:  # without one nothing is saved, whole or not
+                loop_exit.note_beginning(sys._getframe().f_back)
             try:
                 yield from body
             except GeneratorExit:
-                if early_exit.note_closing(sys._getframe().f_back):
-                    self._hold_after_break(kind, early_exit)
+                if loop_exit.note_closing(sys._getframe().f_back):
+                    self._note_break(level, loop_exit)
                 raise
             finally:
-                del self._open[kind]
+                del self._open[level]
 
-        def note_leaving(leaving: Leaving) -> None:
-            early_exit.note_leaving(leaving, is_in_step="steps" in self._open or not self._passes)
+        generator = track()
+        reference = weakref.ref(generator)
+        return Loop(generator, functools.partial(self._on_leave, level))
 
-        loop, early_exit = track(), Exit(self._counters, self._boundary)
-        reference = weakref.ref(loop)
-        return Loop(loop, note_leaving)
+    def _note_leaving(self, level: Level, leaving: Leaving) -> None:
+        is_in_step = Level.STEPS in self._open or self._pass_state is _Pass.NOT_BEGUN
+        self._open[level].exit.note_leaving(leaving, is_in_step)
 
-    def _hold_after_break(self, kind: str, early_exit: Exit) -> None:
+    def _note_break(self, level: Level, loop_exit: LoopExit) -> None:
         try:
-            if kind == "epochs":
-                self._close("steps")
+            if level is Level.EPOCHS:
+                self._close(Level.STEPS)
             self._settle_cut_short(failed=False)
-            if early_exit is not self._outermost:
-                if early_exit.can_be_resumed_after(self._outermost):
+            if loop_exit is not self._outermost:
+                if loop_exit.can_be_resumed_after(self._outermost):
                     self._go_below_break()
-            elif early_exit.can_be_resumed_after(None):
-                self._boundary.hold_after_break(self._outermost_name())
+            elif loop_exit.can_be_resumed_after(None):
+                self._boundary.note_break(self._outermost_name())
         except BaseException as error:
             self._deferred = error
             self._counters.alert()
 
     def _go_below_break(self) -> None:
-        self._boundary.hold_after_break(OUT_OF_PASS)
+        self._boundary.note_break(OUT_OF_PASS)
         self._go_below_loop()
 
     def _go_below_loop(self) -> None:
-        self._below_loop = True
-        self._boundary.epoch_end.__enter__()
+        self._is_below_loop = True
+        self._boundary.jobs.epoch_end.__enter__()
 
     def _raise_deferred(self) -> None:
         error, self._deferred = self._deferred, None
         if error is not None:
             raise error
 
-    def _close(self, kind: str) -> None:
-        if (reference := self._open.get(kind)) and (loop := reference()):
-            loop.close()
+    def _close(self, level: Level) -> None:
+        if (loop := self._open.get(level)) and (generator := loop.generator()):
+            generator.close()
 
-    def _cross(self, place: str, **options: bool) -> bool:
+    def _cross(self, place: Place, run_owed: bool = True) -> bool:
         self._raise_deferred()
-        self._settle_cut_short(failed=options.get("final", False) and self._boundary.errors.is_torn)
+        self._settle_cut_short(failed=place in FINAL and self._shutdown.errors.is_torn)
         if len(self._data_series.spans) > BACKLOG:
             self._data_series.fold()
             self._step_series.fold()
         counters = self._counters
-        stride = self.gpu_memory.read(counters.step)
-        ending = self._boundary.cross(place, **options)
+        stride = self._context.gpu_memory.read(counters.step)
+        ending = self._boundary.cross(place, run_owed)
         if stride:
             counters.due_step = min(counters.due_step, counters.step + stride)
         return ending
@@ -201,7 +203,8 @@ class StepDriver:
     def _settle_cut_short(self, failed: bool) -> None:
         if self._cut_short:
             self._step_series.record(*self._cut_short, failed=failed)
-            self._counters.step -= failed
+            if failed:
+                self._counters.step -= 1
             self._cut_short = None
 
     def _cut(self, start: int) -> None:
@@ -211,15 +214,15 @@ class StepDriver:
     def _steps(self, total: int) -> Steps:
         counters, laps = self._counters, self._laps
         mark, now = laps.marks.append, monotonic_ns
-        if nested := "epochs" in self._open:
+        if nested := Level.EPOCHS in self._open:
             self._begin_pass((), None)
             if self._resumes_below_break():
                 return
         else:
-            self.total_steps = None if total == NEVER else total
+            self._counters.total_steps = None if total == NEVER else total
             if not self._begin_outermost(total, again=total < counters.step):
                 return
-        ending = self._cross("the start of the steps", meet=True, run_owed=total >= counters.step)
+        ending = self._cross(Place.STEPS_START, run_owed=total >= counters.step)
         while not ending and counters.step < total:
             laps.restart()
             start = now()
@@ -228,44 +231,44 @@ class StepDriver:
                     yield step
                     counters.step = step + 1
                     mark(start := now())
-                    if start >= counters.alarm_ns:
+                    if start >= counters.wake_ns:
                         break
             except GeneratorExit:
                 self._cut(start)
                 raise
-            ending = self._cross(STEP_END)
+            ending = self._cross(Place.STEP_END)
         if nested:
-            self._end_pass(whole=counters.step >= total, hold=True)
+            self._end_pass(whole=counters.step >= total, has_code_below=True)
         else:
-            self._cross("the end of the steps", final=True, run_owed=total >= counters.step)
+            self._cross(Place.STEPS_END, run_owed=total >= counters.step)
 
     def _epochs(self, total: int) -> Steps:
-        counters, position = self._counters, self._position
+        counters, position, shutdown = self._counters, self._position, self._shutdown
         self._total_epochs = total
         if not self._begin_outermost(total, again=total < counters.epoch + position.is_mid_epoch):
             return
-        ending = self._cross("the start of the epochs", meet=True, run_owed=not position.is_mid_epoch)
+        ending = self._cross(Place.EPOCHS_START, run_owed=not position.is_mid_epoch)
         while not ending and counters.epoch < total:
-            self._passes, self._pass_is_whole, self._below_loop = 0, True, False
+            self._pass_state, self._is_below_loop = _Pass.NOT_BEGUN, False
             position.begin_epoch()
             start = monotonic_ns()
             try:
                 yield counters.epoch
             except GeneratorExit:
                 self._count_whole_epoch_as_step(start)
-                has_failed = self._boundary.errors.is_torn or self._boundary.raised is not None
-                if self._pass_is_whole and self._boundary.stopped_at is None and not has_failed:
+                has_failed = shutdown.errors.is_torn or shutdown.raised is not None
+                if not (has_failed or shutdown.has_stopped or self._pass_state is _Pass.PARTIAL):
                     self._end_epoch()
                 raise
             self._count_whole_epoch_as_step(start)
-            if "epochs" in self._open:
-                self._close("steps")
+            if Level.EPOCHS in self._open:
+                self._close(Level.STEPS)
             self._boundary.note_going_on()
-            if self._boundary.stopped_at is not None or (self._boundary.finished and not self._pass_is_whole):
+            if shutdown.has_stopped or (shutdown.finished and self._pass_state is _Pass.PARTIAL):
                 break
             self._end_epoch()
-            ending = self._cross(EPOCH_BOUNDARY)
-        self._cross("the end of the epochs", final=True, run_owed=not position.is_mid_epoch)
+            ending = self._cross(Place.EPOCH_END)
+        self._cross(Place.EPOCHS_END, run_owed=not position.is_mid_epoch)
 
     def _begin_outermost(self, total: int, again: bool) -> bool:
         """Return False if the checkpoint is of the moment when `break` left this loop, so it is over."""
@@ -275,7 +278,7 @@ class StepDriver:
             return True
         self._has_broken_again = True
         self._position.skip_loop()
-        self._boundary.hold_after_break(self._outermost_name())
+        self._boundary.note_break(self._outermost_name())
         return False
 
     def _outermost_name(self) -> str:
@@ -283,22 +286,22 @@ class StepDriver:
 
     def _count_whole_epoch_as_step(self, start: int) -> None:
         """An epoch with no inner loop of ours. Checkpoints and metrics go by steps, so it has to be one."""
-        if not self._passes:
+        if self._pass_state is _Pass.NOT_BEGUN:
             self._cut(start)
 
     def _end_epoch(self) -> None:
-        if self._below_loop:
-            self._boundary.epoch_end.__exit__(None, None, None)
+        if self._is_below_loop:
+            self._boundary.jobs.epoch_end.__exit__(None, None, None)
         self._counters.epoch += 1
         self._position.end_epoch()
 
     def _begin_pass(self, loader: Iterable[Any], group: int | None) -> Iterator[Any]:
-        if self._passes:
+        if self._pass_state is not _Pass.NOT_BEGUN:
             raise RuntimeError(
                 "an epoch has one pass of run.batches or run.steps, or it could not be resumed. "
                 "Chain the training loaders into one, and iterate over a validation loader directly"
             )
-        self._passes, self._pass_is_whole = 1, False
+        self._pass_state = _Pass.PARTIAL
         try:
             batches = self._position.begin_pass(loader, self._counters.epoch, self._is_interrupted)
         except Exception:
@@ -316,13 +319,13 @@ class StepDriver:
         return True
 
     def _save_after_loader_error(self) -> None:
-        if self._boundary.hold and self._position.undo_failed_fetch():
+        if self._boundary.checkpoint and self._position.undo_failed_fetch():
             self._boundary.save_before_raising()
-        self._boundary.errors.note_harmless("the loader", sys.exception())
+        self._shutdown.errors.note_harmless("the loader", sys.exception())
 
     def _is_interrupted(self) -> bool:
         # With other ranks the stop has to be agreed first, at the boundary that follows the replay.
-        return self._boundary.is_alone and self._coord.should_stop()
+        return self._context.is_alone and self._context.coord.should_stop()
 
     def _estimate_total(self, loader: Sized, group: int) -> None:
         try:
@@ -330,21 +333,23 @@ class StepDriver:
         except TypeError:  # a DataLoader over a dataset that has no length
             return
         epoch_start = self._counters.step - -(-self._position.taken // group)
-        self.total_steps = epoch_start + per_epoch * ((self._total_epochs or 1) - self._counters.epoch)
+        self._counters.total_steps = epoch_start + per_epoch * (
+            (self._total_epochs or 1) - self._counters.epoch
+        )
 
-    def _end_pass(self, whole: bool, hold: bool) -> None:
-        if whole and self._boundary.stopped_at is None:
-            self._pass_is_whole = True
+    def _end_pass(self, whole: bool, has_code_below: bool) -> None:
+        if whole and not self._shutdown.has_stopped:
+            self._pass_state = _Pass.WHOLE
             self._position.end_pass()
-        if hold and self._boundary.stopped_at is None:
-            self._boundary.hold_through_epoch_end()
+        if has_code_below and not self._shutdown.has_stopped:
+            self._boundary.end_pass()
             self._go_below_loop()
 
     def _only_pass(self, loader: Iterable[Any], group: int | None) -> Steps:
         for _ in self._epochs(1):
-            yield from self._pass(loader, group, hold=False)
+            yield from self._pass(loader, group, has_code_below=False)
 
-    def _pass(self, loader: Iterable[Any], group: int | None, hold: bool) -> Steps:
+    def _pass(self, loader: Iterable[Any], group: int | None, has_code_below: bool) -> Steps:
         counters, position, now, thread = self._counters, self._position, monotonic_ns, self._laps.thread
         is_replay, asked = position.is_mid_epoch, now()
         batches = self._begin_pass(loader, group or 1)
@@ -353,9 +358,9 @@ class StepDriver:
             return
         if group:
             batches = iter(lambda source=batches: list(islice(source, group)), [])  # type: ignore[misc]
-        batches = position.undoable(batches) if self._boundary.hold else chain(batches)
+        batches = position.undoable(batches) if self._boundary.checkpoint else chain(batches)
         waits, steps = self._data_series.spans, self._step_series.spans
-        ending = self._cross("the start of the batches", meet=True, run_owed=not position.is_mid_epoch)
+        ending = self._cross(Place.BATCHES_START, run_owed=not position.is_mid_epoch)
         while not ending:
             asked, opening = now() - opening, 0
             try:
@@ -367,7 +372,7 @@ class StepDriver:
                     counters.step += 1
                     asked = now()
                     steps += (start, asked, thread)
-                    if asked >= counters.alarm_ns or counters.step >= counters.due_step:
+                    if asked >= counters.wake_ns or counters.step >= counters.due_step:
                         break
                 else:
                     break
@@ -377,5 +382,5 @@ class StepDriver:
             except Exception:
                 self._save_after_loader_error()
                 raise
-            ending = self._cross(STEP_END)
-        self._end_pass(whole=not ending, hold=hold)
+            ending = self._cross(Place.STEP_END)
+        self._end_pass(whole=not ending, has_code_below=has_code_below)

@@ -1,62 +1,62 @@
-"""What each rank brings to a boundary, and what all of them take away."""
+"""What each rank brings to a meeting, and what all of them take away."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stepkeeper._ranks._team import RankError
-from stepkeeper.coordinator import StopReason
+from stepkeeper.coordinator import RankError, StopReason
 
 
 class RankProposal(NamedTuple):
-    """Plain JSON values, since they may cross to other ranks. Lists hold the names of jobs."""
+    """Plain JSON values, since they may cross to other ranks."""
 
-    place: str  # must be the same on all ranks
-    jobs: str  # and so must this
-    reason: list[Any] | None  # the fields of a StopReason
-    save: bool
-    finish: bool
-    rescued: bool  # the held snapshot is being written
-    unsaved: bool  # the last write failed, or was dropped
-    failed: bool  # a write was given up, which ends the run
-    torn: bool  # the state may hold half a step
-    best: float | None
-    late: list[str]
-    busy: list[str]
-    slow: list[str]
-    untimed: list[str]
+    place: str = ""  # must be the same on all ranks
+    jobs: str = ""  # and so must this
+    reason: list[Any] | None = None  # the fields of a StopReason
+    best: float | None = None  # a value of the `keep_best` metric that beats the best so far
+    save: bool = False
+    finish: bool = False
+    rescued: bool = False  # the held snapshot is being written
+    unsaved: bool = False  # the last write failed, or was dropped
+    failed: bool = False  # a write was given up, which ends the run
+    torn: bool = False  # the state may hold half a step
+    # The names of the jobs, and of other work between steps, that are:
+    late: Sequence[str] = ()  # due by time
+    busy: Sequence[str] = ()  # still at their last background work
+    slow: Sequence[str] = ()
+    untimed: Sequence[str] = ()  # yet to run in this process
+
+    def may_be_slow(self, work: str) -> bool:
+        return work in self.slow or work in self.untimed
 
 
-def merge(proposals: list[Any]) -> RankProposal:
+def merge(sent: list[Any]) -> RankProposal:
     """One proposal that grants them all."""
-    if len(proposals) == 1:
-        return RankProposal(*proposals[0])
-    parsed = [RankProposal(*proposal) for proposal in proposals]
-    first = parsed[0]
-    for rank, proposal in enumerate(parsed):
-        if proposal.jobs != first.jobs:
+    proposals = [RankProposal(*each) for each in sent]
+    first = proposals[0]
+    for rank, other in enumerate(proposals):
+        if other.jobs != first.jobs:
             raise RankError(
-                f"the ranks' jobs differ: rank 0 has [{first.jobs}] and rank {rank} has [{proposal.jobs}]. "
+                f"the ranks' jobs differ: rank 0 has [{first.jobs}] and rank {rank} has [{other.jobs}]. "
                 "Call run.every alike on all ranks, with rank=0 for a job that only one should run"
             )
-        if proposal.place != first.place:
+        if other.place != first.place:
             raise RankError(
-                f"the ranks are out of step: rank 0 is at {first.place} and rank {rank} at {proposal.place}. "
+                f"the ranks are out of step: rank 0 is at {first.place} and rank {rank} at {other.place}. "
                 "Every rank must take the same number of steps, and reach the same break or finish()"
             )
     merged: dict[str, Any] = {
-        "reason": _gravest(parsed),
-        "best": next((proposal.best for proposal in parsed if proposal.best is not None), None),
+        "reason": _gravest(proposals),
+        "best": next((each.best for each in proposals if each.best is not None), None),
     }
     for flag in ("save", "finish", "rescued", "unsaved", "failed", "torn"):
-        merged[flag] = any(getattr(proposal, flag) for proposal in parsed)
+        merged[flag] = any(getattr(each, flag) for each in proposals)
     for names in ("late", "busy", "slow", "untimed"):
-        merged[names] = sorted({name for proposal in parsed for name in getattr(proposal, names)})
+        merged[names] = sorted({name for each in proposals for name in getattr(each, names)})
     return first._replace(**merged)
 
 
-def _gravest(parsed: list[RankProposal]) -> list[Any] | None:
-    reasons = [
-        (StopReason(*proposal.reason), rank) for rank, proposal in enumerate(parsed) if proposal.reason
-    ]
+def _gravest(proposals: list[RankProposal]) -> list[Any] | None:
+    reasons = [(StopReason(*each.reason), rank) for rank, each in enumerate(proposals) if each.reason]
     if not reasons:
         return None
     # A rank that only heard of an error from another has nothing to add to that one's account.

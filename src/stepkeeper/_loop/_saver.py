@@ -1,259 +1,158 @@
-"""A run's checkpoints: the user's state, and with it the run's own."""
+"""Taking a run's snapshots and having them written, and what that has cost or failed at."""
 
-import logging
-import math
-import threading
 import time
-from collections.abc import MutableMapping
-from typing import Any, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic_ns
+from typing import Any, NotRequired, Protocol, TypedDict
 
-from stepkeeper._base._log import log
-from stepkeeper._data._position import DataPosition
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper._ranks._team import Team
-from stepkeeper._run import _entry
-from stepkeeper.checkpoint import Checkpointer, _retry
-from stepkeeper.checkpoint._committer import BestSoFar
-from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME
-from stepkeeper.checkpoint._retention import Score, is_better
-from stepkeeper.checkpoint._snapshot._arena import nbytes_of
-from stepkeeper.checkpoint._state._encode import encode
-from stepkeeper.checkpoint._writer import Snapshot
-from stepkeeper.coordinator import Coordinator, StopReason
+from stepkeeper._loop._best import BestValue
+from stepkeeper._loop._context import RunContext
+from stepkeeper.checkpoint import SLOW_DISK_BYTES_PER_SEC, CheckpointManager, Snapshot, WriteResult
+from stepkeeper.coordinator import StopReason
 
+CHECKPOINT = "checkpoint"  # the name of the job, and of its records
 _POLL_SECS = 0.05
 
+# What a checkpoint stores of the boundary.
+JobsState = TypedDict(
+    "JobsState",
+    {
+        "finished": bool,
+        "break": NotRequired[str | None],  # the loop that a `break` has just left
+        "owed": list[str],
+        "timers": dict[str, int],  # by job, the nanoseconds until it is due
+    },
+)
 
-class Companion(Protocol):
-    """Something kept outside the checkpoints that has to stay in step with them, as the metrics do."""
 
-    def state(self) -> Any:
-        """Plain values to store. Called on the training thread with each snapshot."""
+class StateSource(Protocol):
+    def collect(self, jobs: JobsState, save_secs: float | None) -> Mapping[str, Any]:
+        """The user's state, and the run's own beside it. Called on the training thread."""
 
     def before_commit(self) -> None:
-        """Make durable all that the checkpoint will vouch for. Called on the writer's thread."""
+        """Make durable all else that the checkpoint will vouch for. Called on the writer's thread."""
+
+
+@dataclass
+class SaveCost:
+    """How long a save takes from snapshot to commit."""
+
+    nbytes: int
+    earlier_secs: float | None  # as the attempt before this one measured it
+    measured_secs: float | None = None  # the longest so far
+    stall_secs: float = 0
+
+    @property
+    def secs(self) -> float:
+        """As measured, or else a cautious guess."""
+        return self.measured_secs or self.earlier_secs or self.nbytes / SLOW_DISK_BYTES_PER_SEC
+
+    def note_snapshot(self, secs: float, nbytes: int) -> None:
+        self.stall_secs, self.nbytes = secs, nbytes
+
+    def note_write(self, secs: float) -> None:
+        self.measured_secs = max(self.measured_secs or 0, self.stall_secs + secs)
 
 
 class Saver:
-    """The step driver's `SaverProtocol`."""
-
     def __init__(
         self,
-        checkpointer: Checkpointer,
-        state: MutableMapping[str, Any],
-        counters: StepCounters,
-        position: DataPosition,
-        coord: Coordinator,
-        team: Team,
+        context: RunContext,
+        checkpoints: CheckpointManager,
+        source: StateSource,
+        cost: SaveCost,
+        deadline: float,
     ) -> None:
-        self._checkpointer, self._state, self._counters = checkpointer, state, counters
-        self._position, self._team = position, team
-        self._retention, self.retry = checkpointer._retention, checkpointer._retry
-        self.retry.patience_secs = _retry.TRAINING_PATIENCE_SECS
-        checkpointer._use_team(team)
-        checkpointer._restorer.adds_missing_names = True  # such as a name that the program adds as it trains
-        self._writes = coord.stats.series("checkpoint/write")
-        for name in ("checkpoint", "checkpoint/hold"):
-            coord.stats.series(name).allocator = checkpointer._arena.allocator_name
-        self.standing = BestSoFar()
-        self._accepted: Score | None = None  # the last value that beat the best
-        self._scored_step = -1  # of the last checkpoint with such a value that `standing` includes
-        self._logged: Any = None
-        self._stall_secs = 0.0
-        self._measured_secs: float | None = None
-        self._earlier_secs: float | None = None  # as the attempt before measured it
-        self._nbytes = 0
-        self.companions: dict[str, Companion] = {}
-        self.last_write_failed = self.best_was_logged = False
-        self._thread = threading.current_thread()
-        self.saved_step: int | None = None  # of the newest durable checkpoint
-        self.handed_over_step = 0  # of the newest that is durable or on its way
-        self._handed_over_best = False
-        self._saved_at = time.monotonic()  # when the snapshot of `saved_step` was taken
-        self.deadline = math.inf  # the time limit, on the monotonic clock
-        self.failure: BaseException | None = None
-        self._handled_step: int | None = None  # whose failure to be saved has been raised
-        self.best_name = self._retention.best[0] if self._retention.best else None
-
-    def open(self, resume: bool | int) -> dict[str, Any] | None:
-        """Restore. Return the run's own state, if there was a checkpoint."""
-        checkpointer, agree = self._checkpointer, self._team.agree
-        directory = checkpointer._directory
-        agree("open", self._measure_state, lambda _: None)
-        asked = agree("open", lambda: None, lambda _: _entry.step_to_restore(directory, resume))
-        if self._team.size > 1:
-            _entry.check_shared(directory, self._team)
-        everything: dict[str, Any] = {**self._state, RUN_STATE_NAME: None}
-        self.saved_step = step = checkpointer.restore(everything, asked)
-        self.standing = BestSoFar.parse(
-            *agree("open", lambda: None, lambda _: self._go_on_from(step, resume))
-        )
-        if step is None:
-            return None
-        own: dict[str, Any] = everything.pop(RUN_STATE_NAME)
-        self._state.update(everything)
-        self._counters.step, self._counters.epoch, self._earlier_secs = step, own["epoch"], own["save_secs"]
-        self.handed_over_step = step
-        self._resume_position(own["position"])
-        return own
-
-    def close(self) -> None:
-        """The lease stays until the run's ending is recorded."""
-        self._state, self._logged = {}, None
-        self.wait()
-        self._checkpointer._free()
-
-    def save_secs(self) -> float:
-        """How long a save takes from snapshot to commit: the longest so far, or a cautious guess."""
-        return self._measured_secs or self._earlier_secs or self._nbytes / _retry.SLOW_DISK_BYTES_PER_SEC
-
-    def note_metric(self, value: Any) -> None:
-        """A value of the `keep_best` metric was logged. It may still be on a device: it is read later."""
-        self._logged = value
-        self.best_was_logged |= threading.current_thread() is self._thread
-        self._counters.alert()
-
-    def best_candidate(self) -> float | None:
-        if self._logged is None or self._retention.best is None:
-            return None
-        value, best = float(self._logged), self.score_to_beat()
-        better = is_better(self._retention.best, value, best[1] if best else None)
-        self._logged = value if better else None
-        return value if better else None
-
-    def score_to_beat(self) -> Score | None:
-        """Once a value's checkpoint is written, the directory decides: it may turn out to have diverged."""
-        if self._accepted and self._accepted[0] > self._scored_step:
-            return self._accepted
-        return self.standing.score_to_beat
-
-    def accept_best(self, value: float) -> None:
-        self._accepted, self._logged = (self._counters.step, value), None
-
-    def drop_best(self) -> None:
-        self._logged = None
+        """`deadline` is the time limit, on the monotonic clock."""
+        self._counters, self._checkpoints, self._source = context.counters, checkpoints, source
+        self._deadline = deadline
+        self._writes = context.stats.series("checkpoint/write")
+        for name in (CHECKPOINT, f"{CHECKPOINT}/hold"):
+            context.stats.series(name).name_allocator(checkpoints.allocator_name)
+        self.best = BestValue(context.counters, checkpoints)
+        self.keep_every = checkpoints.retention.every
+        self.cost = cost
+        self.written_step = context.counters.step  # of the newest checkpoint that is durable or on its way
+        self._is_writing_best = False
+        self._saved_at = time.monotonic()  # when the snapshot of the newest durable one was taken
+        self.last_write_failed = False  # or was dropped for a newer snapshot
+        self.failure: BaseException | None = None  # of a write that was given up, until it is taken
+        self._reported_step: int | None = None  # whose failure to be saved has been raised
 
     def is_irreplaceable(self) -> bool:
-        return self._metrics() is not None or self._retention.is_milestone(self._counters.step)
+        """Whether this step is the best or a milestone, so that no later save could stand in for it."""
+        return self.best.metrics() is not None or self._checkpoints.retention.is_milestone(
+            self._counters.step
+        )
 
-    def snapshot(self, memo: dict[str, Any]) -> Snapshot:
+    def snapshot(self, jobs: JobsState) -> Snapshot:
+        """Wait for the last write, then copy the state."""
         self._supersede()
         self.wait()
         start = time.monotonic()
-        own = {
-            "epoch": self._counters.epoch,
-            "looped": self._counters.has_looped,
-            "save_secs": self._measured_secs,
-            "jobs": memo,
-            "position": self._position.state(),
-            "companions": {name: companion.state() for name, companion in self.companions.items()},
-        }
-        everything = {**self._state, RUN_STATE_NAME: own}
-        snapshot = self._checkpointer._snapshot(self._counters.step, everything, self._metrics())
-        snapshot.before_commit = self._before_commit
-        self._stall_secs, self._nbytes = time.monotonic() - start, snapshot.nbytes
+        state = self._source.collect(jobs, self.cost.measured_secs)
+        snapshot = self._checkpoints.snapshot(self._counters.step, state, self.best.metrics())
+        self.cost.note_snapshot(time.monotonic() - start, snapshot.nbytes)
         return snapshot
 
     def write(self, snapshot: Snapshot) -> None:
-        start, step, stall_secs = time.monotonic_ns(), snapshot.step, self._stall_secs
-        is_best = snapshot.metrics is not None
+        """Start writing in the background."""
+        start, step, is_best = monotonic_ns(), snapshot.step, snapshot.metrics is not None
 
-        def on_end(standing: BestSoFar | None, failure: BaseException | None) -> None:
-            self._writes.record(start, time.monotonic_ns(), failed=standing is None)
-            self.last_write_failed = standing is None
-            if standing is not None:
-                self.standing, self.saved_step, self._saved_at = standing, step, start / 1e9
-                self._measured_secs = max(self._measured_secs or 0, stall_secs + self.retry.last_secs)
+        def on_end(result: WriteResult) -> None:
+            self._writes.record(start, monotonic_ns(), failed=not result.is_committed)
+            self.last_write_failed = not result.is_committed
+            if result.is_committed:
+                self._saved_at = start / 1e9
+                self.cost.note_write(self._checkpoints.retry.last_secs)
                 if is_best:
-                    self._scored_step = step
-            elif self.failure is None and step != self._handled_step:
-                self.failure = failure
+                    self.best.note_commit(step)
+            elif self.failure is None and step != self._reported_step:
+                self.failure = result.failure
 
-        self.handed_over_step, self._handed_over_best, self.last_write_failed = step, is_best, False
-        self._checkpointer._start_write(snapshot, on_end)
-        self._checkpointer._written.wakers[self] = self._counters.alert  # a save that was put off may go then
-        if not self.is_busy():
-            self._counters.alert()
+        self.written_step, self._is_writing_best, self.last_write_failed = step, is_best, False
+        self._checkpoints.write(snapshot, on_end, self._source.before_commit)
+        self._checkpoints.written.call_when_set(self._counters.alert)  # a save that was put off may go then
+
+    def is_busy(self) -> bool:
+        return not self._checkpoints.written.is_set
 
     def wait(self, timeout: float | None = None) -> None:
         with self._counters.waiting():
-            self._checkpointer._written.wait(timeout)
+            self._checkpoints.written.wait(timeout)
 
     def wait_while_healthy(self, to_save: bool) -> None:
-        will_be_dropped = to_save and self._supersede()
-        while self.is_busy() and not self.retry.has_stalled:
-            if self.retry.failing_secs >= _retry.BLIP_SECS and not will_be_dropped:
-                return
+        """Wait for the write under way, unless it stalls or keeps failing. A save may take its place."""
+        retry, will_be_dropped = self._checkpoints.retry, to_save and self._supersede()
+        while self.is_busy() and not retry.has_stalled and (will_be_dropped or not retry.keeps_failing):
             self.wait(_POLL_SECS)
 
-    def is_busy(self) -> bool:
-        return not self._checkpointer._written.is_set
-
     def begin_last_save(self, reason: StopReason | None) -> None:
-        now = time.monotonic()
-        # Waiting for the disk is worth as long as it would take to do the unsaved steps again.
-        secs = max(now - self._saved_at, _retry.WAITING_PATIENCE_SECS)
-        if reason and reason.kind in ("signal", "time_limit"):
-            secs = max(secs, _retry.TRAINING_PATIENCE_SECS)  # whoever ends the job says how long there is
-        if self._counters.step == self._handled_step:
-            secs = 0
-        self.retry.give_up_after(min(secs, max(self.deadline - now, _retry.BLIP_SECS)))
+        """Training is over, so a failing write is tried often, and for as long as is worth it."""
+        if self._counters.step == self._reported_step:
+            return self._checkpoints.retry.give_up_after(0)
+        now, is_being_ended = time.monotonic(), reason is not None and reason.kind in ("signal", "time_limit")
+        self._checkpoints.retry.begin_last_save(now - self._saved_at, is_being_ended, self._deadline - now)
 
-    def end_last_save(self) -> BaseException | None:
+    def take_failure(self) -> BaseException | None:
+        """Wait for the last save, and hand over the failure of a write if there was one."""
         self.wait()
-        self.retry.give_up_after(None)
+        self._checkpoints.retry.give_up_after(None)
         failure, self.failure = self.failure, None
         if failure is not None:
-            self._handled_step = self._counters.step
+            self._reported_step = self._counters.step
         return failure
 
     def insist(self) -> None:
-        self._handled_step = None
-
-    def _metrics(self) -> dict[str, float] | None:
-        if self.best_name and self._accepted and self._accepted[0] == self._counters.step:
-            return {self.best_name: self._accepted[1]}
-        return None
+        """The user asks for a save, and so wants to hear of its failure, whatever they handled before."""
+        self._reported_step = None
 
     def _supersede(self) -> bool:
         """Let a save of this step stand in for a write that keeps failing, if it can."""
-        step = self.handed_over_step
-        is_needed = self._retention.is_milestone(step) and step != self._counters.step
-        is_needed |= self._handed_over_best and self._metrics() is None
-        if not is_needed:
-            self.retry.supersede()
-        return not is_needed
-
-    def _before_commit(self) -> None:
-        for companion in self.companions.values():
-            companion.before_commit()
-
-    def _measure_state(self) -> None:
-        """Refuses, now, whatever a save would."""
-        leaves = [leaf for entry in encode(self._state).values() for leaf in entry.leaves]
-        self._nbytes = sum(nbytes_of(leaf.dtype, leaf.shape) for leaf in leaves)
-
-    def _go_on_from(self, step: int | None, resume: bool | int) -> BestSoFar:
-        if step is None:
-            self._checkpointer._refuse_a_lower(0)  # here, so that no save has to list the directory
-        else:
-            _entry.go_on_from(self._checkpointer, step, resume)
-        return self._checkpointer._committer.survey()
-
-    def _resume_position(self, position: dict[str, Any]) -> None:
-        restorer, team = self._checkpointer._restorer, self._team
-        if restorer.saved_ranks == team.size:
-            return self._position.resume(position)
-        self._position.resume_elsewhere(position, own_streams=team.rank < restorer.saved_ranks)
-        if team.rank == 0:
-            differed = [name for name in restorer.names_that_differed if name != RUN_STATE_NAME]
-            log(
-                logging.WARNING,
-                f"saved on {restorer.saved_ranks} ranks and resumed on {team.size}: an unfinished epoch "
-                "starts again from its first batch, and new ranks keep their own random state"
-                + (
-                    f". {differed} differed by rank: rank r gets rank r % {restorer.saved_ranks}'s"
-                    if differed
-                    else ""
-                ),
-            )
+        step = self.written_step
+        is_milestone = self._checkpoints.retention.is_milestone(step) and step != self._counters.step
+        if is_milestone or (self._is_writing_best and self.best.metrics() is None):
+            return False
+        self._checkpoints.retry.supersede()
+        return True

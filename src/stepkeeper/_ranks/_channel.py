@@ -1,4 +1,4 @@
-"""The ranks' notice channel, on any key-value store: one ordered stream of messages, and parcels."""
+"""The ranks' channel, on any key-value store: one ordered stream of messages, and parcels."""
 
 import itertools
 import json
@@ -8,8 +8,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from stepkeeper._base._log import log
-from stepkeeper._ranks._team import RankError
+from stepkeeper._base import log
+from stepkeeper.coordinator import RankError
 
 # torch's TCPStore refuses a value past 8 MiB.
 _PART_BYTES = 4 << 20
@@ -35,7 +35,7 @@ class Channel:
     """One rank's view. All keys lie under a name that is new with each attempt, so no old one is read."""
 
     def __init__(self, connect: Callable[[], Store], attempt: str) -> None:
-        self._connect = connect  # kept, since it may hold the only reference to the store's server
+        self._connect = connect  # this may be the only reference to the store's server
         self._store, self._listening = connect(), connect()
         self._prefix = f"stepkeeper/{attempt}/"
         self.messages_read = 0
@@ -144,5 +144,7 @@ def _poll(absent: Callable[[], list[int]], timeout_secs: float) -> None:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    shown = ", ".join(map(str, ranks[:16]))
+    if len(ranks) > 16:
+        shown += f" and {len(ranks) - 16} more"
     return f"rank{'s' * (len(ranks) > 1)} {shown}"

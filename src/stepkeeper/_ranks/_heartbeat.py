@@ -1,12 +1,11 @@
-"""Noticing a rank that has been killed or frozen: each rank shows a pulse, and feels the next one's."""
+"""Noticing a rank that has been killed or frozen: each rank beats, and listens for the next one's beat."""
 
 from collections.abc import Callable
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._threads import Thread
+from stepkeeper._base import Latch, Thread
 from stepkeeper._ranks._channel import Channel
 
-# Once a signal has come. Launchers kill 30 s after it, and the ranks should say why before then.
+# The timeout once a signal has come. Launchers kill 30 s after it, and the ranks should say why before then.
 HURRIED_SECS = 20.0
 
 
@@ -44,7 +43,7 @@ class Heartbeat:
             thread.join(1)
 
     def _start(self, target: Callable[[], None]) -> None:
-        thread = Thread(target, name="stepkeeper-pulse")
+        thread = Thread(target, name="stepkeeper-heartbeat")
         thread.start()
         self._threads.append(thread)
 
@@ -52,7 +51,7 @@ class Heartbeat:
         def beat() -> int:
             self._channel.count(f"pulse/{self._rank}")
             self._beats += 1
-            if self._channel.count("alarm", 0):  # its message never comes if a rank dies over it
+            if self._channel.count("alarm", 0):  # the alarm's message is lost if its sender dies
                 self.hurry()
             return self._channel.count(f"pulse/{self._next}", 0)
 
@@ -67,7 +66,7 @@ class Heartbeat:
             self._on_lost(f"is gone ({error!s:.200})")
 
     def _watch_store(self) -> None:
-        # A thread of its own, since a call to a frozen store never returns, whatever its timeout.
+        # This has a thread of its own, since a call to a frozen store never returns, whatever its timeout.
         if self._stands_still(lambda: self._beats, slack_secs=5):
             self._on_lost(f"has not answered for {self.timeout_secs:g} s")
 

@@ -2,7 +2,7 @@
 
 On each rank one thread reads the channel's messages, so a rank answers even while it trains or is stuck.
 
-A meeting is called as JAX agrees on a preemption step. A rank posts a notice. Each listener holds its own
+A meeting is called as JAX agrees on a preemption step. A rank posts a notice. Each listener pauses its own
 training thread at its next boundary and reports how far it is. The meeting is one past the furthest, which
 nobody can have passed. No rank waits on another's training thread for that, so a collective cannot block it.
 """
@@ -15,12 +15,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._threads import Thread
+from stepkeeper._base import Latch, Thread, add_notes, describe
 from stepkeeper._ranks._channel import Channel, Store, name_attempt, name_ranks
 from stepkeeper._ranks._heartbeat import Heartbeat
-from stepkeeper._ranks._team import RankError, StepCounters, Team
-from stepkeeper.coordinator import _errors
+from stepkeeper._ranks._team import Team, TrainingThread
+from stepkeeper.coordinator import RankError
 
 # After a failure: how long the ranks have to answer, and then to come out of their step by themselves.
 ROLL_CALL_SECS = 3.0
@@ -37,33 +36,30 @@ class _Slot(Latch):
 
 class Ranks(Team):
     def __init__(
-        self, connect: Callable[[], Store], rank: int, size: int, *, entry_secs: float, silence_secs: float
+        self,
+        connect: Callable[[], Store],
+        rank: int,
+        size: int,
+        training: TrainingThread,
+        *,
+        entry_secs: float,
+        silence_secs: float,
     ) -> None:
-        self.rank, self.size = rank, size
+        super().__init__()
+        self.rank, self.size, self._training = rank, size, training
         self._channel = Channel(connect, name_attempt(connect(), rank, size, entry_secs))
         self._turns: Counter[str] = Counter()
         self._slots: dict[tuple[str, str], _Slot] = {}
         self._tidying = threading.Lock()
-        self._counters: StepCounters | None = None
-        self._on_alarm: Callable[[], None] = lambda: None
-        self._on_abandon: Callable[[str], None] = lambda why: None
-        self._alarmed = False
         self._round = 0  # of calling a meeting
         self._called_round = -1
-        self._released = Latch()  # unset while the training thread is to be held
+        self._released = Latch()  # unset while the training thread is to be paused
         self._released.set()
         self._meetings: list[int] = []
         self._failed, self._left = Latch(), Latch()
         self._heartbeat = Heartbeat(self._channel, rank, size, silence_secs, self._announce, self._lose_store)
         self._listener = Thread(self._listen, name="stepkeeper-ranks")
         self._listener.start()
-
-    def attach(
-        self, counters: StepCounters, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]
-    ) -> None:
-        self._counters, self._on_alarm, self._on_abandon = counters, on_alarm, on_abandon
-        if self._alarmed:
-            on_alarm()
 
     def agree(
         self,
@@ -112,7 +108,7 @@ class Ranks(Team):
         return have_all
 
     def call_meeting(self) -> bool:
-        # Read first: if this round ends meanwhile, its meeting is still ahead of us.
+        # The round is read first: if it ends meanwhile, its meeting is still ahead of us.
         current = self._round
         if current != self._called_round and not self.meeting_ahead():
             self._called_round = current
@@ -136,12 +132,12 @@ class Ranks(Team):
     def leave(self, error: BaseException | None) -> None:
         try:
             if error is None:
-                self.agree("leave", lambda: None, lambda _: None)
+                self.decide("leave", lambda: None)
             else:
-                own = f"rank {self.rank} failed: {_errors.describe(error):.2000}"
+                own = f"rank {self.rank} failed: {describe(error):.2000}"
                 self._announce(own)
                 if self._failed.wait(2 * ROLL_CALL_SECS) and self.verdict not in (own, str(error)):
-                    _errors.add_notes(error, [self.verdict])
+                    add_notes(error, [self.verdict])
         finally:
             self._left.set()
             self._heartbeat.stop()
@@ -156,10 +152,9 @@ class Ranks(Team):
                 *(channel.take(f"{name}/from/{rank}") for rank in range(self.size)), strict=True
             )
             channel.forget(name)
-        refusal = next((each for each in proposals if "error" in each), None)
-        decision, error = (
-            (refusal, None) if refusal else _outcome(lambda: decide([p["value"] for p in proposals]), 0)
-        )
+        decision, error = next((each for each in proposals if "error" in each), None), None
+        if decision is None:
+            decision, error = _outcome(lambda: decide([each["value"] for each in proposals]), 0)
         with self._using_store():
             if scatter and "value" in decision:
                 for rank, value in enumerate(decision.pop("value")):
@@ -190,16 +185,15 @@ class Ranks(Team):
         """Return whether more messages will follow."""
         match kind, fields:
             case "notice", (called_round,):
-                if called_round == self._round:  # or else it was so late that its round is over
+                if called_round == self._round:  # a notice may come after its round is over
                     self._pause_and_report()
             case "meeting", (boundary,):
                 self._meetings.append(boundary)
                 self._round += 1
                 self._released.set()
             case "alarm", ():
-                self._alarmed = True
                 self._heartbeat.hurry()
-                self._on_alarm()
+                self.hear_alarm()
             case "roll call", (roll,):
                 self._channel.count(f"roll/{roll}/from/{self.rank}")
                 self._channel.count(f"roll/{roll}/answers")
@@ -216,10 +210,9 @@ class Ranks(Team):
     def _pause_and_report(self) -> None:
         channel, name = self._channel, f"call/{self._round}"
         self._released = Latch()
-        # The hold comes before the reading, and the training thread counts before it looks for a hold.
-        if self._counters:
-            self._counters.alert()
-        channel.put(f"{name}/from/{self.rank}", self._counters.boundaries if self._counters else 0)
+        # The pause comes before the reading, and the training thread counts before it looks for a pause.
+        self._training.alert()
+        channel.put(f"{name}/from/{self.rank}", self._training.boundaries)
         if channel.count(f"{name}/reports") == self.size:
             channel.post("meeting", 1 + max(channel.take(f"{name}/from/{rank}") for rank in range(self.size)))
             channel.forget(f"{name}/reports")
@@ -253,12 +246,11 @@ class Ranks(Team):
             return
         self.verdict = why
         self._failed.set()
-        if self._counters:
-            self._counters.alert()
+        self._training.alert()
 
         def abandon() -> None:
-            if not self._left.wait(UNWIND_SECS):  # it is stuck in a collective with the rank that failed
-                self._on_abandon(why)
+            if not self._left.wait(UNWIND_SECS):  # training is stuck in a collective with the failed rank
+                self.on_abandon(why)
 
         Thread(abandon, name="stepkeeper-ranks").start()
 
@@ -273,7 +265,7 @@ class Ranks(Team):
                     expected = self._channel.count("roll/0/answers", 0) or self.size
                     _soon(lambda: self._channel.count("left", 0) >= expected)
 
-        # On a thread, since a frozen store would hold this one for ever.
+        # The wait is on a thread, since a frozen store would block this one for ever.
         thread = Thread(wait, name="stepkeeper-ranks")
         thread.start()
         thread.join(2 * ROLL_CALL_SECS)
@@ -293,7 +285,7 @@ def _outcome(function: Callable[[], Any], rank: int) -> tuple[dict[str, Any], Ba
     try:
         return {"value": function()}, None
     except Exception as error:
-        why = str(error) if isinstance(error, RankError) else f"rank {rank} failed: {_errors.describe(error)}"
+        why = str(error) if isinstance(error, RankError) else f"rank {rank} failed: {describe(error)}"
         return {"error": why[:20_000]}, error
 
 

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-
-class RankError(RuntimeError):
-    """Another rank failed, fell silent or disagreed with this one."""
+from stepkeeper._base import Hook, Latch
 
 
-class StepCounters(Protocol):
+class TrainingThread(Protocol):
     """The training thread, as seen from the thread that agrees with the other ranks."""
 
     @property
@@ -25,6 +23,21 @@ class Team:
     rank = 0
     size = 1
     verdict = ""  # once the team has failed, which rank was first to fail, and why
+
+    def __init__(self) -> None:
+        self.alarm = Latch()
+        self.on_alarm: Hook[[]] = Hook()
+        # Told why, if a rank has failed and this one's training thread does not come back.
+        self.on_abandon: Hook[[str]] = Hook()
+
+    @property
+    def blames_another_rank(self) -> bool:
+        """What ends this rank may be only the echo of another's failure, such as a broken connection."""
+        return bool(self.verdict) and not self.verdict.startswith(f"rank {self.rank} failed")
+
+    def decide(self, topic: str, decide: Callable[[], Any]) -> Any:
+        """Return, on every rank, what `decide` returns on rank 0."""
+        return self.agree(topic, lambda: None, lambda _: decide())
 
     def agree(
         self,
@@ -44,18 +57,14 @@ class Team:
         decision = decide([propose()])
         return decision[0] if scatter else decision
 
-    def attach(
-        self, counters: StepCounters, on_alarm: Callable[[], None], on_abandon: Callable[[str], None]
-    ) -> None:
-        """Connect the training thread's counter, and what to do when any rank raises the alarm.
-
-        `on_abandon` is told why, if a rank has failed and this one's training thread does not come back.
-        """
-        self._on_alarm = on_alarm
-
     def raise_alarm(self) -> None:
         """Tell every rank at once, not at a boundary, that the run is about to be ended."""
-        self._on_alarm()
+        self.hear_alarm()
+
+    def hear_alarm(self) -> None:
+        """Tell this rank alone."""
+        self.alarm.set()
+        self.on_alarm()
 
     def all_reach(self, point: str) -> bool:
         """Whether every rank says this within seconds. All get one answer, and it is no fault if it is no."""

@@ -1,283 +1,249 @@
-"""One attempt at a run, from entering the `with` block to leaving it: the parts, wired together."""
+"""One attempt at a run, from entering the `with` block to leaving it, and all the ways it can be ended."""
 
 import contextlib
+import functools
 import logging
+import os
 import signal
 import threading
-import time
 from collections.abc import Callable, MutableMapping
 from typing import Any, NoReturn
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._log import log
-from stepkeeper._base._threads import Thread
-from stepkeeper._data._position import DataPosition
-from stepkeeper._data._streams import Streams
-from stepkeeper._frameworks.torch._loaders import unshield_workers
-from stepkeeper._frameworks.torch._training import (
-    loader_generators,
-    reporting_overridden_settings,
-    settle_buckets,
-)
-from stepkeeper._loop._boundary import Boundary
-from stepkeeper._loop._checkpoint_job import CheckpointJob
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper._loop._driver import StepDriver
-from stepkeeper._loop._job import Period
-from stepkeeper._loop._saver import Saver
-from stepkeeper._ranks._team import Team
-from stepkeeper._run import _limits
+from stepkeeper._base import Latch, Thread, exit_now, log
+from stepkeeper._data import release_loaders
+from stepkeeper._frameworks import current_team
+from stepkeeper._history import Recorder
+from stepkeeper._loop import RunContext, Saver, StepCounters
+from stepkeeper._run._ending import ending_of
+from stepkeeper._run._limits import TimeLimit, print_all_stacks, wait_for_stall, wait_for_time_limit
 from stepkeeper._run._nesting import Nesting
-from stepkeeper.checkpoint import Checkpointer
-from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME
-from stepkeeper.coordinator import Coordinator, Preempted, StopReason, _errors, _exit
-from stepkeeper.coordinator._reasons import EARLY_END_STATUS
-from stepkeeper.coordinator._signals import Listener
+from stepkeeper._run._options import Options
+from stepkeeper._run._reporter import Reporter
+from stepkeeper._run._training import LAST_WRITE_SECS, Training
+from stepkeeper.coordinator import EXIT_STATUS, Coordinator, Preempted, StopReason, outrun_stuck_threads
 
-# How long a process that is ending itself still waits for a write under way.
-_LAST_WRITE_SECS = 60
+# How long a process that is ending itself waits for its ending to be recorded.
+_LAST_WORDS_SECS = 20
 
 
 class Attempt:
-    def __init__(
-        self,
-        counters: StepCounters,
-        coord: Coordinator,
-        team: Team,
-        state: MutableMapping[str, Any],
-        checkpointer: Checkpointer | None,
-    ) -> None:
-        self.counters, self.coord, self.team = counters, coord, team
-        self._state = state
-        self.checkpointer = checkpointer
-        self._is_open = False
-        self._over, self._urgent = Latch(), Latch()
-        self._training_thread = threading.get_native_id()
-        self.saver: Saver | None = None
-        self.resumed: dict[str, Any] | None = None  # the run's own state from the checkpoint
-        self.nesting = Nesting(self)
-        # Called when the process is about to end without leaving the `with` block.
-        self.before_abort: list[Callable[[StopReason], None]] = []
+    def __init__(self, options: Options, counters: StepCounters, coord: Coordinator) -> None:
+        self._options = options
+        self._context = context = RunContext(counters, coord, current_team(counters))
+        self._checkpoints = options.make_checkpoints(context.team) if options.make_checkpoints else None
+        self._recorder = Recorder(context, options.folder, self._checkpoints)
+        self._training: Training | None = None  # once the state is restored
+        self._reporter: Reporter | None = None
+        self._stop = context.stop
+        self._urgent = Latch()  # the run is about to be ended, so the alarm must be raised
+        self._over = Latch()
+        self._watchers: list[Thread] = []
+        self._pid = os.getpid()
+        self._nesting = Nesting(self)
+
+    def open(self, state: MutableMapping[str, Any]) -> Training:
+        context, recorder, options = self._context, self._recorder, self._options
+        context.control.enter_block()  # so that a `join` of the user's leaves a signal to the run
+        if self._nesting.is_nested:
+            context.control.signal_listener(self._on_signal_while_nested)
+        context.coord.stop_on_signals()
+        recorder.open()
+        self._training = training = Training(context, options, state, self._checkpoints, recorder)
+        context.team.on_abandon.subscribe(self._abandon)
+        self._stop.requested.call_when_set(self._on_stop)
+        self._watch("alarm", self._raise_alarm_when_urgent)
+        resumed = training.resumed
+        metrics = resumed["companions"].get("metrics") if resumed else None
+        recorder.begin(resumed is not None, metrics, training.best.name if training.best else None)
+        if resumed and options.folder and context.leads:
+            ended = "; it has finished already" if training.shutdown.finished else ""
+            log(logging.WARNING, f"resumed {options.folder.path} at step {context.counters.step:,}{ended}")
+        self._reporter = Reporter(context, training, options.progress)
+        self._reporter.start()
+        recorder.ledger.end_start_up()
+        if options.time_limit:
+            self._watch("time-limit", self._keep_time_limit, options.time_limit, training.saver)
+        if options.step_timeout_secs is not None:
+            self._watch("watchdog", self._keep_watch, options.step_timeout_secs, threading.get_native_id())
+        return training
+
+    def close(self, error: BaseException | None, on_training_end: Callable[[], object]) -> None:
+        """Leave the block that raised `error`. Raises what the ending calls for, unless `error` is that."""
+        # Once one rank has exited, a launcher signals the others, which may not have written their ending.
+        late_signals = self._context.control.defer_signals()
+        try:
+            self._end_training(error)
+        except BaseException as raised:
+            error = raised
+            raise
+        finally:
+            on_training_end()
+            try:
+                if os.getpid() == self._pid:  # a forked child may leave the block too
+                    self._record_ending(error, in_order=True)
+            finally:
+                late_signals.close()
+        if error is None and late_signals.interruption and not self._nesting.must_run_on:
+            raise late_signals.interruption
 
     @property
     def has_unsaved_steps(self) -> bool:
-        if not (self._is_open and self.saver and self.boundary.hold) or self.ctrl_c_count > 1:
+        training = self._training
+        if not (training and training.saver and training.is_unprotected) or self.ctrl_c_count > 1:
             return False
-        return self.counters.step > self.saver.handed_over_step and not self.boundary.hold.is_open
+        return self._context.counters.step > training.saver.written_step
 
     @property
     def ctrl_c_count(self) -> int:
-        return self.coord._stop.interrupts.handled
+        return self._context.stop.interrupts.handled
 
     def save_after_step(self) -> None:
-        if self._is_open and self.boundary.hold and not self.boundary.hold.is_open:
-            self.boundary.request_save()
+        if self._training and self._training.is_unprotected:
+            self._context.requests.request_save()
 
-    def stop_on_signals(self) -> None:
-        def on_signal(signum: int) -> bool:
-            if self._runs_on_for_outer():
-                return False
-            if signum == signal.SIGINT:  # an outer run has counted this one, and any that we ran on through
-                interrupts = self.coord._stop.interrupts
-                interrupts.handled = max(interrupts.handled, self.nesting.outer_ctrl_c_count - 1)
-            return self.coord._on_handled_signal(signum)
-
-        if self.nesting.is_nested and self.coord._listener is None:
-            self.coord._listener = Listener(on_signal)
-        self.coord._in_block = True  # so that a `join` of the user's leaves a signal to the run
-        self.coord.stop_on_signals()
-
-    def open(self, resume: bool | int, save_every: Period) -> None:
-        counters, coord = self.counters, self.coord
-        streams = Streams({**self._state, RUN_STATE_NAME: loader_generators() if self.checkpointer else None})
-        self._position = position = DataPosition(streams, coord.stats)
-        saves = None
-        if self.checkpointer:
-            if self.team.size > 1:
-                settle_buckets(self._state)
-            self.saver = Saver(self.checkpointer, self._state, counters, position, coord, self.team)
-            with (
-                coord.stats.span("restore"),
-                reporting_overridden_settings(self._state if self.team.rank == 0 else {}),
-            ):
-                self.resumed = self.saver.open(resume)
-            saves = CheckpointJob(self.saver, save_every, self.checkpointer._retention.every, counters, coord)
-        self.boundary = Boundary(counters, coord, self.team, saves, streams.apart)
-        if self.resumed:
-            self.boundary.resume(self.resumed["jobs"])
-        self.driver = StepDriver(counters, self.boundary, position, coord)
-        self.team.attach(
-            counters, self.boundary.on_alarm, lambda why: self.abort(StopReason("error", why), 1)
-        )
-        self._listen_for_stop()
-        self._is_open = True
-
-    def keep_time_limit(self, deadline: float, limit_secs: float, is_slurms: bool) -> None:
-        def request(reason: StopReason) -> None:
-            if not (is_slurms and self._runs_on_for_outer()):
-                self.coord._stop.request(reason)
-
-        def needed_secs() -> float:
-            longest = {row.name: row.max_secs for row in self.coord.stats.summary()}
-            step = longest.get("step", 0) + longest.get("data", 0)
-            # The step under way, those that agreeing takes, a write under way, the last one, and the exit.
-            steps = 1.5 if self.team.size == 1 else 3.5
-            needed = steps * step + 2.5 * (self.saver.save_secs() if self.saver else 0)
-            # A guess, or one slow save long ago, must not keep every attempt from training at all.
-            if "checkpoint/write" not in longest:
-                needed = min(needed, max(limit_secs / 2, steps * step))
-            return needed + min(limit_secs / 20, 10)
-
-        if self.saver:
-            self.saver.deadline = deadline
-        _limits.keep_time_limit(deadline, needed_secs, request, self._over)
-
-    def keep_watch(self, timeout_secs: float) -> None:
-        def last_progress_ns() -> int:
-            waited = min(self.counters.waited_until_ns, time.monotonic_ns())
-            return max(waited, self.coord.stats.last_end_ns(self._training_thread))
-
-        def on_stall(reason: StopReason) -> None:
-            _limits.print_all_stacks()
-            if self.checkpointer:
-                self.checkpointer._written.wait(_LAST_WRITE_SECS)
-            self.team.leave(TimeoutError(reason.detail))
-            self.abort(reason, _limits.STALLED_STATUS)
-
-        _limits.keep_watch(timeout_secs, last_progress_ns, on_stall, self._over)
-
-    def abort(self, reason: StopReason, status: int) -> NoReturn:
-        """End the process from another thread, because the training thread will not come back."""
-        try:
-            log(logging.ERROR, f"{reason.detail}; exiting with status {status}", step=self.counters.step)
-            if self.checkpointer:
-                self.checkpointer._written.wait(_LAST_WRITE_SECS)
-            for call in self.before_abort:
-                call(reason)
-        finally:
-            _exit.exit_now(status)
-
-    def close(self, error: BaseException | None) -> None:
-        """Leave the block that raised `error`. Raises what the ending calls for, unless `error` is that."""
-        outcome = error
-        try:
-            if self._is_open:
-                self._end_training(error)
-        except BaseException as raised:
-            outcome = raised
-        agreed = outcome is None or (self._is_open and outcome is self.boundary.raised)
-        try:
-            self._finish_background_work(None if agreed else outcome)
-        except BaseException as raised:
-            outcome, agreed = raised, False
-        if self._is_open and any(job.is_busy() for job in self.boundary.jobs.values()):
-            self._outrun_stuck_then(outcome)
-        self._let_go(failed=outcome is not None)
-        try:
-            # Our own KeyboardInterrupt must not count as a second Ctrl-C.
-            self.coord.__exit__(None, None if agreed and _is_interruption(outcome) else outcome, None)
-        except BaseException as raised:
-            outcome = raised if outcome is None or not _is_interruption(raised) else outcome
-        if outcome is not error and outcome is not None:
-            raise outcome
-
-    def _outrun_stuck_then(self, outcome: BaseException | None) -> None:
-        """Only a program that was told to end is made to. After an error it may have other work to finish."""
-        if isinstance(outcome, Preempted) and isinstance(outcome.code, int):
-            _exit.outrun_stuck_threads(outcome.code)
+    def _on_signal_while_nested(self, signum: int) -> bool:
+        if self._runs_on_for_outer():
+            return False
+        if signum == signal.SIGINT:  # an outer run has counted this one, and any that we ran on through
+            self._context.stop.interrupts.count_earlier(self._nesting.outer_ctrl_c_count - 1)
+        return self._context.control.note_signal(signum)
 
     def _runs_on_for_outer(self) -> bool:
         """A stop has come that an outer run hears too. If that must end its step first, save and go on."""
-        if not self.nesting.must_run_on:
+        if not self._nesting.must_run_on:
             return False
-        if self._is_open and self.saver:
-            self.boundary.request_save()
-            self._urgent.set()  # which has a held snapshot written
+        if self._training and self._checkpoints:
+            self._context.requests.request_save()
+            self._urgent.set()  # the alarm has a held snapshot written
         return True
 
-    def _let_go(self, failed: bool) -> None:
-        """The parts refer to one another, so whatever they held would live until a garbage collection."""
-        self._over.set()
-        self._state = {}
-        self.coord._stop.requested.wakers.pop(self, None)
-        if self._is_open:
-            # Or it might be the one to free our tensors, which aborts a process that is exiting.
-            self._alarm.join(1)
-            self._position.close()
-            self.boundary.close()
-        self.nesting.close()
-        if not self.nesting.is_nested:  # an outer run still needs its workers
-            unshield_workers(end_them=failed)
+    def _on_stop(self) -> None:
+        """Called wherever a stop is requested, also in a signal handler."""
+        self._context.counters.alert()
+        if (reason := self._stop.reason) and reason.kind != "requested":
+            self._urgent.set()
 
-    def _listen_for_stop(self) -> None:
-        stop, urgent = self.coord._stop, self._urgent
+    def _watch(self, name: str, watcher: Callable[..., None], *args: object) -> None:
+        """Run `watcher` on a thread. It must return once `_over` is set."""
+        thread = Thread(functools.partial(watcher, *args), name=f"stepkeeper-{name}")
+        thread.start()
+        self._watchers.append(thread)
 
-        def on_stop() -> None:
-            self.counters.alert()
-            if (reason := stop.reason) and reason.kind != "requested":
-                urgent.set()
+    def _raise_alarm_when_urgent(self) -> None:
+        if self._urgent.wait(None, self._over) and not self._over.is_set:
+            with contextlib.suppress(Exception):  # the boundary will meet whatever is wrong
+                self._context.team.raise_alarm()
 
-        def raise_alarm() -> None:
-            if urgent.wait(None, self._over) and not self._over.is_set:
-                with contextlib.suppress(Exception):  # the boundary will meet whatever is wrong
-                    self.team.raise_alarm()
+    def _keep_time_limit(self, limit: TimeLimit, saver: Saver | None) -> None:
+        is_near = wait_for_time_limit(limit, self._context, saver, self._over)
+        if is_near and not (limit.is_slurms and self._runs_on_for_outer()):
+            self._context.stop.request(StopReason("time_limit", "the time limit is near"))
 
-        stop.requested.wakers[self] = on_stop
-        on_stop()
-        self._alarm = Thread(raise_alarm, name="stepkeeper-alarm")
-        self._alarm.start()
+    def _keep_watch(self, timeout_secs: float, thread_id: int) -> None:
+        if wait_for_stall(timeout_secs, self._context, thread_id, self._over):
+            reason = StopReason("stalled", f"no step, job or span ended within {timeout_secs:g} s")
+            print_all_stacks()
+            self._await_last_write()
+            self._context.team.leave(TimeoutError(reason.detail))
+            self._abort(reason)
+
+    def _abandon(self, why: str) -> None:
+        self._abort(StopReason("error", why))
+
+    def _abort(self, reason: StopReason) -> NoReturn:
+        """End the process from another thread, because the training thread will not come back."""
+        status = EXIT_STATUS[reason.kind]
+        try:
+            log(
+                logging.ERROR,
+                f"{reason.detail}; exiting with status {status}",
+                step=self._context.counters.step,
+            )
+            self._await_last_write()
+            # What stalled the run, a device or a disk, may stall this too, and the process has to end.
+            thread = Thread(lambda: self._record_ending(reason, in_order=False), name="stepkeeper-ending")
+            thread.start()
+            thread.join(_LAST_WORDS_SECS)
+        finally:
+            exit_now(status)
+
+    def _await_last_write(self) -> None:
+        if self._checkpoints:
+            self._checkpoints.written.wait(LAST_WRITE_SECS)
 
     def _end_training(self, error: BaseException | None) -> None:
-        boundary = self.boundary
-        ours = error is not None and error is boundary.raised
-        self.driver.close(failed=error is not None and not ours)
-        # A program may break out and exit in order to be started again, and then it must not end at once.
-        if type(error) is SystemExit and boundary.breaks.is_after_last_loop and boundary.hold:
-            boundary.hold.close()
-        if error is not None:
-            return
+        outcome, is_agreed = self._wind_down(error)
+        self._release(failed=outcome is not None)
         try:
-            boundary.cross("the end of the run", final=True, run_owed=self.driver.has_begun)
-        except Preempted as preempted:
-            # Training had ended by itself, unless the user's loop ended it on hearing of the limit.
-            if preempted.code not in EARLY_END_STATUS.values() or boundary.told_to_stop:
-                raise
+            # Our own KeyboardInterrupt must not count as a second Ctrl-C.
+            self._context.coord.__exit__(
+                None, None if is_agreed and _is_interruption(outcome) else outcome, None
+            )
+        except BaseException as raised:
+            if outcome is None or not _is_interruption(raised):
+                outcome = raised
+        if outcome is not error and outcome is not None:
+            raise outcome
 
-    def _finish_background_work(self, surprise: BaseException | None) -> None:
-        """`surprise` is an error that the other ranks have not agreed on."""
+    def _wind_down(self, outcome: BaseException | None) -> tuple[BaseException | None, bool]:
+        """What is to leave the block, and whether the ranks have agreed on that."""
+        if (training := self._training) is None:
+            try:
+                self._context.team.leave(outcome)
+            except BaseException as raised:
+                outcome = raised
+            return outcome, False
         try:
-            if self._is_open and surprise is not None:
-                # Every rank writes a snapshot that it holds, and no write waits long for a rank that is dead.
-                self.boundary.on_alarm()
-                with contextlib.suppress(Exception):
-                    self.team.raise_alarm()
-            if self._is_open and self.boundary.hold:
-                self.boundary.hold.close()
-            if self.saver:
-                self._finish_write(self.saver, is_agreed=self.team.size == 1 or surprise is None)
-            self.team.leave(surprise)
-            if self._is_open and not self.coord._stop.interrupts.twice:
-                start = time.monotonic()
-                for job in self.boundary.jobs.values():
-                    job.wait_at_exit(time.monotonic() - start)
+            training.end(outcome)
+        except BaseException as raised:
+            outcome = raised
+        is_agreed = outcome is None or outcome is training.shutdown.raised
+        try:
+            training.finish_background_work(None if is_agreed else outcome)
+        except BaseException as raised:
+            outcome, is_agreed = raised, False
+        # Only a program that was told to end is made to. After an error it may have other work to finish.
+        is_stuck = any(job.is_busy() for job in training.boundary.jobs.users.values())
+        if is_stuck and isinstance(outcome, Preempted) and isinstance(outcome.code, int):
+            outrun_stuck_threads(outcome.code)
+        training.close()
+        return outcome, is_agreed
+
+    def _release(self, failed: bool) -> None:
+        """Give up the threads, the snapshot's buffer and the loaders. The claim stays for the ending."""
+        self._over.set()
+        self._stop.requested.forget(self._on_stop)
+        for thread in self._watchers:
+            thread.join(1)  # if it were the one to free our tensors, that would abort an exiting process
+        if self._checkpoints:
+            self._checkpoints.free()
+        self._nesting.close(self)
+        if not self._nesting.is_nested:  # an outer run still needs its workers
+            release_loaders(end_workers=failed)
+
+    def _record_ending(self, cause: BaseException | StopReason | None, in_order: bool) -> None:
+        """Out of order, the ending is written first, since what follows may never return."""
+        recorder, reporter, training = self._recorder, self._reporter, self._training
+        ending = ending_of(cause, self._context.team, training.shutdown if training else None)
+        try:
+            if not in_order:
+                recorder.write_ending(ending)
+            if reporter:
+                reporter.stop()
+            recorder.stop(
+                is_row_final=in_order and training is not None and training.stands_at_its_checkpoint
+            )
+            if reporter:
+                reporter.show_progress()
+            if in_order:
+                recorder.write_ending(ending)
+            has_folder = recorder.has_folder()
         finally:
-            if self.saver:
-                self.saver.close()
-                self._report_write_failure(self.saver, surprise)
-
-    def _finish_write(self, saver: Saver, is_agreed: bool) -> None:
-        saver.begin_last_save(self.coord._stop.reason)
-        if self.coord._stop.interrupts.twice:
-            saver.retry.give_up_after(0)
-        saver.wait(None if is_agreed else _LAST_WRITE_SECS)
-
-    def _report_write_failure(self, saver: Saver, surprise: BaseException | None) -> None:
-        """No boundary is left to raise it. An error that ended the run stays in front."""
-        failure, saver.failure = saver.failure, None
-        if failure is not None and isinstance(surprise, Exception):
-            _errors.add_notes(surprise, [f"A checkpoint failed too:\n{_errors.format_error(failure)}"])
-        elif failure is not None:
-            self.coord._stop.fail(failure)
+            recorder.release()
+            if reporter:
+                reporter.close()
+        if reporter and self._context.leads and in_order:
+            reporter.announce(ending, has_folder)
 
 
 def _is_interruption(error: BaseException | None) -> bool:

@@ -1,4 +1,4 @@
-"""The time limit and the step watchdog: two actors that sleep until they have something to do."""
+"""The time limit and the step watchdog: two waits, each for a thread of its own."""
 
 import logging
 import math
@@ -7,17 +7,27 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from typing import NamedTuple
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._log import log
-from stepkeeper._base._threads import Thread
-from stepkeeper.coordinator._reasons import StopReason
-
-STALLED_STATUS = 124  # as timeout(1) exits
+from stepkeeper._base import Duration, Latch, log, to_seconds
+from stepkeeper._loop import RunContext, Saver
 
 
-def slurm_time_left() -> float | None:
+class TimeLimit(NamedTuple):
+    secs: float
+    deadline: float  # on the monotonic clock
+    is_slurms: bool
+
+
+def time_limit_from_now(given: Duration | None) -> TimeLimit | None:
+    """By default, Slurm's."""
+    secs = _slurm_time_left() if given is None else to_seconds(given, "time_limit_secs")
+    if secs is None or math.isinf(secs):
+        return None
+    return TimeLimit(secs, time.monotonic() + secs, is_slurms=given is None)
+
+
+def _slurm_time_left() -> float | None:
     """The seconds until Slurm ends this job, if it has said when."""
     text = os.environ.get("SLURM_JOB_END_TIME", "").strip()
     if not text:
@@ -30,40 +40,40 @@ def slurm_time_left() -> float | None:
     return int(text) - time.time()
 
 
-def keep_time_limit(
-    deadline: float, needed_secs: Callable[[], float], request: Callable[[StopReason], None], over: Latch
-) -> None:
-    """Request a stop `needed_secs()` before the monotonic `deadline`, unless `over` is set first."""
-
-    def watch() -> None:
-        # The need grows as steps and saves are measured, so never sleep the whole way.
-        while (left := deadline - needed_secs() - time.monotonic()) > 0:
-            if over.wait(max(left / 8, min(left, 0.02))):
-                return
-        request(StopReason("time_limit", "the time limit is near"))
-
-    if math.isfinite(deadline):
-        Thread(watch, name="stepkeeper-time-limit").start()
+def wait_for_time_limit(limit: TimeLimit, context: RunContext, saver: Saver | None, over: Latch) -> bool:
+    """Return True once the run must stop in order to be saved in time, or False when `over` is set."""
+    # The need grows as steps and saves are measured, so never sleep the whole way.
+    while (left := limit.deadline - _secs_to_stop(limit, context, saver) - time.monotonic()) > 0:
+        if over.wait(max(left / 8, min(left, 0.02))):
+            return False
+    return True
 
 
-def keep_watch(
-    timeout_secs: float,
-    last_progress_ns: Callable[[], int],
-    on_stall: Callable[[StopReason], None],
-    over: Latch,
-) -> None:
-    """Call `on_stall` if `last_progress_ns()` falls `timeout_secs` behind, unless `over` is set first."""
+def _secs_to_stop(limit: TimeLimit, context: RunContext, saver: Saver | None) -> float:
+    longest = {row.name: row.max_secs for row in context.stats.summary()}
+    step = longest.get("step", 0) + longest.get("data", 0)
+    # The step under way, those that agreeing takes, a write under way, the last one, and the exit.
+    steps = 1.5 if context.is_alone else 3.5
+    needed = steps * step + 2.5 * (saver.cost.secs if saver else 0)
+    # A guess, or one slow save long ago, must not keep every attempt from training at all.
+    if "checkpoint/write" not in longest:
+        needed = min(needed, max(limit.secs / 2, steps * step))
+    return needed + min(limit.secs / 20, 10)
 
-    def watch() -> None:
-        since = time.monotonic()
-        while (due := max(since, last_progress_ns() / 1e9) + timeout_secs) > (now := time.monotonic()):
-            if over.wait(due - now):
-                return
-            if time.monotonic() > due + 1:
-                since = time.monotonic()  # the whole process was suspended, which is not the step's fault
-        on_stall(StopReason("stalled", f"no step, job or span ended within {timeout_secs:g} s"))
 
-    Thread(watch, name="stepkeeper-watchdog").start()
+def wait_for_stall(timeout_secs: float, context: RunContext, thread_id: int, over: Latch) -> bool:
+    """Return True once that thread has ended nothing for `timeout_secs`, or False when `over` is set."""
+    since = time.monotonic()
+    while True:
+        waited_until_ns = min(context.counters.waited_until_ns, time.monotonic_ns())
+        last_progress = max(waited_until_ns, context.stats.last_end_ns(thread_id)) / 1e9
+        due, now = max(since, last_progress) + timeout_secs, time.monotonic()
+        if due <= now:
+            return True
+        if over.wait(due - now):
+            return False
+        if time.monotonic() > due + 1:
+            since = time.monotonic()  # the whole process was suspended, which is not the step's fault
 
 
 def print_all_stacks() -> None:

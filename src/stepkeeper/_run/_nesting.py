@@ -30,7 +30,7 @@ class Nesting:
     def __init__(self, run: Nestable) -> None:
         thread = threading.current_thread()
         self._outer = [each for each, owner in _open.copy().items() if owner is thread]
-        self._run, self._began = run, time.monotonic()
+        self._began = time.monotonic()
         _open[run] = thread
 
     @property
@@ -46,8 +46,8 @@ class Nesting:
     def outer_ctrl_c_count(self) -> int:
         return max((each.ctrl_c_count for each in self._outer), default=0)
 
-    def close(self) -> None:
-        _open.pop(self._run, None)
+    def close(self, run: Nestable) -> None:
+        _open.pop(run, None)
         if time.monotonic() - self._began >= LONG_SECS:
             for each in self._outer:
                 each.save_after_step()

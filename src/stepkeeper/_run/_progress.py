@@ -2,38 +2,15 @@
 
 import contextlib
 import sys
-from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stepkeeper._base._log import import_lock
-from stepkeeper._base._text import printable
+from stepkeeper._base import format_secs, import_lock, printable
 from stepkeeper._run._screen import Screen
-from stepkeeper.stats._summary import format_secs
+from stepkeeper.looper import Schedule
 
 LINE_EVERY_SECS = 60.0
-_RATE_WINDOW_SECS = 30.0
 _BAR_COLUMNS = 20
-
-
-class Rate:
-    """Steps per second of wall time, lately. Steps before a resume and its start-up play no part."""
-
-    def __init__(self) -> None:
-        self._changes: deque[tuple[float, int]] = deque()
-
-    def note(self, now: float, step: int) -> float | None:
-        changes = self._changes
-        if not changes or step != changes[-1][1]:
-            changes.append((now, step))
-        while len(changes) > 5 and changes[1][0] < now - _RATE_WINDOW_SECS:
-            changes.popleft()
-        (start, first_step), (end, last_step) = changes[0], changes[-1]
-        if last_step <= first_step or end <= start:
-            return None
-        # A step that is overdue slows the rate; one that is merely under way does not.
-        usual_secs = (end - start) / (len(changes) - 1)
-        return (last_step - first_step) / (max(end, now - usual_secs) - start)
 
 
 class Progress(NamedTuple):
@@ -54,8 +31,10 @@ class Progress(NamedTuple):
 
     def details(self) -> list[str]:
         details = [format_rate(self.steps_per_sec)] if self.steps_per_sec else []
-        details += [] if self.secs_left is None else [f"{format_secs(self.secs_left)} left"]
-        details += [] if self.saved_step is None else [f"saved {self.saved_step:,}"]
+        if self.secs_left is not None:
+            details.append(f"{format_secs(self.secs_left)} left")
+        if self.saved_step is not None:
+            details.append(f"saved {self.saved_step:,}")
         return details + [f"{printable(name)}={format_value(value)}" for name, value in self.latest.items()]
 
 
@@ -70,16 +49,16 @@ def format_value(value: float | str) -> str:
 
 
 class Bar:
-    def __init__(self) -> None:
+    def __init__(self, screen: Screen) -> None:
         with import_lock:
             import tqdm
 
         self._tqdm = tqdm
-        self._screen = Screen()
+        self._screen = screen
         self._shown: object = None
         self._is_ascii = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
 
-    def show(self, progress: Progress, now: float) -> None:
+    def show(self, progress: Progress, now: int) -> None:
         width = self._screen.width - 1  # a full line would wrap
         # While nothing happens nothing is drawn, or a debugger's prompt would be painted over.
         news = width, progress._replace(steps_per_sec=None)
@@ -98,22 +77,15 @@ class Bar:
                 line += f"  {detail}"
         self._screen.show(line[:width])
 
-    def close(self) -> None:
-        self._screen.close()
-
 
 class Lines:
-    def __init__(self, now: float) -> None:
-        self._due = now + LINE_EVERY_SECS
+    def __init__(self, now: int) -> None:
+        self._schedule = Schedule.every(LINE_EVERY_SECS, now)
 
-    def show(self, progress: Progress, now: float) -> None:
-        if now >= self._due:
-            self._due = now + LINE_EVERY_SECS
+    def show(self, progress: Progress, now: int) -> None:
+        if now >= self._schedule.due:
+            self._schedule.advance(now)
+            line = ", ".join([progress.position(), *progress.details()[:20]])
             with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed, or None
-                sys.stderr.write(
-                    f"stepkeeper: {', '.join([progress.position(), *progress.details()[:20]])}\n"
-                )
+                sys.stderr.write(f"stepkeeper: {line}\n")
                 sys.stderr.flush()
-
-    def close(self) -> None:
-        pass

@@ -1,30 +1,30 @@
 """`Run`: the front door to checkpoints, jobs, signals and stats for a loop that stays the user's."""
 
+import functools
 import inspect
+import itertools
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from stepkeeper._base._durations import Duration
-from stepkeeper._base._durations import seconds as to_seconds
-from stepkeeper._frameworks.torch._team import current_team
-from stepkeeper._history._spans import OWN_RECORDS, UserSpans
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper._loop._driver import StepDriver
-from stepkeeper._loop._job import BackgroundCall, Period, UserJob, whole_number
+from stepkeeper._base import Duration, to_seconds, warn_of_missing_apis, whole_number
+from stepkeeper._history import OWN_RECORDS, RunFolder, UserSpans
+from stepkeeper._loop import BackgroundCall, Period, StepCounters, StepDriver, UserJob
 from stepkeeper._run._attempt import Attempt
-from stepkeeper._run._limits import slurm_time_left
-from stepkeeper._run._observer import Observer
-from stepkeeper.checkpoint import Checkpointer
-from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME
-from stepkeeper.checkpoint._snapshot._result_copy import ResultCopier
-from stepkeeper.checkpoint._state._encode import check_names
-from stepkeeper.checkpoint._storage._location import RUN_SUBFOLDER
+from stepkeeper._run._limits import time_limit_from_now
+from stepkeeper._run._options import Options
+from stepkeeper._run._training import Training
+from stepkeeper.checkpoint import (
+    RUN_STATE_NAME,
+    Arena,
+    CheckpointManager,
+    FolderStorage,
+    Retention,
+    check_names,
+)
 from stepkeeper.coordinator import Coordinator
-from stepkeeper.coordinator._signals import DeferredSignals
-from stepkeeper.looper._looper import name_of
+from stepkeeper.looper import name_of
 from stepkeeper.stats import ScopedAllocatorOptions
 
 T = TypeVar("T")
@@ -35,6 +35,11 @@ class Run:
 
     Entering it restores `state` from the newest checkpoint in `directory`. Inside, loop over `steps`, or
     over `epochs` and `batches`, or call `end_step`. With no directory nothing is saved.
+
+        with Run("runs/first", {"model": model, "optimizer": optimizer}) as run:
+            for epoch in run.epochs(10):
+                for batch in run.batches(loader):
+                    run.log(loss=train_step(batch))
 
     Args:
         directory: the run's folder, with its checkpoints in `checkpoints/`.
@@ -49,6 +54,10 @@ class Run:
         allocator: which jobs' snapshots reuse one buffer.
         progress: True shows a bar and False nothing. By default, a bar on a terminal.
         coord: a coordinator to share with loopers. Leaving the block stops and joins it.
+
+    Raises:
+        Preempted: from a loop, once the state is saved after a signal, the time limit or `stepkeeper stop`.
+        CheckpointError: on entering, if the folder is in use, or the state cannot be stored or restored.
     """
 
     def __init__(
@@ -83,30 +92,29 @@ class Run:
         self.stats = self.coord.stats
         self._spans = UserSpans(self.stats)
         self.span = self._spans.span
-        self._checkpointer = None
+        folder = make_checkpoints = None
         if self.directory:
-            self._checkpointer = Checkpointer(
-                self.directory / RUN_SUBFOLDER,
-                keep=keep,
-                keep_best=keep_best,
-                keep_every=keep_every,
-                allocator=allocator,
+            folder = RunFolder(self.directory)
+            storage, retention = FolderStorage(folder.checkpoints), Retention(keep, keep_best, keep_every)
+            arena = Arena("checkpoint", allocator)
+            make_checkpoints = functools.partial(
+                CheckpointManager, storage, retention, arena, is_training=True
             )
-        self._save_every = Period(save_every_steps, save_every_secs, None, prefix="save_every_")
-        self._resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
-        self._limit_secs = (
-            slurm_time_left() if time_limit_secs is None else to_seconds(time_limit_secs, "time_limit_secs")
-        )
-        self._limit_is_slurms = time_limit_secs is None
-        self._created = time.monotonic()
-        self._timeout_secs = (
-            None if step_timeout_secs is None else to_seconds(step_timeout_secs, "step_timeout_secs")
+        if step_timeout_secs is not None:
+            step_timeout_secs = to_seconds(step_timeout_secs, "step_timeout_secs")
+        self._options = Options(
+            folder,
+            make_checkpoints,
+            Period(save_every_steps, save_every_secs, None, prefix="save_every_"),
+            resume if isinstance(resume, bool) else whole_number(resume, "resume", 0),
+            time_limit_from_now(time_limit_secs),
+            step_timeout_secs,
+            progress,
         )
         self._allocator = allocator
-        self._progress = progress
         self._counters = StepCounters()
-        self._open: Attempt | None = None
-        self._used = False
+        self._open: Training | None = None
+        self._was_entered = False
 
     @property
     def step(self) -> int:
@@ -119,53 +127,64 @@ class Run:
         return self._counters.epoch
 
     def __enter__(self) -> Self:
-        if self._used:
+        if self._was_entered:
             raise RuntimeError("a Run is entered once; make a new one to resume")
-        self._used = True
-        attempt = Attempt(self._counters, self.coord, current_team(), self.state, self._checkpointer)
-        self._observer = Observer(attempt, self.directory, self._progress)
+        self._was_entered = True
+        warn_of_missing_apis()
+        self._attempt = Attempt(self._options, self._counters, self.coord)
         try:
-            attempt.stop_on_signals()
-            self._observer.before_restore()
-            attempt.open(self._resume, self._save_every)
-            self._observer.after_restore()
-            if self._limit_secs is not None:
-                attempt.keep_time_limit(
-                    self._created + self._limit_secs, self._limit_secs, self._limit_is_slurms
-                )
-            if self._timeout_secs is not None:
-                attempt.keep_watch(self._timeout_secs)
+            self._open = self._attempt.open(self.state)
         except BaseException as error:
-            self._close(attempt, error)
+            self.__exit__(None, error, None)
             raise
-        self._open = attempt
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._close(self._attempt, error)
+        try:
+            self._attempt.close(error, self._refuse_further_calls)
+        finally:
+            del self._attempt
 
     def steps(self, total: int | None = None) -> Iterator[int]:
-        """Yield `run.step`, `run.step + 1`, ... below `total`, or for ever."""
-        return self._looping().steps(None if total is None else whole_number(total, "total", 0))
+        """Yield `run.step`, `run.step + 1`, ... Each pass of the loop is one step.
+
+        Args:
+            total: the loop ends when this many steps are finished, those before a resume included. With
+                None it goes on until the run is stopped.
+        """
+        return self._driver_for_loop().steps(None if total is None else whole_number(total, "total", 0))
 
     def epochs(self, total: int) -> Iterator[int]:
-        """Yield `run.epoch`, `run.epoch + 1`, ... below `total`."""
-        return self._looping().epochs(whole_number(total, "total", 0))
+        """Yield `run.epoch`, `run.epoch + 1`, ... Inside, loop once over `batches` or `steps`.
+
+        Args:
+            total: the loop ends when this many epochs are finished, those before a resume included.
+        """
+        return self._driver_for_loop().epochs(whole_number(total, "total", 0))
 
     @overload
     def batches(self, loader: Iterable[T], group: None = None) -> Iterator[T]: ...
     @overload
     def batches(self, loader: Iterable[T], group: int) -> Iterator[list[T]]: ...
     def batches(self, loader: Iterable[T], group: int | None = None) -> Iterator[Any]:
-        """Yield the batches of this epoch that are still to come, each a step; or lists of up to `group`."""
-        return self._looping().batches(loader, None if group is None else whole_number(group, "group", 1))
+        """Yield the batches of this epoch that are still to come. Each pass of the loop is one step.
+
+        Args:
+            loader: any iterable. On a resume, one with a `state_dict` is set to its place, and any other
+                is read again up to there.
+            group: yield lists of up to this many batches instead, as for gradient accumulation.
+        """
+        driver = self._driver_for_loop()
+        return driver.batches(loader, None if group is None else whole_number(group, "group", 1))
 
     def end_step(self) -> None:
-        """The boundary after a step, for a trainer that owns the loop."""
-        driver = self._attempt.driver
-        if not self._observer.has_begun:
-            self._observer.note_first_end_step()
-        driver.end_step()
+        """The boundary after a step, for a trainer that owns the loop. Jobs, saves and stops happen here."""
+        training = self._training
+        if training.recorder.is_starting_up:
+            # Nothing says where this first step began, so it counts as start-up with the set-up before it.
+            training.recorder.end_start_up()
+            training.driver.begin_step()
+        training.driver.end_step()
 
     def every(
         self,
@@ -178,8 +197,19 @@ class Run:
         name: str | None = None,
         rank: int | None = None,
     ) -> None:
-        """Call `job(step)` between steps, and `then` in the background on a snapshot of what it returns."""
-        attempt, name = self._attempt, name or name_of(job)
+        """Call `job(step)` on the training thread, between steps. With several ranks, all call this alike.
+
+            run.every(lambda step: run.log(accuracy=validate(model)), epochs=1, name="validate")
+
+        Args:
+            job: is given the number of finished steps. It may read and change the state.
+            steps, seconds, epochs: how often it is due. Given several, it is due by each of them.
+            then: is called in the background, one call at a time, on a copy of what `job` returned.
+            name: of its records, and of its place in a checkpoint. By default, the function's.
+            rank: only this rank runs it, and the others wait.
+        """
+        training, name = self._training, name or name_of(job)
+        context = training.context
         for function in (job,) if then is None else (job, then):
             if not callable(function) or inspect.iscoroutinefunction(function):
                 raise TypeError(
@@ -187,90 +217,78 @@ class Run:
                 )
         if steps is None and seconds is None and epochs is None:
             raise ValueError(f"say how often {name!r} is due: pass steps=, seconds= or epochs=")
-        if rank is not None and whole_number(rank, "rank", 0) >= attempt.team.size:
-            raise ValueError(f"rank must be below the number of ranks, {attempt.team.size}; got {rank}")
+        if rank is not None and whole_number(rank, "rank", 0) >= context.team.size:
+            raise ValueError(f"rank must be below the number of ranks, {context.team.size}; got {rank}")
         name = self._free_name(name, is_chosen=name != name_of(job))
         self._spans.reserve(name)
-        self._observer.note_job(name)
-        then_call = then and BackgroundCall(
-            name, then, ResultCopier(name, self._allocator), self._counters, self.coord
-        )
-        work = job if rank in (None, attempt.team.rank) else None
-        added = UserJob(name, Period(steps, seconds, epochs), self._counters, self.coord, work, then_call)
-        attempt.boundary.add(added, rank)
-        if added.owed and attempt.resumed and not attempt.resumed["looped"]:
-            attempt.driver.catch_up()
+        training.recorder.ledger.add_job(name)
+        background = then and BackgroundCall(name, then, self._allocator, context)
+        added = UserJob(name, Period(steps, seconds, epochs), context, job, background, rank)
+        training.boundary.add(added)
+        if added.owed and training.resumed and not training.resumed["looped"]:
+            training.driver.catch_up()
 
     def save(self) -> None:
         """Save at a coming boundary. Safe from any thread."""
         if self.directory is None:
             raise RuntimeError("this Run has no directory to save in")
-        self._attempt.boundary.request_save()
+        self._training.context.requests.request_save()
 
     def request_stop(self) -> None:
         """Save and end the loops at a coming boundary. The run goes on when it is restarted."""
         self.coord.request_stop()
 
     def finish(self) -> None:
-        """End the loops after this step, for good: a restart stays ended."""
-        self._attempt.boundary.finish()
+        """End the loops for good: a restart stays ended.
+
+        From the training thread it ends them after this step, so every rank must call it. From another
+        thread it takes effect at a coming boundary.
+        """
+        self._training.context.requests.request_finish()
 
     def should_stop(self) -> bool:
         """Whether the run is ending. With several ranks, all get the same answer at the same step."""
-        attempt = self._open
-        if attempt is None:
-            return self.coord.should_stop()
-        boundary = attempt.boundary
-        ending = boundary.reason is not None or boundary.finished or boundary.must_finish
-        ending |= boundary.is_alone and self.coord.should_stop()
-        boundary.told_to_stop |= ending
-        return ending
+        training = self._open
+        return training.shutdown.tell_program() if training else self.coord.should_stop()
 
     def log(self, values: Mapping[str, Any] | None = None, /, **scalars: Any) -> None:
-        """Record numbers, or arrays and tensors that hold one, for `run.step`. Never waits for a device."""
-        saver = self._attempt.saver
+        """Record metrics for `run.step`, as in `run.log(loss=loss)`. Never waits for a device.
+
+        Args:
+            values: metrics by name, for names that cannot be keywords.
+            scalars: numbers, or arrays and tensors that hold one.
+        """
+        training = self._training
         if values is not None:
             if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
                 raise TypeError(
                     f'log takes names, as in log(loss=x) or log({{"loss": x}}); got {values!r:.80}'
                 )
             scalars = {**values, **scalars}
-        self._observer.metrics.log(scalars)
-        if saver and saver.best_name in scalars:
-            saver.note_metric(scalars[saver.best_name])
+        training.recorder.metrics.log(scalars)
+        if (best := training.best) and best.name in scalars:
+            best.note(scalars[best.name])
 
     @property
-    def _attempt(self) -> Attempt:
+    def _training(self) -> Training:
         if self._open is None:
             raise RuntimeError("this works only inside `with Run(...) as run:`")
         return self._open
 
-    def _looping(self) -> StepDriver:
-        driver = self._attempt.driver
-        self._observer.note_loop()
-        return driver
+    def _refuse_further_calls(self) -> None:
+        self._open = None
 
-    def _close(self, attempt: Attempt, error: BaseException | None) -> None:
-        # Once one rank has exited, a launcher signals the others, which may not have written their ending.
-        late = DeferredSignals(self.coord._listener)
-        try:
-            attempt.close(error)
-        except BaseException as raised:
-            error = raised
-            raise
-        finally:
-            self._open = None
-            try:
-                self._observer.close(error)
-            finally:
-                late.close()
-        if error is None and late.interruption and not attempt.nesting.must_run_on:
-            raise late.interruption
+    def _driver_for_loop(self) -> StepDriver:
+        """Start-up lasts until the first loop."""
+        training = self._training
+        if training.recorder.is_starting_up:
+            training.recorder.end_start_up()
+            training.recorder.measure_rate()
+        return training.driver
 
     def _free_name(self, name: str, is_chosen: bool) -> str:
-        taken = {*self._attempt.boundary.jobs, *OWN_RECORDS}
+        taken = {*self._training.boundary.jobs.users, *OWN_RECORDS}
         if name in taken and is_chosen:
             raise ValueError(f"the name {name!r} is taken, by another job or by the run itself")
-        return next(
-            each for each in (name, *(f"{name}-{n}" for n in range(2, len(taken) + 3))) if each not in taken
-        )
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        return next(each for each in itertools.chain([name], numbered) if each not in taken)

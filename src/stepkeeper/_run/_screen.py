@@ -1,17 +1,20 @@
-"""A line that stays at the bottom of the terminal while other output scrolls above it."""
+"""A line that stays at the bottom of the terminal while other output scrolls above it.
+
+rich's `Live` does this too, but takes twenty times as long for each `print`, and misses the log handlers.
+"""
 
 import contextlib
 import logging
 import os
 import sys
-import threading
 from collections.abc import Iterable
 from typing import Any, TextIO
 
+from stepkeeper._base import fork_safe_lock
+
 _ERASE = "\r\x1b[K"
 
-_lock = threading.RLock()
-os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+_lock = fork_safe_lock()
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -65,7 +68,7 @@ class Screen:
 
     def write_above(self, stream: TextIO, text: str) -> None:
         with _lock:
-            # In one write, or another process could draw in between.
+            # Erasing and writing are one call, or another process could draw in between.
             stream.write(_ERASE + text if self._is_open and not self._is_mid_line else text)
             stream.flush()
             self._is_mid_line = not (text.endswith("\n") or text == "\r")  # how a passing tqdm bar leaves

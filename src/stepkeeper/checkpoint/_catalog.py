@@ -1,17 +1,23 @@
 """What the checkpoints of a directory say of themselves, as far as keeping and deleting them needs."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format._manifest import Divergence, KeepReason, Manifest, NotFinite, read_head
-from stepkeeper.checkpoint._storage._folder import FolderStorage
+from stepkeeper.checkpoint._format import (
+    CheckpointFiles,
+    Divergence,
+    KeepReason,
+    Manifest,
+    NotFinite,
+    read_head,
+)
+from stepkeeper.checkpoint._storage import Storage
 
 
 class CheckpointInfo(NamedTuple):
     """A manifest without its long lists. `kept` and `not_finite` are None in one of release 0.1."""
 
-    folder: Path
+    folder: CheckpointFiles
     metrics: dict[str, float]
     kept: list[KeepReason] | None
     not_finite: list[NotFinite] | None
@@ -19,7 +25,7 @@ class CheckpointInfo(NamedTuple):
     files: list[str] | None = None  # known if this process wrote it
 
     @staticmethod
-    def of(folder: Path, manifest: Manifest) -> "CheckpointInfo":
+    def of(folder: CheckpointFiles, manifest: Manifest) -> "CheckpointInfo":
         return CheckpointInfo(folder, manifest.metrics, manifest.kept, manifest.not_finite, manifest.diverged)
 
 
@@ -33,17 +39,17 @@ def last_sound_step(checkpoints: Checkpoints) -> int | None:
 class Catalog:
     """Reads each manifest once, since an archive may hold thousands. Only a writer may keep it for long."""
 
-    def __init__(self, directory: FolderStorage) -> None:
-        self._directory = directory
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
         self._known: Checkpoints = {}
         # The checkpoints that the last `read` left out. One of a later format is in neither.
-        self.damaged: dict[int, tuple[Path, str]] = {}
+        self.damaged: dict[int, tuple[CheckpointFiles, str]] = {}
         self.unreadable: dict[int, OSError] = {}
 
     def read(self) -> Checkpoints:
         known, self.damaged, self.unreadable = {}, {}, {}
         vouched_for = {info.folder.name for info in self._known.values()}
-        for step, folder in self._directory.committed(vouched_for=vouched_for).items():
+        for step, folder in self._storage.committed(vouched_for=vouched_for).items():
             try:
                 if folder.name in vouched_for:
                     known[step] = self._known[step]
@@ -68,7 +74,7 @@ class Catalog:
     def forget(self, step: int) -> None:
         self._known.pop(step, None)
 
-    def add(self, folder: Path, manifest: Manifest) -> CheckpointInfo:
+    def add(self, folder: CheckpointFiles, manifest: Manifest) -> CheckpointInfo:
         files = [file.file for file in manifest.files]
         self._known[manifest.step] = CheckpointInfo.of(folder, manifest)._replace(files=files)
         return self._known[manifest.step]

@@ -1,37 +1,31 @@
-"""What the owner of a directory does with a written checkpoint: judge it, commit it, prune the rest."""
+"""What the writer of a storage does with a written checkpoint: judge it, commit it, prune the rest."""
 
 import contextlib
 import dataclasses
 import logging
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Container
+from typing import NamedTuple
 
-from stepkeeper._base._log import log
+from stepkeeper._base import log
 from stepkeeper.checkpoint._catalog import Catalog, CheckpointInfo, Checkpoints, last_sound_step
 from stepkeeper.checkpoint._divergence import account_of, find_divergence
 from stepkeeper.checkpoint._errors import CheckpointError
-from stepkeeper.checkpoint._format import _manifest
-from stepkeeper.checkpoint._format._manifest import Divergence, Manifest
+from stepkeeper.checkpoint._format import MANIFEST_NAME, CheckpointFiles, Divergence, Manifest
 from stepkeeper.checkpoint._retention import Retention, Score, metrics_of_a_resave
-from stepkeeper.checkpoint._storage._folder import FolderStorage, sync
-from stepkeeper.checkpoint._storage._lease import LeaseLostError
+from stepkeeper.checkpoint._storage import LeaseLostError, Storage
 
 
 class BestSoFar(NamedTuple):
-    """What the directory holds that a run must know. It crosses to the other ranks as JSON."""
+    """What a run must know of the checkpoints' metrics. It crosses to the other ranks as JSON."""
 
-    best_step: int | None = None
+    step: int | None = None  # of the best checkpoint
     score_to_beat: Score | None = None
-
-    @staticmethod
-    def parse(best_step: int | None, score: Any) -> "BestSoFar":
-        return BestSoFar(best_step, (score[0], score[1]) if score else None)
 
 
 class Committer:
-    def __init__(self, directory: FolderStorage, retention: Retention) -> None:
-        self._directory, self._retention = directory, retention
-        self._catalog = Catalog(directory)
+    def __init__(self, storage: Storage, retention: Retention) -> None:
+        self._storage, self._retention = storage, retention
+        self._catalog = Catalog(storage)
         self._told_of: int | None = None  # the last sound step of the divergence that the user was told of
         self._has_made_room = False
 
@@ -39,15 +33,16 @@ class Committer:
         """Read the directory anew, as a run does when it resumes."""
         self.forget()
         checkpoints = self._catalog.read_all()
-        self._tell_of(checkpoints[max(checkpoints)].diverged if checkpoints else None)
-        return self._standing(checkpoints)
+        if checkpoints:
+            self._tell_of(checkpoints[max(checkpoints)].diverged, checkpoints)
+        return self._best_so_far(checkpoints)
 
     def forget(self) -> None:
         """Another writer may have changed the directory."""
-        self._catalog = Catalog(self._directory)
+        self._catalog = Catalog(self._storage)
 
     def commit(
-        self, staging: Path, draft: Manifest, metrics: dict[str, float] | None, unsynced: list[str]
+        self, staging: CheckpointFiles, draft: Manifest, metrics: dict[str, float] | None, unsynced: list[str]
     ) -> BestSoFar:
         """Complete the manifest `draft`, commit `staging`, and delete what is no longer kept."""
         step, earlier = draft.step, self._read_earlier()
@@ -58,33 +53,33 @@ class Committer:
         )
         kept = self._retention.reasons_to_record(step, CheckpointInfo.of(staging, draft), earlier)
         manifest = dataclasses.replace(draft, kept=kept)
-        (staging / _manifest.NAME).write_bytes(manifest.to_bytes())
-        unsynced = [*unsynced, _manifest.NAME]
-        if diverged and diverged.sound_step == step and step in earlier:  # it would replace that one
-            sync(*(staging / name for name in unsynced), staging)
-            aside = self._directory.set_aside(staging, step, "diverged")
+        staging.write(MANIFEST_NAME, 0, [[memoryview(manifest.to_bytes())]])
+        unsynced = [*unsynced, MANIFEST_NAME]
+        if diverged and diverged.sound_step == step and step in earlier:  # it must not replace the sound one
+            staging.sync(unsynced)
+            aside = self._storage.set_aside(staging, step, "diverged").location
             log(logging.WARNING, f"step {step:,} was saved again and had diverged, so that copy is {aside}")
-            self._tell_of(diverged)
-            return self._standing(earlier)
+            self._tell_of(diverged, earlier)
+            return self._best_so_far(earlier)
         self._catalog.forget(step)  # a commit that fails may have replaced it all the same
-        folder = self._directory.commit(staging, step, unsynced)
+        folder = self._storage.commit(staging, step, unsynced)
         checkpoints = earlier | {step: self._catalog.add(folder, manifest)}
-        self._tell_of(diverged)
+        self._tell_of(diverged, checkpoints)
         self._prune(checkpoints)
-        return self._standing(checkpoints)
+        return self._best_so_far(checkpoints)
 
     def abandon(self) -> None:
         """Clear away a try that failed. Its own error is the one to report."""
         with contextlib.suppress(CheckpointError):
-            self._directory.recover()
+            self._storage.recover()
 
     def make_room(self, is_lasting: bool) -> bool:
         """Delete one checkpoint from a full disk, and return whether there was one to spare."""
-        with self._directory.tidying(), contextlib.suppress(LeaseLostError):
+        with self._storage.tidying(), contextlib.suppress(LeaseLostError):
             checkpoints = self._read_earlier()
             spare = self._retention.spare(checkpoints, is_lasting)
             if spare and self._delete(spare[0], checkpoints):
-                if is_lasting or not self._has_made_room:  # or a tight disk would warn at every save
+                if is_lasting or not self._has_made_room:  # a tight disk must not warn at every save
                     log(logging.WARNING, f"the disk is full, so step {spare[0]:,} was deleted to make room")
                 self._has_made_room = True
                 return True
@@ -100,26 +95,23 @@ class Committer:
         return checkpoints
 
     def _prune(self, checkpoints: Checkpoints) -> None:
-        self._directory.recover()
+        self._storage.recover()
         for step, (folder, error) in self._catalog.damaged.items():
-            with self._directory.tidying():
-                if step not in checkpoints:  # or else it has just been replaced
-                    log(
-                        logging.WARNING,
-                        error,
-                        moved_to=self._directory.set_aside(folder, step, "damaged").name,
-                    )
+            with self._storage.tidying():
+                if step not in checkpoints:  # a damaged one of this step has just been replaced
+                    moved = self._storage.set_aside(folder, step, "damaged")
+                    log(logging.WARNING, error, moved_to=moved.name)
         for step in self._retention.surplus(checkpoints):
             self._delete(step, checkpoints)
 
     def _delete(self, step: int, checkpoints: Checkpoints) -> bool:
         self._catalog.forget(step)  # the user's files may come back under its name
-        return self._directory.delete(checkpoints[step].folder, step, checkpoints[step].files)
+        return self._storage.delete(checkpoints[step].folder, step, checkpoints[step].files)
 
-    def _standing(self, checkpoints: Checkpoints) -> BestSoFar:
+    def _best_so_far(self, checkpoints: Checkpoints) -> BestSoFar:
         return BestSoFar(self._retention.best_step(checkpoints), self._retention.score_to_beat(checkpoints))
 
-    def _tell_of(self, diverged: Divergence | None) -> None:
+    def _tell_of(self, diverged: Divergence | None, steps: Container[int]) -> None:
         if diverged and diverged.sound_step != self._told_of:
+            log(logging.WARNING, f"training has diverged {account_of(diverged, steps, self._storage)}")
             self._told_of = diverged.sound_step
-            log(logging.WARNING, f"training has diverged {account_of(diverged, self._directory.path)}")

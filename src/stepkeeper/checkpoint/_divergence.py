@@ -1,17 +1,14 @@
 """Whether a checkpoint has diverged: an array holds NaN or infinity that the last sound one's did not."""
 
-import os
 from collections.abc import Container, Iterable
-from pathlib import Path
 
 import numpy as np
 
 from stepkeeper.checkpoint._catalog import CheckpointInfo, Checkpoints, last_sound_step
 from stepkeeper.checkpoint._errors import DamagedCheckpointError
-from stepkeeper.checkpoint._format._manifest import Divergence, NotFinite, read_manifest
-from stepkeeper.checkpoint._format._tensor_file import read_file
-from stepkeeper.checkpoint._snapshot._not_finite import FINITE, NAN, worst_values
-from stepkeeper.checkpoint._storage._location import rewind_marker
+from stepkeeper.checkpoint._format import CheckpointFiles, Divergence, NotFinite, read_file, read_manifest
+from stepkeeper.checkpoint._snapshot import FINITE, NAN, worst_values
+from stepkeeper.checkpoint._storage import Storage
 
 # How many checkpoints of release 0.1 are read, at most, in search of a sound one.
 _MOST_UNSCANNED = 10
@@ -46,14 +43,14 @@ def find_divergence(
     return Divergence(_label(row, names), value, previous.since if previous else step, sound_step)
 
 
-def account_of(diverged: Divergence, directory: Path) -> str:
+def account_of(diverged: Divergence, saved_steps: Container[int], storage: Storage) -> str:
     """What has happened, and the way back. It follows the word "diverged"."""
     array, value, since, sound_step = diverged
     what = f"by step {since:,}: {array!r} holds {value}, which it did not at step {sound_step:,}"
-    if not os.path.exists(directory / f"step-{sound_step}"):
+    if sound_step not in saved_steps:
         return what
     way_back = f"go back to it with resume={sound_step}"
-    if os.path.exists(marker := rewind_marker(directory, sound_step)):
+    if marker := storage.rewind_marker(sound_step):
         way_back += f", after deleting {marker}"
     return f"{what}. That checkpoint is kept: {way_back}"
 
@@ -72,7 +69,9 @@ def _first_worse(not_finite: list[NotFinite], sound: CheckpointInfo) -> NotFinit
         return worse[0]  # what cannot be compared must not pass for sound
 
 
-def _first_that_was_better(rows: list[NotFinite], sound: Path, is_scanned: bool) -> NotFinite | None:
+def _first_that_was_better(
+    rows: list[NotFinite], sound: CheckpointFiles, is_scanned: bool
+) -> NotFinite | None:
     """An array that the sound checkpoint lacks, such as a mask that was built later, has not got worse."""
     if not rows:
         return None

@@ -1,7 +1,5 @@
 """What can go wrong with a checkpoint."""
 
-import errno
-
 KeyPath = tuple[object, ...]  # the keys that lead from the state to a value
 
 
@@ -23,7 +21,3 @@ class UnstorableError(CheckpointError, TypeError):
 
 def spell(path: KeyPath) -> str:
     return "state" + "".join(f"[{key!r}]" for key in path)
-
-
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

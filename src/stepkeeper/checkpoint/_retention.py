@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
+from stepkeeper._base import whole_number
 from stepkeeper.checkpoint._catalog import CheckpointInfo, Checkpoints, last_sound_step
-from stepkeeper.checkpoint._format._manifest import KeepReason
-from stepkeeper.checkpoint._snapshot._not_finite import NAN
+from stepkeeper.checkpoint._format import KeepReason
+from stepkeeper.checkpoint._snapshot import NAN
 
 ALL, MILESTONE, BEST = "all", "milestone", "best"
 UNKNOWN = "unknown"  # release 0.1 recorded no reason, so any of its checkpoints may be an archive's
@@ -20,30 +20,24 @@ def is_better(rule: Rule, value: float, other: float | None) -> bool:
     """NaN is never better, and a tie goes to the earlier one."""
     if math.isnan(value):
         return False
-    return other is None or (value < other if rule[1] == "min" else value > other)
+    if other is None:
+        return True
+    return value < other if rule[1] == "min" else value > other
 
 
-@dataclass(frozen=True)
 class Retention:
     """The last `keep`, or with None all; the best by `best`; and each step that is a multiple of `every`."""
 
-    keep: int | None
-    best: Rule | None
-    every: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.keep is not None and (type(self.keep) is not int or self.keep < 1):
-            raise ValueError(f"keep must be 1 or more, or None to keep all; got {self.keep!r}")
-        if self.every is not None and (type(self.every) is not int or self.every < 1):
-            raise ValueError(f"keep_every must be a whole number of steps, 1 or more; got {self.every!r}")
-        match self.best:
-            case None:
-                pass
-            case [str(), "min" | "max"]:
-                object.__setattr__(self, "best", tuple(self.best))  # a list, from a configuration file
-            case _:
+    def __init__(self, keep: int | None, best: Rule | None, every: int | None) -> None:
+        self.keep = None if keep is None else whole_number(keep, "keep", 1, ", or None to keep all")
+        self.every = None if every is None else whole_number(every, "keep_every", 1)
+        self.best: Rule | None = None
+        match best:
+            case [str(name), "min" | "max" as mode]:  # also a list, from a configuration file
+                self.best = name, mode
+            case _ if best is not None:
                 raise ValueError(
-                    f'keep_best must be like ("val_loss", "min") or ("accuracy", "max"); got {self.best!r}'
+                    f'keep_best must be like ("val_loss", "min") or ("accuracy", "max"); got {best!r}'
                 )
 
     def is_milestone(self, step: int) -> bool:

@@ -5,9 +5,7 @@ import math
 import time
 from collections.abc import Callable
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._log import log
-from stepkeeper.stats._summary import format_secs
+from stepkeeper._base import Latch, format_secs, log
 
 # How long writes may fail before that is an error: while a run trains, and at least when someone waits.
 TRAINING_PATIENCE_SECS = 600.0
@@ -28,9 +26,11 @@ SLOW_DISK_BYTES_PER_SEC = 100e6  # assumed until a write has been timed
 class Retry:
     """The state of one checkpointer's writes. The writer's thread moves it on, and any thread may ask."""
 
-    def __init__(self, patience_secs: float, clock: Callable[[], float] = time.monotonic) -> None:
-        self.patience_secs = patience_secs
-        self.speaks = True  # of several ranks, only one does
+    def __init__(
+        self, patience_secs: float, clock: Callable[[], float] = time.monotonic, speaks: bool = True
+    ) -> None:
+        self._patience_secs = patience_secs
+        self._speaks = speaks  # of several ranks, only one does
         self._clock = clock
         self._step = 0
         self._failure: tuple[float, str] | None = None  # when the failures in a row began, and the last one
@@ -44,6 +44,10 @@ class Retry:
     def failing_secs(self) -> float:
         failure = self._failure
         return self._clock() - failure[0] if failure else 0
+
+    @property
+    def keeps_failing(self) -> bool:
+        return self.failing_secs >= BLIP_SECS
 
     @property
     def is_out_of_time(self) -> bool:
@@ -77,6 +81,12 @@ class Retry:
         self._deadline = None if secs is None else self._clock() + secs
         self._nudge.set()
 
+    def begin_last_save(self, unsaved_secs: float, is_being_ended: bool, secs_left: float) -> None:
+        """Wait for the disk as long as the unsaved steps would take again, within the `secs_left`."""
+        # Whoever ends the job says how long there is, so we do not give up before they do.
+        least = TRAINING_PATIENCE_SECS if is_being_ended else 0
+        self.give_up_after(min(max(unsaved_secs, least, WAITING_PATIENCE_SECS), max(secs_left, BLIP_SECS)))
+
     def begin_write(self, step: int) -> None:
         self._step, self._is_superseded = step, False
 
@@ -86,7 +96,7 @@ class Retry:
         self._try = now, now + max(STALL_SECS, _STALL_FACTOR * usual_secs)
 
     def note_success(self) -> None:
-        if self._has_warned and self.speaks:
+        if self._has_warned and self._speaks:
             log(logging.WARNING, f"step {self._step:,} is saved, so the disk works again")
         self.last_secs = self._clock() - self._try[0] if self._try else 0
         self.note_end()
@@ -103,7 +113,7 @@ class Retry:
 
     def pause(self) -> bool:
         """Wait before the next try, and return whether to drop the snapshot instead."""
-        self._nudge = Latch()  # before anything is read, so that a change from now on ends the wait
+        self._nudge = Latch()  # renewed before anything is read, so that any change ends the wait
         if not self._should_drop():
             self._nudge.wait(self.pause_secs())
         return self._should_drop()
@@ -114,15 +124,15 @@ class Retry:
         return min(max(self.failing_secs / 2, _SHORTEST_PAUSE_SECS), longest, max(self._secs_left(), 0))
 
     def _should_drop(self) -> bool:
-        return self._is_superseded and self.failing_secs >= BLIP_SECS
+        return self._is_superseded and self.keeps_failing
 
     def _secs_left(self) -> float:
         deadline = self._deadline
-        return self.patience_secs - self.failing_secs if deadline is None else deadline - self._clock()
+        return self._patience_secs - self.failing_secs if deadline is None else deadline - self._clock()
 
     def _warn(self, text: str) -> None:
         self._has_warned = True
-        if self.speaks:
+        if self._speaks:
             log(logging.WARNING, text)
 
 

@@ -1,74 +1,75 @@
 """From a snapshot to a committed checkpoint, on one rank or many."""
 
+import contextlib
 import errno
-import os
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
+from enum import StrEnum, auto
 from typing import Any
 
+import msgspec
 import xxhash
 
-from stepkeeper._ranks._team import RankError, Team
+from stepkeeper._base import describe, is_disk_full
+from stepkeeper._frameworks import Bytes
+from stepkeeper._ranks import Team
 from stepkeeper.checkpoint._committer import BestSoFar, Committer
 from stepkeeper.checkpoint._divergence import merge_ranks
-from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
-from stepkeeper.checkpoint._format._manifest import RUN_STATE_NAME, File, Manifest, NotFinite, Tree
-from stepkeeper.checkpoint._format._sharing import Assignment, Inventory, assign, file_stems, merge_trees
-from stepkeeper.checkpoint._format._tensor_file import header_for, write_files
+from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
+from stepkeeper.checkpoint._format import (
+    RUN_STATE_NAME,
+    Assignment,
+    CheckpointFiles,
+    File,
+    Inventory,
+    Manifest,
+    NotFinite,
+    Tree,
+    assign,
+    file_stems,
+    header_for,
+    merge_trees,
+    write_files,
+)
 from stepkeeper.checkpoint._retry import LASTING_SECS, Retry
-from stepkeeper.checkpoint._snapshot._arena import Bytes, Layout, Region
-from stepkeeper.checkpoint._snapshot._not_finite import scan
-from stepkeeper.checkpoint._storage._folder import FolderStorage, sync
-from stepkeeper.coordinator._errors import describe
-
-# What the ranks agree to do after a try that failed.
-_GIVE_UP, _TRY_NOW, _TRY_LATER = "give up", "try now", "try later"
+from stepkeeper.checkpoint._snapshot import Layout, Region, Snapshot, scan
+from stepkeeper.checkpoint._storage import Storage
+from stepkeeper.coordinator import RankError
 
 
-@dataclass
-class Snapshot:
-    """A copy of the state at one step, which training can no longer change."""
+class _Verdict(StrEnum):
+    """What the ranks agree to do after a try that failed."""
 
-    step: int
-    metrics: dict[str, float] | None  # None keeps those of a checkpoint that it replaces
-    trees: dict[str, Any]
-    regions: dict[str, Region]
-    wait_for_gpus: Callable[[], None]  # until then the regions lack what is on its way from a GPU
-    # Called on the writer's thread, to make durable whatever must be so before this checkpoint counts.
-    before_commit: Callable[[], object] | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum(region.layout.nbytes for region in self.regions.values())
+    GIVE_UP = auto()
+    TRY_NOW = auto()
+    TRY_LATER = auto()
 
 
 class Writer:
-    """Every rank writes its files. Rank 0, which holds the directory, commits them."""
+    """Every rank writes its files. Rank 0, which has claimed the storage, commits them."""
 
-    def __init__(self, directory: FolderStorage, committer: Committer, retry: Retry, team: Team) -> None:
-        self._directory, self._committer, self._retry, self._team = directory, committer, retry, team
-        # Remembered, because building these for thousands of arrays would hold the GIL.
+    def __init__(self, storage: Storage, committer: Committer, retry: Retry, team: Team) -> None:
+        self._storage, self._committer, self._retry, self._team = storage, committer, retry, team
+        # These are cached, because building them for thousands of arrays would hold the GIL.
         self._tables: weakref.WeakKeyDictionary[Layout, tuple[list[Any], bytes]] = weakref.WeakKeyDictionary()
 
-    def write(self, snapshot: Snapshot) -> BestSoFar | None:
+    def write(self, snapshot: Snapshot, before_commit: Callable[[], object]) -> BestSoFar | None:
         """Try until the checkpoint is committed. Returns None if it was dropped for a newer snapshot."""
         retry = self._retry
         try:
             while True:
                 retry.begin_try(snapshot.nbytes)
                 try:
-                    best_so_far = self._try(snapshot)
+                    best_so_far = self._try(snapshot, before_commit)
                 except Exception as error:
                     verdict, description = self._agree_on(error)
-                    if verdict == _GIVE_UP:
+                    if verdict == _Verdict.GIVE_UP:
                         raise
                 else:
                     retry.note_success()
                     return best_so_far
-                if verdict == _TRY_LATER:
+                if verdict == _Verdict.TRY_LATER:
                     retry.note_failure(description)
                     if self._team.agree("write", retry.pause, any):
                         return None
@@ -76,25 +77,25 @@ class Writer:
             retry.note_end()
             raise
 
-    def _try(self, snapshot: Snapshot) -> BestSoFar:
+    def _try(self, snapshot: Snapshot, before_commit: Callable[[], object]) -> BestSoFar:
         try:
-            staging, assignments = self._team.agree(
+            name, assigned = self._team.agree(
                 "write",
                 lambda: [snapshot.step, self._inventory(snapshot)],
                 lambda each: self._begin(snapshot, each),
                 scatter=True,
             )
-            folder = self._directory.path / staging
+            staging, assignments = self._storage.files(name), [Assignment(*each) for each in assigned]
             best_so_far = self._team.agree(
                 "write",
-                lambda: self._write_part(snapshot, folder, [Assignment(*each) for each in assignments]),
-                lambda parts: self._commit(snapshot, folder, parts),
+                lambda: self._write_part(snapshot, staging, assignments, before_commit),
+                lambda parts: self._commit(snapshot, staging, parts),
             )
         except BaseException:
             if self._team.rank == 0:
                 self._committer.abandon()
             raise
-        return BestSoFar.parse(*best_so_far)
+        return msgspec.convert(best_so_far, BestSoFar)
 
     def _agree_on(self, error: Exception) -> tuple[str, str]:
         """Only the rank that met an error knows its kind. The others have a RankError that tells of it."""
@@ -109,7 +110,7 @@ class Writer:
         try:
             verdict, description = self._team.agree("write", lambda: account, self._judge)
         except RankError:
-            return _GIVE_UP, ""
+            return _Verdict.GIVE_UP, ""
         return verdict, description
 
     def _judge(self, accounts: list[dict[str, Any]]) -> tuple[str, str]:
@@ -117,15 +118,15 @@ class Writer:
             return any(account[flag] for account in accounts)
 
         if on_any_rank("is_fatal") or not on_any_rank("is_disk"):
-            return _GIVE_UP, ""
+            return _Verdict.GIVE_UP, ""
         is_lasting = self._retry.failing_secs >= LASTING_SECS or on_any_rank("is_out_of_time")
         if on_any_rank("is_full") and self._committer.make_room(is_lasting):
-            return _TRY_NOW, ""
+            return _Verdict.TRY_NOW, ""
         text = next(account["text"] for account in accounts if account["is_disk"])
-        return _GIVE_UP if on_any_rank("is_out_of_time") else _TRY_LATER, text
+        return _Verdict.GIVE_UP if on_any_rank("is_out_of_time") else _Verdict.TRY_LATER, text
 
     def _inventory(self, snapshot: Snapshot) -> Inventory | None:
-        snapshot.wait_for_gpus()  # here, so that all ranks hear of a failure
+        snapshot.wait_for_gpus()  # inside the agreement, so that all ranks hear of a failure
         if self._team.size == 1:
             return None
         inventory: Inventory = {}
@@ -143,7 +144,7 @@ class Writer:
         steps = [step for step, _ in proposals]
         if len(set(steps)) > 1:
             raise CheckpointError(f"the ranks are saving different steps: {steps}")
-        staging = self._directory.stage(snapshot.step).name
+        staging = self._storage.stage(snapshot.step).name
         if self._team.size > 1:
             return [(staging, own) for own in assign([inventory for _, inventory in proposals])]
         stems = file_stems(snapshot.regions)
@@ -151,18 +152,23 @@ class Writer:
             (staging, [Assignment(f"{stem}.safetensors", name, None, None) for name, stem in stems.items()])
         ]
 
-    def _write_part(self, snapshot: Snapshot, staging: Path, assignments: list[Assignment]) -> dict[str, Any]:
+    def _write_part(
+        self,
+        snapshot: Snapshot,
+        staging: CheckpointFiles,
+        assignments: list[Assignment],
+        before_commit: Callable[[], object],
+    ) -> dict[str, Any]:
         contents = [self._contents(snapshot.regions[each.name], each.positions) for each in assignments]
         checksums = write_files(
-            {staging / each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
+            staging, {each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
         )
-        # Scanned before the sync, while the disk works. A NaN in a run's own state is a loader's data.
+        # The scan comes before the sync, while the disk works. A NaN in a run's own state is a loader's data.
         names = [name for name in snapshot.regions if name != RUN_STATE_NAME]
         not_finite = [(name, *found) for name in names for found in scan(snapshot.regions[name])]
         if self._team.size > 1:  # a lone rank syncs its files together with the manifest
-            sync(*(staging / each.file for each in assignments))
-        if snapshot.before_commit:
-            snapshot.before_commit()
+            staging.sync(each.file for each in assignments)
+        before_commit()
         files = [
             vars(File(each.file, each.name, each.ranks, sum(map(len, pieces)), sums, rows))
             for each, (rows, pieces), sums in zip(assignments, contents, checksums, strict=True)
@@ -183,10 +189,10 @@ class Writer:
         data = [region.memory[slice(*layout.spans[layout.order[position]])] for position in positions]
         return rows, [header_for(rows), *data]
 
-    def _commit(self, snapshot: Snapshot, staging: Path, parts: list[dict[str, Any]]) -> BestSoFar:
+    def _commit(self, snapshot: Snapshot, staging: CheckpointFiles, parts: list[dict[str, Any]]) -> BestSoFar:
         files = [File(**file) for part in parts for file in part["files"]]
         for file in files:
-            _check_arrival(staging / file.file, file.size)
+            _check_arrival(staging, file)
         trees = [Tree(*each) for each in merge_trees([part["trees"] for part in parts])]
         not_finite = merge_ranks(NotFinite(*row) for part in parts for row in part["not_finite"])
         draft = Manifest(snapshot.step, time.time(), len(parts), {}, files, trees, [], not_finite)
@@ -194,14 +200,12 @@ class Writer:
         return self._committer.commit(staging, draft, snapshot.metrics, unsynced)
 
 
-def _check_arrival(path: Path, size: int) -> None:
+def _check_arrival(staging: CheckpointFiles, file: File) -> None:
     """A rank's word is not enough: its file system may have put the file somewhere else."""
-    descriptor = os.open(path, os.O_RDONLY)  # on NFS, only opening a file gives its present size
-    try:
-        found = os.fstat(descriptor).st_size
-    finally:
-        os.close(descriptor)
-    if found != size:
-        raise OSError(
-            errno.EIO, f"the file has {found:,} bytes, not the {size:,} that were written", str(path)
-        )
+    found = 0
+    # On NFS, only opening a file gives its present size.
+    with contextlib.suppress(DamagedCheckpointError), staging.open(file.file) as opened:
+        found = opened.size
+    if found != file.size:
+        sizes = f"the file has {found:,} bytes, not the {file.size:,} that were written"
+        raise OSError(errno.EIO, sizes, f"{staging.location}/{file.file}")

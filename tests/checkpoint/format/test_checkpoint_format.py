@@ -19,6 +19,7 @@ from checkpoint_support import contents, exact, read_manifest, save, save_steps,
 from stepkeeper.checkpoint import Checkpointer, CheckpointError, DamagedCheckpointError
 from stepkeeper.checkpoint._format import _manifest
 from stepkeeper.checkpoint._format._reader import Reader
+from stepkeeper.checkpoint._storage import LocalFiles
 
 TESTS = Path(__file__).parents[2]
 VERSION_1 = TESTS / "data" / "checkpoint-v1"
@@ -62,7 +63,7 @@ def test_a_checkpoint_of_version_1_opens():
     assert state.pop("random").random() == random.Random(7).random()
     assert exact(state) == exact(version_1_values())
     assert Checkpointer(VERSION_1, keep_best=("loss", "min")).best_step() == 7
-    Reader(VERSION_1 / "step-7").verify()
+    Reader(LocalFiles(VERSION_1 / "step-7")).verify()
     assert contents(VERSION_1) == before
 
 
@@ -85,10 +86,10 @@ def test_no_flipped_bit_or_cut_in_a_manifest_goes_unnoticed(tmp_path):
                 file.write(bytes([byte ^ 1 << bit]) + good[at + 1 :])
                 # A higher digit there cannot be told from a later format, and is refused as one.
                 with pytest.raises(CheckpointError if at == version_at else DamagedCheckpointError):
-                    _manifest.read_manifest(path.parent)
+                    _manifest.read_manifest(LocalFiles(path.parent))
             file.truncate(at)
             with pytest.raises(DamagedCheckpointError):
-                _manifest.read_manifest(path.parent)
+                _manifest.read_manifest(LocalFiles(path.parent))
 
 
 @pytest.mark.parametrize("name", ["../outside.safetensors", "{outside}", "sub/../../outside.safetensors"])
@@ -174,7 +175,7 @@ def test_verify_finds_a_header_at_odds_with_the_manifest(old, new, cause, tmp_pa
     manifest["files"][0]["checksums"] = [xxhash.xxh3_128_hexdigest(data)]
     write_manifest(checkpoint, manifest)
     with pytest.raises(DamagedCheckpointError, match=cause):
-        Reader(checkpoint).verify()
+        Reader(LocalFiles(checkpoint)).verify()
 
 
 def test_fuzzed_manifests_give_a_clear_error_within_a_cap_on_memory_and_time(run_program):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stepkeeper import Checkpointer, CheckpointError, SignatureMismatchError
-from stepkeeper._frameworks._adapter import adapter
+from stepkeeper._frameworks import adapter
 
 
 class Holder:

@@ -19,9 +19,9 @@ def options(jobs):
 
 def saved_buffer(checkpointer, step, state):
     """Save, and return a weak reference to the one buffer that held the snapshot."""
-    snapshot = checkpointer._snapshot(step, state, None)
+    snapshot = checkpointer._manager.snapshot(step, state, None)
     (buffer,) = {id(each.memory.base): each.memory.base for each in snapshot.regions.values()}.values()
-    checkpointer._start_write(snapshot)
+    checkpointer._manager.write(snapshot, checkpointer._note_end)
     del snapshot
     checkpointer.wait()
     return weakref.ref(buffer)
@@ -63,7 +63,7 @@ def test_a_forked_worker_does_not_keep_the_snapshot_alive(run_program):
             checkpointer.wait()
             if os.fork():
                 os.wait()
-            print(checkpointer._arena._buffer.sum())
+            print(checkpointer._manager._arena._buffer.sum())
     """)
     assert result.stdout.split() == ["0", "100000"], result.stderr
 

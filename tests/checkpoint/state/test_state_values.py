@@ -18,6 +18,7 @@ from hypothesis.extra import numpy as npst
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError, SignatureMismatchError, UnstorableError
 from stepkeeper.checkpoint._format._reader import Reader
+from stepkeeper.checkpoint._storage import LocalFiles
 from stepkeeper.stats import StringTensorInfoMap
 from stepkeeper.stats.schema_pb2 import DT_FLOAT, DT_INT64
 
@@ -123,7 +124,7 @@ AWKWARD = {
 def test_awkward_values_come_back_exactly(name, tmp_path):
     assert exact(round_trip(AWKWARD[name])) == exact(AWKWARD[name])
     save(tmp_path, {"value": AWKWARD[name]})
-    Reader(tmp_path / "step-1").verify()
+    Reader(LocalFiles(tmp_path / "step-1")).verify()
 
 
 def test_bfloat16_and_narrower_numpy_arrays_come_back():
@@ -234,11 +235,11 @@ def test_tied_arrays_are_stored_once_across_names(tmp_path):
 def test_what_changes_after_save_returns_is_not_in_the_checkpoint(tmp_path):
     state = {"w": np.zeros(5), "log": [1], "bytes": bytearray(b"a"), "holder": Holder({"n": [1]})}
     with Checkpointer(tmp_path) as checkpointer:
-        snapshot = checkpointer._snapshot(1, state, None)
+        snapshot = checkpointer._manager.snapshot(1, state, None)
         state["w"] += 1
         for growing in (state["log"], state["bytes"], state["holder"].state["n"]):
             growing.append(2)
-        checkpointer._start_write(snapshot)
+        checkpointer._manager.write(snapshot, checkpointer._note_end)
         checkpointer.restore(state)
     assert (state["w"].sum(), state["log"], state["bytes"], state["holder"].state) == (
         0,

@@ -138,9 +138,10 @@ def test_a_writer_whose_folder_was_made_anew_writes_nothing_into_it(tmp_path, wh
     folder, after = tmp_path / "run", {}
     with Checkpointer(folder, keep=1) as old:
         old.save(1, state_at(1))
-        snapshot = old._snapshot(5, {"count": 5}, None)
-        snapshot.before_commit = start_afresh if when == "during the write" else start_afresh()
-        old._start_write(snapshot)
+        snapshot = old._manager.snapshot(5, {"count": 5}, None)
+        if when == "before the save":
+            start_afresh()
+        old._manager.write(snapshot, old._note_end, start_afresh if when == "during the write" else int)
         with pytest.raises(CheckpointError, match="made anew, or taken over"):
             old.wait()
     assert contents(folder) == after
@@ -200,11 +201,11 @@ def test_a_checkpoint_that_cannot_be_deleted_fails_no_save(tmp_path, monkeypatch
 def test_a_part_that_did_not_arrive_is_written_again_under_a_new_name(tmp_path, monkeypatch, mishap):
     folders = []
 
-    def write_files(files, write_files=_writer.write_files):
-        checksums = write_files(files)
-        folders.append(next(iter(files)).parent)
+    def write_files(staging, contents, write_files=_writer.write_files):
+        checksums = write_files(staging, contents)
+        folders.append(staging.path)
         if len(folders) == 1:
-            mishap(next(iter(files)))
+            mishap(staging.path / next(iter(contents)))
         return checksums
 
     monkeypatch.setattr(_writer, "write_files", write_files)
@@ -220,7 +221,7 @@ def test_a_mount_that_is_away_for_a_moment_fails_no_save(tmp_path, caplog):
         (tmp_path / "run").rename(tmp_path / "away")
         checkpointer.save(2, state_at(2))
         while "trying again" not in caplog.text:
-            assert not checkpointer._written.wait(0.01)
+            assert not checkpointer._manager.written.wait(0.01)
         (tmp_path / "away").rename(tmp_path / "run")
     assert listing(tmp_path / "run") == ["step-1", "step-2"]
 

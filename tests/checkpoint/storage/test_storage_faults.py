@@ -14,6 +14,7 @@ from checkpoint_support import listing, restored_step, save, save_steps, state_a
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
 from stepkeeper.checkpoint._format._reader import Reader
+from stepkeeper.checkpoint._storage import FolderStorage
 
 DISK_CALLS = ("mkdir", "open", "pwrite", "fsync", "rename", "unlink", "rmdir")
 
@@ -67,7 +68,7 @@ def test_a_kill_at_any_stage_loses_nothing_and_the_next_writer_tidies_up(step, s
     for folder in sorted((tmp_path / "killed").iterdir(), key=lambda path: int(path.name)):
         seen.update(map(without_suffix, listing(folder)))
         newest.append(restored_step(Checkpointer(folder)))
-        Reader(Checkpointer(folder)._directory.committed()[newest[-1]]).verify()
+        Reader(FolderStorage(folder).committed()[newest[-1]]).verify()
         save_steps(folder, 3, keep=1)
         assert listing(folder) == ["step-1", "step-3"]
         assert listing(folder / "step-1") == ["notes.txt"]
@@ -222,9 +223,8 @@ def test_a_forked_child_neither_drops_nor_shares_nor_keeps_the_lock(tmp_path, st
         from checkpoint_support import Checkpointer, state_at
 
         checkpointer = Checkpointer("run")
-        snapshot, gate = checkpointer._snapshot(1, state_at(1), None), threading.Event()
-        snapshot.before_commit = gate.wait
-        checkpointer._start_write(snapshot)
+        snapshot, gate = checkpointer._manager.snapshot(1, state_at(1), None), threading.Event()
+        checkpointer._manager.write(snapshot, checkpointer._note_end, gate.wait)
         if not os.fork():  # in the middle of a write
             with checkpointer:
                 try:

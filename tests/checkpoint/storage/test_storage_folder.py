@@ -184,7 +184,7 @@ def test_a_newer_format_is_refused_and_never_set_aside_replaced_or_deleted(tmp_p
 
 
 def test_a_manifest_too_large_to_read_back_is_not_committed(tmp_path, monkeypatch):
-    monkeypatch.setattr(_manifest, "MAX_BYTES", 1000)
+    monkeypatch.setattr(_manifest, "MAX_MANIFEST_BYTES", 1000)
     with pytest.raises(CheckpointError, match="plain values take over"):
         save(tmp_path, {"text": "x" * 1000})
     assert listing(tmp_path) == []

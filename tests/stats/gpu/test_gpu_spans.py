@@ -87,18 +87,18 @@ def test_unread_spans_reuse_a_few_events_and_are_all_counted(stats):
 
 
 def test_spans_logs_and_readers_leave_a_graph_capture_intact(stats):
-    from stepkeeper._frameworks._scalars import capture
+    from stepkeeper._frameworks import capture_scalar
 
     total, graph, read = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph(), []
     with stats.span("before", "cuda"):
-        logged = capture("total", total.add_(1))
+        logged = capture_scalar("total", total.add_(1))
     with torch.cuda.graph(graph), stats.span("captured", "cuda"):
         total.add_(1)
         reader = threading.Thread(target=lambda: read.extend([len(stats.summary()), logged.read()]))
         reader.start()
         reader.join()
         with pytest.raises(RuntimeError, match="after a replay"):
-            capture("total", total)
+            capture_scalar("total", total)
     with stats.span("replay", "cuda"):
         graph.replay()
     assert (total.item(), read) == (2, [1, 1])

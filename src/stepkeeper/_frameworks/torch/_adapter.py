@@ -1,4 +1,4 @@
-"""PyTorch's tensors, modules, optimizers and random generators."""
+"""PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
 from typing import Any
@@ -6,11 +6,19 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
+from stepkeeper._frameworks._adapter import Adapter, Described, GpuCopier, Node, Stateful, Stored, dense_order
 from stepkeeper._frameworks._dtypes import DTYPES
-from stepkeeper._frameworks.torch import _shards as _torch_shards
+from stepkeeper._frameworks.torch import _shards
 from stepkeeper._frameworks.torch._cuda_random import CudaGenerators
+from stepkeeper._frameworks.torch._ddp import settle_buckets
+from stepkeeper._frameworks.torch._from_gpu import Downloader
+from stepkeeper._frameworks.torch._loaders import finish_lazy_load, loader_generators
 from stepkeeper._frameworks.torch._objects import module_state, optimizer_state
+from stepkeeper._frameworks.torch._scalars import capture_tensor
+from stepkeeper._frameworks.torch._settings import reporting_overridden_settings
+from stepkeeper._frameworks.torch._team import distributed_team
+from stepkeeper._frameworks.torch._workers import shield_workers, unshield_workers
+from stepkeeper.stats import cuda
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
@@ -18,6 +26,15 @@ _ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip
 
 class TorchAdapter(Adapter):
     library = "torch"
+
+    capture_scalar = staticmethod(capture_tensor)
+    team = staticmethod(distributed_team)
+    prepare_ranks = staticmethod(settle_buckets)
+    watching_restore = staticmethod(reporting_overridden_settings)
+    loader_generators = staticmethod(loader_generators)
+    guard_loaders = staticmethod(shield_workers)
+    release_loaders = staticmethod(unshield_workers)
+    finish_lazy_load = staticmethod(finish_lazy_load)
 
     def is_array(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor)
@@ -54,25 +71,39 @@ class TorchAdapter(Adapter):
         return Described(dtype, shape, array, identity, details, shard)
 
     def target(self, memory: NDArray[Any], dtype: str) -> Any:
-        # Made outside inference mode, or a later save outside it could not write here.
+        # The target is made outside inference mode, or a later save outside it could not write to it.
         with torch.inference_mode(False):
             return _tensor(memory, dtype)
 
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
         torch._foreach_copy_(targets, sources)
 
+    def gpu_copier(self) -> type[GpuCopier] | None:
+        return Downloader if cuda.running() else None
+
+    def view(self, target: Any, like: Any) -> Any:
+        return target.detach()
+
+    def detached_copy(self, array: Any) -> Any:
+        return array.detach().clone() if array.grad_fn else None  # deepcopy refuses a part of a graph
+
+    def is_on_host(self, source: Any) -> bool:
+        return bool(source.is_cpu)
+
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
-        if _torch_shards.is_sharded(like):
-            tensor = _torch_shards.read(stored, like, lambda memory: _tensor(memory, stored.dtype))
+        if _shards.is_sharded(like):
+            tensor = _shards.read(stored, like, lambda memory: _tensor(memory, stored.dtype))
         else:
-            whole = _torch_shards.assemble(stored) if node.get("sharded") else stored.whole()
+            whole = _shards.assemble(stored) if node.get("sharded") else stored.whole()
             tensor = _tensor(whole, stored.dtype)
             if "dtype" in node:
                 tensor = tensor.view(_named_dtype(node["dtype"])).squeeze(-1)
             if order := node.get("order"):
                 tensor = tensor.permute(order).contiguous().permute([order.index(n) for n in sorted(order)])
-            if place:
-                tensor = tensor.to(_available(node.get("device", "cpu")) if like is None else like.device)
+            if place and like is not None:
+                tensor = tensor.to(like.device)
+            elif place:
+                tensor = tensor.to(_available(node.get("device", "cpu")))
         if node.get("parameter"):
             return torch.nn.Parameter(tensor, requires_grad=node.get("requires_grad", False))
         return tensor.requires_grad_() if node.get("requires_grad") else tensor
@@ -122,9 +153,9 @@ class TorchAdapter(Adapter):
 
 def _plain(array: Any, details: Node) -> tuple[Any, Any]:
     """The ordinary tensor that holds the data of a subclass's instance, and its place if it is a shard."""
-    if _torch_shards.is_sharded(array):
+    if _shards.is_sharded(array):
         details["sharded"] = True
-        return _torch_shards.local_part(array)
+        return _shards.local_part(array)
     if torch.nn.parameter.is_lazy(array):
         raise TypeError(
             "it belongs to a lazy module and has no shape yet; run one batch through the model first"

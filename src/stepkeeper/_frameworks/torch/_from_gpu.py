@@ -8,19 +8,12 @@ from typing import Any
 
 import torch
 
+from stepkeeper._frameworks._adapter import Bytes, Piece
 from stepkeeper._frameworks.torch._gpu_stage import ALIGNMENT, Route
 from stepkeeper._frameworks.torch._pinned import Pinned
-from stepkeeper.checkpoint._snapshot._arena import Bytes, Piece
-from stepkeeper.stats.gpu import _cuda
+from stepkeeper.stats import cuda
 
 _PINNED_UNIT = 2 << 20  # a huge page
-
-
-def copy_now(pieces: list[Piece]) -> None:
-    """Copy into memory that is not pinned."""
-    for gpu, own in _by_gpu(pieces).items():
-        torch.cuda.synchronize(gpu)
-        torch._foreach_copy_([piece.target for piece in own], [piece.source for piece in own])
 
 
 class Downloader:
@@ -31,18 +24,29 @@ class Downloader:
         self._pinned: Pinned | None = None
         self._lanes: dict[int, _Lane] = {}
 
+    @staticmethod
+    def takes(source: Any) -> bool:
+        return bool(source.is_cuda)
+
+    @staticmethod
+    def copy_now(pieces: list[Piece]) -> None:
+        """Copy into memory that is not pinned."""
+        for gpu, own in _by_gpu(pieces).items():
+            torch.cuda.synchronize(gpu)
+            torch._foreach_copy_([piece.target for piece in own], [piece.source for piece in own])
+
     def start(self, pieces: list[Piece]) -> None:
         """Return once the sources may change. Whatever else the buffer held may be lost."""
         pinned = self._pin(pieces)
         if not pinned.is_pinned:
-            return copy_now(pieces)
+            return self.copy_now(pieces)
         pinned.writes.clear()
         taken = []
         for gpu, own in _by_gpu(pieces).items():
             lane = self._lanes[gpu] = self._lanes.get(gpu) or _Lane(gpu)
             # No event can order us after every stream that the program may have used.
             torch.cuda.synchronize(gpu)
-            # Outside inference mode, or a later save outside it could not write to the stage.
+            # The stage is made outside inference mode, or a later save could not write to it.
             with torch.cuda.stream(lane.stream), torch.inference_mode(False):
                 try:
                     taken.append(lane.start(own, torch.from_numpy(self._buffer)))
@@ -54,7 +58,7 @@ class Downloader:
     def _pin(self, pieces: list[Piece]) -> Pinned:
         end = max(piece.end for piece in pieces)
         if self._pinned is None or self._pinned.size < end:
-            self._pinned = None  # first, since no page can be pinned twice
+            self._pinned = None  # unpinned first, since no page can be pinned twice
             self._pinned = Pinned(self._buffer[: end + -end % _PINNED_UNIT], pieces[0].source.get_device())
         return self._pinned
 
@@ -70,7 +74,7 @@ class _Lane:
     """One GPU's stream and stage."""
 
     def __init__(self, gpu: int) -> None:
-        self.stream = _cuda.private_stream(gpu, "snapshots")
+        self.stream = cuda.private_stream(gpu, "snapshots")
         self._gpu = gpu
         self._route: Route | None = None
         self._cached = self._frees = 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stepkeeper.checkpoint._snapshot._arena import Piece
+from stepkeeper._frameworks._adapter import Piece
 
 ALIGNMENT = 256
 

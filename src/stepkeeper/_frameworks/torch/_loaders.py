@@ -1,100 +1,77 @@
-"""Keeping DataLoader workers alive through a signal that is sent to the whole process group.
-
-torchrun and a terminal both signal the group, which would kill the workers in the middle of the last step
-or of a validation. While a run is open, workers start with those signals blocked, and obey only their owner.
-torch has no hook around the start of workers, so its loader classes are wrapped for that time.
-"""
+"""What DataLoader and torchdata's loader draw from the random streams, and when."""
 
 import functools
-import multiprocessing
-import os
-import signal
-import sys
-import threading
-import weakref
+import gc
+import operator
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from stepkeeper._data._loader import starting_draws_nothing
-from stepkeeper.coordinator._signals import DEFAULT_SIGNALS
+import torch
 
-_originals: dict[type, Callable[..., Any]] = {}
-_started: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # iterator: loader
+from stepkeeper._frameworks._adapter import Rewinder
 
 
-def shield_workers() -> None:
-    """Wrap the loader classes that are loaded by now. Calling it again wraps only new ones."""
-    data = sys.modules.get("torch.utils.data")
-    pending = [data.DataLoader] if data else []
-    while pending:
-        kind = pending.pop()
-        pending += kind.__subclasses__()
-        if "_get_iterator" in vars(kind) and kind not in _originals:
-            _originals[kind] = kind._get_iterator
-            kind._get_iterator = _shielded(starting_draws_nothing(kind._get_iterator))
+def loader_classes() -> list[Any]:
+    """DataLoader, and the subclasses of it that are loaded by now."""
+    kinds = [torch.utils.data.DataLoader]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return kinds
 
 
-def unshield_workers(end_them: bool) -> None:
-    """An error's traceback would keep workers alive for long, so a run that ends on one ends them too."""
-    for iterator, reference in list(_started.items()) if end_them else ():
-        iterator._shutdown_workers()
-        if (loader := reference()) is not None and loader._iterator is iterator:
-            loader._iterator = None  # so that it starts new ones if it is used again
-    _started.clear()
-    while _originals:
-        kind, original = _originals.popitem()
-        kind._get_iterator = original  # type: ignore[attr-defined]
+def loader_generators() -> dict[str, Any]:
+    """The `generator` of each DataLoader that exists, by a name that a restart will give it too.
+
+    A run is never shown a validation loader, or one inside `enumerate`, though it may draw from the very
+    generator that shuffles the training data.
+    """
+    found = _generators_by_name()
+    if any(len(generators) > 1 for generators in found.values()):
+        gc.collect()  # perhaps only leftovers of an earlier run in this process
+        found = _generators_by_name()
+    return {name: generators[0] for name, generators in found.items() if len(generators) == 1}
 
 
-def _shielded(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _generators_by_name() -> dict[str, list[Any]]:
+    users: dict[int, tuple[Any, set[str]]] = {}
+    kinds = loader_classes()
+    for loader in gc.get_referrers(*kinds):
+        if type(loader) in kinds and (generator := vars(loader).get("generator")) is not None:
+            size = operator.length_hint(loader.dataset)
+            label = f"{type(loader.dataset).__name__}({size}, {loader.batch_size})"
+            users.setdefault(id(generator), (generator, set()))[1].add(label)
+    found = defaultdict(list)
+    for generator, labels in users.values():
+        found[" ".join(sorted(labels))].append(generator)
+    return found
+
+
+def starting_draws_nothing(get_iterator: Callable[[Any], Any], rewound: Rewinder) -> Callable[[Any], Any]:
+    """Wrap a DataLoader's `_get_iterator`, which draws a seed in two cases that only a new process meets.
+
+    Persistent workers are seeded once, when they start, and an unbroken run has them running already.
+    torchdata's loader takes up a loaded state only at its next `iter`, and then draws the seed of that pass
+    a second time. Under a trainer that owns the loop, that is after the streams have been restored.
+    """
+
     @functools.wraps(get_iterator)
-    def start_workers(loader: Any) -> Any:
-        own_init = loader.worker_init_fn
-        if not loader.num_workers or isinstance(own_init, _ObeyOwner) or not hasattr(signal, "sigwaitinfo"):
-            return get_iterator(loader)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
-        try:
-            _start_helpers(loader.multiprocessing_context or multiprocessing, mask)
-            loader.worker_init_fn = _ObeyOwner(os.getpid(), own_init)
-            iterator = get_iterator(loader)
-            _started[iterator] = weakref.ref(loader)
+    def start(loader: Any) -> Any:
+        if loader.persistent_workers and not hasattr(loader, "next_iter_state"):
+            with rewound(loader):
+                iterator = get_iterator(loader)
+            iterator._reset(loader)  # as every later pass begins
             return iterator
-        finally:
-            loader.worker_init_fn = own_init
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        is_resuming = getattr(loader, "next_iter_state", None) is not None
+        with torch.random.fork_rng(devices=[], enabled=is_resuming):
+            return get_iterator(loader)
 
-    return start_workers
-
-
-def _start_helpers(context: Any, mask: Any) -> None:
-    """Start multiprocessing's own helper processes now, since starting them later would upset the mask."""
-    method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    if method == "fork":
-        return
-    from multiprocessing import forkserver, resource_tracker
-
-    resource_tracker.ensure_running()
-    if method == "forkserver":
-        # With the user's own mask, or every later child of that server would be deaf to signals.
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        forkserver.ensure_running()
-    signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
+    return start
 
 
-class _ObeyOwner:
-    """A `worker_init_fn`. Ignoring SIGTERM outright would hang the owner, which ends workers with it."""
-
-    def __init__(self, owner: int, then: Callable[[int], object] | None) -> None:
-        self._owner, self._then = owner, then
-
-    def __call__(self, worker_id: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
-        threading.Thread(target=self._listen, name="stepkeeper-worker-signals", daemon=True).start()
-        if self._then:
-            self._then(worker_id)
-
-    def _listen(self) -> None:
-        while True:
-            received = signal.sigwaitinfo(DEFAULT_SIGNALS)
-            if received.si_pid == self._owner and received.si_signo == signal.SIGTERM:
-                os._exit(0)
+def finish_lazy_load(loader: Any) -> bool:
+    if not hasattr(loader, "next_iter_state"):
+        return False
+    loader.state_dict()
+    loader._initial_iter_for_state_dict = False  # so that its next `iter` begins a new pass
+    return True

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._base._parallel import in_parallel
-from stepkeeper.stats.gpu import _cuda
+from stepkeeper._base import in_parallel
+from stepkeeper.stats import cuda
 
 _PORTABLE = 1  # pinned for every GPU
 _TOUCHED_AT_ONCE = 32 << 20
@@ -32,8 +32,8 @@ class Pinned:
             range(0, len(memory), _TOUCHED_AT_ONCE),
         )
         # Not through torch: its next kernel would be blamed for a refusal.
-        with _cuda.beside_captures(gpu):
-            refused = _cuda.driver().cuMemHostRegister_v2(
+        with cuda.beside_captures(gpu):
+            refused = cuda.driver().cuMemHostRegister_v2(
                 ctypes.c_void_p(memory.ctypes.data), ctypes.c_size_t(len(memory)), _PORTABLE
             )
         self.is_pinned = not refused
@@ -46,13 +46,13 @@ class Pinned:
 
 
 def _wait_for(writes: list[tuple[int, Any]]) -> None:
-    for gpu, event in list(writes) if _cuda.running() else ():
-        with _cuda.beside_captures(gpu):
+    for gpu, event in list(writes) if cuda.running() else ():
+        with cuda.beside_captures(gpu):
             event.synchronize()
 
 
 def _unpin(memory: NDArray[np.uint8], gpu: int, writes: list[tuple[int, Any]], owner: int) -> None:
     if os.getpid() == owner:
-        with contextlib.suppress(RuntimeError), _cuda.beside_captures(gpu):  # a failed GPU writes no more
+        with contextlib.suppress(RuntimeError), cuda.beside_captures(gpu):  # a failed GPU writes no more
             _wait_for(writes)
-            _cuda.driver().cuMemHostUnregister(ctypes.c_void_p(memory.ctypes.data))
+            cuda.driver().cuMemHostUnregister(ctypes.c_void_p(memory.ctypes.data))

@@ -1,12 +1,12 @@
-"""The team that this process is in: the ranks of torch.distributed once that is initialised."""
+"""The ranks of torch.distributed as a team, which talks through the process group's store."""
 
 import os
-import sys
 from datetime import timedelta
 from typing import Any
 
-from stepkeeper._ranks._ranks import Ranks
-from stepkeeper._ranks._team import Team
+import torch
+
+from stepkeeper._ranks import Ranks, Team, TrainingThread
 
 TIMEOUT_VARIABLE = "STEPKEEPER_RANK_TIMEOUT_SECS"
 SILENCE_SECS = 120.0
@@ -15,10 +15,10 @@ SILENCE_SECS = 120.0
 ENTRY_SECS = 1800.0
 
 
-def current_team() -> Team:
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return Team()
+def distributed_team(training: TrainingThread) -> Team | None:
+    dist = torch.distributed
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        return None
     store = dist.distributed_c10d._get_default_store()
 
     def connect() -> Any:
@@ -27,9 +27,8 @@ def current_team() -> Team:
         client.set_timeout(timedelta(days=3650))
         return client
 
-    return Ranks(
-        connect, dist.get_rank(), dist.get_world_size(), entry_secs=ENTRY_SECS, silence_secs=_silence_secs()
-    )
+    rank, size = dist.get_rank(), dist.get_world_size()
+    return Ranks(connect, rank, size, training, entry_secs=ENTRY_SECS, silence_secs=_silence_secs())
 
 
 def _silence_secs() -> float:

@@ -85,18 +85,18 @@ class Loop(Iterator[Any]):
     """A generator that calls `on_leave` when a `for` over it ends early, even if a variable holds it."""
 
     def __init__(self, generator: Generator[Any, None, None], on_leave: Callable[[Leaving], None]) -> None:
-        self._generator, self._on_leave = generator, on_leave
+        self.generator, self.on_leave = generator, on_leave
 
     def __iter__(self) -> Iterator[Any]:
-        iterator = _ForStatements(self._generator)
+        iterator = _ForStatements(self.generator)
         iterator.loop = self
         return iterator
 
     def __next__(self) -> Any:
-        return next(self._generator)
+        return next(self.generator)
 
     def close(self) -> None:
-        self._generator.close()
+        self.generator.close()
 
 
 class _ForStatements(itertools.chain):  # type: ignore[type-arg]
@@ -106,5 +106,5 @@ class _ForStatements(itertools.chain):  # type: ignore[type-arg]
     loop: Loop
 
     def __del__(self) -> None:
-        if inspect.getgeneratorstate(self.loop._generator) == inspect.GEN_SUSPENDED:
-            self.loop._on_leave(_leaving_of_caller())
+        if inspect.getgeneratorstate(self.loop.generator) == inspect.GEN_SUSPENDED:
+            self.loop.on_leave(_leaving_of_caller())

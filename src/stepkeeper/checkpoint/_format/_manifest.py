@@ -1,25 +1,23 @@
 """manifest.json: what a checkpoint holds, and the checksums that prove it whole."""
 
-import errno
 import json
 import math
-import os
 import re
-import stat
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
+import msgspec
 import xxhash
 
-from stepkeeper._frameworks._dtypes import DTYPES
-from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._snapshot._arena import nbytes_of
+from stepkeeper._base import LARGEST_COUNT, MALFORMED
+from stepkeeper._frameworks import DTYPES, nbytes_of
+from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._format._files import CheckpointFiles, damaged, read_start
 
-NAME = "manifest.json"
-FORMAT = "stepkeeper-checkpoint"
+MANIFEST_NAME = "manifest.json"
+CHECKPOINT_FORMAT = "stepkeeper-checkpoint"
 VERSION = 1
-MAX_BYTES = 1 << 30
+MAX_MANIFEST_BYTES = 1 << 30
 _MAX_AXES = 64
 
 # The name under which a checkpoint of a Run holds the run's own state.
@@ -34,6 +32,16 @@ _LISTS = ',\n"files": ['
 
 _FILE_NAME = re.compile(r"[\w-][\w.-]{0,200}\.safetensors", re.ASCII)
 
+Count = Annotated[int, msgspec.Meta(ge=0, le=LARGEST_COUNT)]
+
+
+class _ArrayRow(NamedTuple):
+    key: str
+    dtype: str
+    shape: tuple[Count, ...]
+    whole: tuple[Count, ...] = ()  # only a shard has these two
+    offsets: tuple[Count, ...] = ()
+
 
 @dataclass(frozen=True, eq=False)
 class File:
@@ -41,10 +49,10 @@ class File:
 
     file: str
     name: str
-    ranks: list[int] | None
-    size: int
+    ranks: list[Count] | None
+    size: Count
     checksums: list[str]
-    arrays: list[Any]  # in the file's order: [key, dtype, shape], and for a shard [whole shape, offsets]
+    arrays: list[Any]  # in the file's order, each a list of the fields of `_ArrayRow`
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +60,7 @@ class Tree:
     """The structure and plain values of one name, for the listed ranks or, with None, for all."""
 
     name: str
-    ranks: list[int] | None
+    ranks: list[Count] | None
     tree: Any
 
 
@@ -83,9 +91,9 @@ class Divergence(NamedTuple):
 
 @dataclass(frozen=True)
 class Manifest:
-    step: int
+    step: Count
     time: float
-    ranks: int
+    ranks: Count
     metrics: dict[str, float]
     files: list[File]
     state: list[Tree]
@@ -100,13 +108,13 @@ class Manifest:
         }
         head = {"step": self.step, "time": self.time, "ranks": self.ranks, "metrics": metrics}
         head |= {"kept": self.kept, "not_finite": self.not_finite, "diverged": self.diverged}
-        # Part by part, since each call holds the GIL throughout.
+        # Each part is dumped by itself, since a call holds the GIL throughout.
         files, state = (
             ",\n".join(_dumps(vars(part)) for part in parts) for parts in (self.files, self.state)
         )
         body = f'{json.dumps(head)[1:-1]}{_LISTS}\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
         data = _first_line(body) + body
-        if len(data) > MAX_BYTES:
+        if len(data) > MAX_MANIFEST_BYTES:
             raise CheckpointError("the state's plain values take over 1 GiB: keep them in arrays or bytes")
         return data
 
@@ -115,48 +123,25 @@ def _dumps(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), check_circular=False)
 
 
-def _first_line(body: bytes) -> bytes:
+def _first_line(body: bytes | bytearray) -> bytes:
     checksum = xxhash.xxh3_128_hexdigest(body)
-    return f'{{"format": "{FORMAT}", "version": {VERSION}, "checksum": "{checksum}",\n'.encode()
+    return f'{{"format": "{CHECKPOINT_FORMAT}", "version": {VERSION}, "checksum": "{checksum}",\n'.encode()
 
 
-def open_inside(folder: Path, name: str) -> tuple[int, int]:
-    """The descriptor and size of a regular file in `folder`. A link could lead outside, and is refused."""
-    try:
-        descriptor = os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except OSError as error:
-        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-            raise  # a fault of the machine, such as a permission, is no reason to give a checkpoint up
-        raise damaged(folder, f"{name} is {'a link' if error.errno == errno.ELOOP else 'missing'}") from None
-    status = os.fstat(descriptor)
-    if not stat.S_ISREG(status.st_mode):
-        os.close(descriptor)
-        raise damaged(folder, f"{name} is not a regular file")
-    return descriptor, status.st_size
+def read_manifest(files: CheckpointFiles) -> Manifest:
+    return _read(files, with_lists=True)
 
 
-def damaged(folder: Path, cause: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"the checkpoint {str(folder)!r} is damaged: {cause}")
-
-
-def read_manifest(folder: Path) -> Manifest:
-    return _decode(folder, _read_bytes(folder), with_lists=True)
-
-
-def read_head(folder: Path) -> Manifest:
+def read_head(files: CheckpointFiles) -> Manifest:
     """The manifest, checked whole, but perhaps without `files` and `state`, which are slow to parse."""
-    return _decode(folder, _read_bytes(folder), with_lists=False)
+    return _read(files, with_lists=False)
 
 
-def _read_bytes(folder: Path) -> bytes:
-    descriptor, size = open_inside(folder, NAME)
-    with open(descriptor, "rb") as file:
-        if size > MAX_BYTES:
-            raise damaged(folder, f"{NAME} is larger than 1 GiB")
-        return file.read()
-
-
-def _decode(folder: Path, data: bytes, with_lists: bool) -> Manifest:
+def _read(files: CheckpointFiles, with_lists: bool) -> Manifest:
+    with files.open(MANIFEST_NAME) as opened:
+        if opened.size > MAX_MANIFEST_BYTES:
+            raise damaged(files, f"{MANIFEST_NAME} is larger than 1 GiB")
+        data = read_start(opened, opened.size)
     first_line, newline, body = data.partition(b"\n")
     is_intact = first_line + newline == _first_line(body)
     if is_intact and not with_lists and (lists := data.find(_LISTS.encode())) >= 0:
@@ -164,68 +149,36 @@ def _decode(folder: Path, data: bytes, with_lists: bool) -> Manifest:
     try:
         content = json.loads(data)
         # The version comes before the checksum: a later format may be checked in another way.
-        if content["format"] == FORMAT and content["version"] > VERSION:
+        if content["format"] == CHECKPOINT_FORMAT and content["version"] > VERSION:
             raise CheckpointError(
-                f"the checkpoint {str(folder)!r} has format version {content['version']}, and this "
+                f"the checkpoint {files.location!r} has format version {content['version']}, and this "
                 f"stepkeeper reads up to version {VERSION}: upgrade stepkeeper"
             )
         if not is_intact:
-            raise damaged(folder, f"{NAME} does not match its checksum")
+            raise damaged(files, f"{MANIFEST_NAME} does not match its checksum")
         return _parse(content)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
-        raise damaged(folder, f"{NAME} is cut short or malformed ({error!s:.200})") from None
+    except MALFORMED as error:
+        raise damaged(files, f"{MANIFEST_NAME} is cut short or malformed ({error!s:.200})") from None
 
 
 def _parse(content: Any) -> Manifest:
-    metrics = {name: float(value) for name, value in content["metrics"].items()}
-    files, state = [File(**each) for each in content["files"]], [Tree(**each) for each in content["state"]]
-    kept, not_finite, diverged = (content.get(name) for name in ("kept", "not_finite", "diverged"))
-    manifest = Manifest(
-        content["step"],
-        float(content["time"]),
-        content["ranks"],
-        metrics,
-        files,
-        state,
-        None if kept is None else [_record(KeepReason, row) for row in kept],
-        None if not_finite is None else [_record(NotFinite, row) for row in not_finite],
-        None if diverged is None else _record(Divergence, diverged),
-    )
-    _require(_are_counts([manifest.step, manifest.ranks]) and manifest.ranks > 0, "step or ranks")
-    parts: list[File | Tree] = [*files, *state]
-    for part in parts:
-        _require(type(part.name) is str and (part.ranks is None or _are_counts(part.ranks)), "name or ranks")
-    for file in files:
-        _check_file(file)
-    _require(len({file.file for file in files}) == len(files), "list of files")
+    content["metrics"] = {name: float(value) for name, value in content["metrics"].items()}
+    manifest = msgspec.convert(content, Manifest)
+    _require(manifest.ranks > 0, "number of ranks")
+    _require(len({file.file for file in manifest.files}) == len(manifest.files), "list of files")
+    for file in manifest.files:
+        _require(bool(_FILE_NAME.fullmatch(file.file)), f"file name {file.file!r}")
+        for row, given in zip(msgspec.convert(file.arrays, list[_ArrayRow]), file.arrays, strict=True):
+            _require(row.dtype in DTYPES and len(row.shape) <= _MAX_AXES, "array")
+            is_shard = len(given) == 5 and len(row.whole) == len(row.offsets) == len(row.shape)
+            _require(is_shard or len(given) == 3, "shard")
+        _require(data_bytes(file) < file.size, "size")
+        _require(len(file.checksums) == -(-file.size // CHUNK_BYTES), "number of checksums")
     return manifest
-
-
-def _record(kind: Any, row: Any) -> Any:
-    record = kind(*row)
-    _require(list(map(type, record)) == list(kind.__annotations__.values()), kind.__name__)
-    return record
-
-
-def _check_file(file: File) -> None:
-    _require(bool(_FILE_NAME.fullmatch(file.file)), f"file name {file.file!r}")
-    _require(type(file.checksums) is list and type(file.arrays) is list, "file")
-    for key, dtype, shape, *shard in file.arrays:
-        _require(type(key) is str and dtype in DTYPES, "array")
-        _require(_are_counts(shape) and len(shape) <= _MAX_AXES, "shape")
-        if shard:
-            whole, offsets = shard
-            _require(_are_counts(whole + offsets) and len(whole) == len(offsets) == len(shape), "shard")
-    _require(_are_counts([file.size]) and data_bytes(file) < file.size, "size")
-    _require(len(file.checksums) == -(-file.size // CHUNK_BYTES), "number of checksums")
 
 
 def data_bytes(file: File) -> int:
     return sum(nbytes_of(array[1], array[2]) for array in file.arrays)
-
-
-def _are_counts(values: Any) -> bool:
-    return type(values) is list and all(type(value) is int and 0 <= value < 2**63 for value in values)
 
 
 def _require(condition: bool, what: str) -> None:

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks._adapter import Shape
-from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper._frameworks import DTYPES, Shape
+from stepkeeper.checkpoint._format._files import CheckpointFiles
 from stepkeeper.checkpoint._format._manifest import File, read_manifest
 from stepkeeper.checkpoint._format._tensor_file import read_file, verify_file
-from stepkeeper.stats import StringTensorInfoMap, TensorInfo
-from stepkeeper.stats.schema_pb2 import DataType
+from stepkeeper.stats import DataType, StringTensorInfoMap, TensorInfo
+
+_ReadFile = Callable[[File], dict[str, NDArray[Any]]]
 
 
 class Reader:
@@ -21,12 +21,12 @@ class Reader:
     A rank that the checkpoint does not have sees it as one that it does.
     """
 
-    def __init__(self, folder: Path, rank: int = 0) -> None:
-        self.folder = folder
-        self.manifest = read_manifest(folder)
+    def __init__(self, files: CheckpointFiles, rank: int = 0) -> None:
+        self._files, self.location = files, files.location
+        self.manifest = read_manifest(files)
         self.rank = rank % self.manifest.ranks
         self.trees = {each.name: each.tree for each in self.manifest.state if self._is_mine(each.ranks)}
-        self._files = _Files(folder)
+        self._read_file = functools.cache(functools.partial(read_file, files))
 
     def array(self, name: str, key: str) -> "StoredArray":
         return self._arrays[name, key]
@@ -50,7 +50,7 @@ class Reader:
     def verify(self) -> None:
         """Check every checksum of every rank's files, and that plain safetensors opens each."""
         for file in self.manifest.files:
-            verify_file(self.folder, file)
+            verify_file(self._files, file)
 
     def names_that_differ(self) -> list[str]:
         """The names whose values, shards aside, were not the same on all ranks."""
@@ -60,7 +60,7 @@ class Reader:
             if file.ranks is not None:
                 # In the pool of bare arrays, each key is a name.
                 keys = {key for key, _, _, *shard in file.arrays if not shard}
-                differing |= {file.name} if keys and file.name in names else keys
+                differing.update([file.name] if keys and file.name in names else keys)
         return sorted(differing)
 
     def _is_mine(self, ranks: list[int] | None) -> bool:
@@ -76,32 +76,23 @@ class Reader:
                 parts = shards.setdefault((file.name, row[0]), []) if len(row) > 3 else []
                 parts.append((file, row))
                 if mine:
-                    arrays[file.name, row[0]] = StoredArray(self._files, file, row, parts)
+                    arrays[file.name, row[0]] = StoredArray(self._read_file, file, row, parts)
         return arrays
 
 
-class _Files(dict[File, dict[str, NDArray[Any]]]):
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __missing__(self, file: File) -> dict[str, NDArray[Any]]:
-        self[file] = read_file(self._folder, file)
-        return self[file]
-
-    def read(self, file: File, key: str) -> NDArray[Any]:
-        return self[file][key]
-
-
 class StoredArray:
-    __slots__ = ("_file", "_files", "_key", "_parts", "dtype", "shape")
+    __slots__ = ("_file", "_key", "_parts", "_read_file", "dtype", "shape")
 
-    def __init__(self, files: _Files, file: File, row: Any, parts: list[tuple[File, Any]]) -> None:
-        self._files, self._file, self._key, self._parts = files, file, row[0], parts
+    def __init__(self, read: _ReadFile, file: File, row: Any, parts: list[tuple[File, Any]]) -> None:
+        self._read_file, self._file, self._key, self._parts = read, file, row[0], parts
         self.dtype: str = row[1]
         self.shape: Shape = tuple(row[3] if len(row) > 3 else row[2])
 
     def whole(self) -> NDArray[Any]:
-        return self._files.read(self._file, self._key)
+        return self._read_from(self._file)
+
+    def _read_from(self, file: File) -> NDArray[Any]:
+        return self._read_file(file)[self._key]
 
     def shards(self) -> list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]]:
         # This rank's own comes last, and so wins over another rank's at the same place.
@@ -110,7 +101,7 @@ class StoredArray:
             (
                 tuple(row[4]) if len(row) > 3 else (0,) * len(self.shape),
                 tuple(row[2]),
-                functools.partial(self._files.read, file, self._key),
+                functools.partial(self._read_from, file),
             )
             for file, row in parts
         ]

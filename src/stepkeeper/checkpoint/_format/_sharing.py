@@ -48,15 +48,14 @@ def assign(inventories: list[Inventory]) -> list[list[Assignment]]:
             groups[tuple(positions)].append(fingerprint)
         for number, (ranks, fingerprints) in enumerate(groups.items()):
             parts = _split(fingerprints, sizes, len(ranks))
-            label = (
-                "" if len(ranks) == size else f".rank-{ranks[0]}" if len(ranks) == 1 else f".group-{number}"
-            )
+            readers, label = None, ""
+            if len(ranks) < size:
+                readers, label = list(ranks), f".rank-{ranks[0]}" if len(ranks) == 1 else f".group-{number}"
             for index, part in enumerate(parts):
                 writer = min(ranks, key=loads.__getitem__)
                 loads[writer] += sum(sizes[each] for each in part)
                 file = stem + label + (f".part-{index + 1}-of-{len(parts)}" if len(parts) > 1 else "")
                 where = sorted(holders[each][writer] for each in part)
-                readers = None if len(ranks) == size else list(ranks)
                 assignments[writer].append(Assignment(f"{file}.safetensors", name, readers, where))
     return assignments
 

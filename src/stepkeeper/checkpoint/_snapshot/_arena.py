@@ -1,25 +1,19 @@
 """The scoped allocator: one contiguous buffer that a job's arrays are copied into."""
 
 import contextlib
-import math
+import itertools
 import mmap
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks._adapter import Adapter
-from stepkeeper._frameworks._dtypes import DTYPES
-from stepkeeper.checkpoint._state._encode import Entry, Leaf
+from stepkeeper._frameworks import DTYPES, Adapter, Bytes, GpuCopier, Piece, nbytes_of
+from stepkeeper.checkpoint._state import Entry, Leaf
 from stepkeeper.stats import ScopedAllocatorOptions
-from stepkeeper.stats.gpu import _cuda
-
-if TYPE_CHECKING:
-    from stepkeeper._frameworks.torch._from_gpu import Downloader
-
-Bytes = NDArray[np.uint8]
 
 DEFAULT_JOBS = ("checkpoint",)
 
@@ -54,10 +48,6 @@ def _unshared_bytes(size: int) -> Bytes:
     return np.frombuffer(pages, np.uint8)
 
 
-def nbytes_of(dtype: str, shape: tuple[int, ...]) -> int:
-    return math.prod(shape) * DTYPES[dtype].carrier.itemsize
-
-
 class Layout:
     """Where the arrays of one name lie: as in a safetensors file, the widest elements first, with no gaps."""
 
@@ -88,13 +78,18 @@ class Region(NamedTuple):
     targets: dict[Adapter, list[Any]]
 
 
-class Piece(NamedTuple):
-    """A tensor on a GPU, and its place in the buffer both in bytes and as a tensor."""
+class Snapshot(NamedTuple):
+    """A copy of the state at one step, which training can no longer change."""
 
-    start: int
-    end: int
-    source: Any
-    target: Any
+    step: int
+    metrics: dict[str, float] | None  # None keeps those of a checkpoint that it replaces
+    trees: dict[str, Any]
+    regions: dict[str, Region]
+    wait_for_gpus: Callable[[], None]  # until then the regions lack what is on its way from a GPU
+
+    @property
+    def nbytes(self) -> int:
+        return sum(region.layout.nbytes for region in self.regions.values())
 
 
 class Arena:
@@ -107,7 +102,7 @@ class Arena:
         self.allocator_name = "scoped" if self.reuses else "fresh"
         # Only the checkpoint's copy is never seen by the user's code, which might fork and read it.
         self._allocate = _unshared_bytes if job == "checkpoint" else _shared_bytes
-        self._downloader: Downloader | None = None
+        self._downloader: GpuCopier | None = None
         self.release()
 
     def start_copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
@@ -118,8 +113,8 @@ class Arena:
         self.wait()
         regions = self._lay_out(entries)
         on_host, on_gpus = _copies(entries, regions)
-        if on_gpus:
-            self._download(on_gpus)
+        for copier, pieces in on_gpus.items():
+            self._download(copier, pieces)
         for adapter, sources, targets in on_host:
             adapter.copy(sources, targets)
         if not self.reuses:
@@ -138,14 +133,12 @@ class Arena:
         self._buffer: Bytes = np.empty(0, np.uint8)
         self._regions: dict[str, Region] = {}
 
-    def _download(self, pieces: list[Piece]) -> None:
-        from stepkeeper._frameworks.torch import _from_gpu  # which imports torch
-
+    def _download(self, copier: type[GpuCopier], pieces: list[Piece]) -> None:
         if self.reuses:
-            self._downloader = self._downloader or _from_gpu.Downloader(self._buffer)
+            self._downloader = self._downloader or copier(self._buffer)
             self._downloader.start(pieces)
         else:
-            _from_gpu.copy_now(pieces)
+            copier.copy_now(pieces)
 
     def _lay_out(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
         placed: dict[str, tuple[Layout, int]] = {}
@@ -158,7 +151,7 @@ class Arena:
             start = end + -end % (_NAME_ALIGNMENT if end > _NAME_ALIGNMENT else 64)
             placed[name], end = (layout, start), start + layout.nbytes
         if end > len(self._buffer):
-            self.release()  # first, so that there are never two buffers
+            self.release()  # the old buffer goes first, so that there are never two
             # Room to grow costs nothing until it is written to.
             size = end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0)
             self._buffer = self._allocate(size + -size % mmap.PAGESIZE)
@@ -179,19 +172,23 @@ class Arena:
 
 def _copies(
     entries: Mapping[str, Entry], regions: dict[str, Region]
-) -> tuple[list[tuple[Adapter, list[Any], list[Any]]], list[Piece]]:
-    """The arguments for each adapter's `copy`, and the tensors that go the way of CUDA instead."""
-    on_host, on_gpus = [], []
-    has_cuda = _cuda.running() is not None
+) -> tuple[list[tuple[Adapter, list[Any], list[Any]]], dict[type[GpuCopier], list[Piece]]]:
+    """The arguments for each adapter's `copy`, and the arrays that go to its GPU copier instead."""
+    on_host, on_gpus = [], defaultdict(list)
     for name, region in regions.items():
         for adapter, indices in region.layout.by_adapter.items():
             sources, targets = [entries[name].sources[at] for at in indices], region.targets[adapter]
-            if has_cuda and adapter.library == "torch":
-                staying = [n for n, source in enumerate(sources) if not source.is_cuda]
-                for at, source, target in zip(indices, sources, targets, strict=True):
+            if copier := adapter.gpu_copier():
+                is_on_gpu = list(map(copier.takes, sources))
+                for at, source, target in itertools.compress(
+                    zip(indices, sources, targets, strict=True), is_on_gpu
+                ):
                     start, end = region.layout.spans[at]
-                    if source.is_cuda and end > start:
-                        on_gpus.append(Piece(region.start + start, region.start + end, source, target))
+                    if end > start:
+                        on_gpus[copier].append(
+                            Piece(region.start + start, region.start + end, source, target)
+                        )
+                staying = [n for n, goes in enumerate(is_on_gpu) if not goes]
                 sources, targets = [sources[n] for n in staying], [targets[n] for n in staying]
             if sources:
                 on_host.append((adapter, sources, targets))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks._numpy import named_dtype
-from stepkeeper.checkpoint._snapshot._arena import Bytes, Layout, Region
+from stepkeeper._frameworks import Bytes, named_dtype
+from stepkeeper.checkpoint._snapshot._arena import Layout, Region
 
 # The worst that an array holds.
 FINITE, INFINITY, NAN = range(3)
@@ -51,7 +51,7 @@ class _Run(NamedTuple):
     end: int
 
 
-# Remembered, because grouping thousands of arrays would hold the GIL.
+# The runs are cached, because grouping thousands of arrays would hold the GIL.
 _runs: weakref.WeakKeyDictionary[Layout, list[_Run]] = weakref.WeakKeyDictionary()
 
 

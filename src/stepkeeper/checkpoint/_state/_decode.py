@@ -5,11 +5,19 @@ import copy
 import enum
 import functools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
-from stepkeeper._frameworks._adapter import LIBRARIES, Node, ShardedLike, Stateful, adapter, stateful
+from stepkeeper._frameworks import (
+    LIBRARIES,
+    Node,
+    ShardedLike,
+    Stateful,
+    Stored,
+    adapter,
+    registration_of,
+    stateful,
+)
 from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
-from stepkeeper.checkpoint._format._reader import Reader, StoredArray
 from stepkeeper.checkpoint._state._classes import (
     ClassFinder,
     blank_record,
@@ -19,12 +27,21 @@ from stepkeeper.checkpoint._state._classes import (
     set_fields,
 )
 from stepkeeper.checkpoint._state._decode_arrays import ArrayDecoder, Mode
-from stepkeeper.checkpoint._state._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH
+from stepkeeper.checkpoint._state._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
 from stepkeeper.checkpoint._state._plain import CODECS
 from stepkeeper.checkpoint._state._plan import Plan
 
 
-def plan_restore(reader: Reader, state: MutableMapping[str, Any]) -> Callable[[], None]:
+class StoredState(Protocol):
+    """One checkpoint, as the decoder reads it."""
+
+    location: str
+    trees: dict[str, Any]
+
+    def array(self, name: str, key: str) -> Stored: ...
+
+
+def plan_restore(reader: StoredState, state: MutableMapping[str, Any]) -> Callable[[], None]:
     """Read and check all that `state` names, and return the function that puts it in place."""
     homes: dict[Hashable, Any] = {}
     for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
@@ -32,7 +49,7 @@ def plan_restore(reader: Reader, state: MutableMapping[str, Any]) -> Callable[[]
         arrays = ArrayDecoder(plan, homes)
         decoder = _Decoder(reader, plan, arrays)
         values = {name: decoder.entry(name, live) for name, live in state.items()}
-        plan.check(str(reader.folder))
+        plan.check(reader.location)
         if not arrays.missed_a_home:
             break
     if replaced := {name: value for name, value in values.items() if value is not state[name]}:
@@ -49,7 +66,7 @@ class _Decoder:
     in the plan.
     """
 
-    def __init__(self, reader: Reader, plan: Plan, arrays: ArrayDecoder) -> None:
+    def __init__(self, reader: StoredState, plan: Plan, arrays: ArrayDecoder) -> None:
         self._reader = reader
         self._plan = plan
         self._mode = Mode(in_place=True, places_arrays=True)
@@ -71,7 +88,7 @@ class _Decoder:
         if type(node) is list:
             return self._sequence(node, live, path)
         if type(node) is dict and node["type"] not in CODECS:
-            return _DECODERS[node["type"]](self, node, live, path)
+            return self._BY_TYPE[node["type"]](self, node, live, path)
         self._plan.lacks(live, path, "a plain value")
         return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
 
@@ -81,7 +98,7 @@ class _Decoder:
                 self._plan.lacks(live[key], (*path, key), "nothing")
         return {key: self._value(node, _guide(live, key, node), (*path, key)) for key, node in nodes.items()}
 
-    def _stored(self, node: Node) -> StoredArray:
+    def _stored(self, node: Node) -> Stored:
         return self._reader.array(node.get("of", self._name), node["key"])
 
     def _array(self, node: Node, live: Any, path: KeyPath) -> Any:
@@ -121,7 +138,7 @@ class _Decoder:
             if mapping.default_factory is None:
                 self._plan.differ(path, "needs a defaultdict's factory: put such a dict here in the state")
         if "metadata" in node:
-            mapping._metadata = self._value(node["metadata"], None, (*path, "_metadata"))
+            setattr(mapping, METADATA, self._value(node["metadata"], None, (*path, METADATA)))
         return self._refill(live, node, mapping)
 
     def _sequence(self, node: Any, live: Any, path: KeyPath) -> Any:
@@ -162,7 +179,7 @@ class _Decoder:
     def _parts(self, node: Node, live: Any, path: KeyPath) -> Any:
         library = adapter(node["library"])
         split = library.split(live) if live is not None else None
-        # Not in place: `join` may copy the parts now, before the plan has filled them.
+        # The parts are not restored in place: `join` may copy them now, before the plan has filled them.
         outer, self._mode = self._mode, self._mode._replace(in_place=False)
         parts = self._children(node["fields"], split[1] if split else {}, path)
         self._mode = outer
@@ -170,6 +187,17 @@ class _Decoder:
             return None if self._plan.differences else library.join(node["kind"], parts, live)
         except LookupError as error:
             return self._plan.differ(path, str(error))
+
+    def _registered(self, node: Node, live: Any, path: KeyPath) -> Any:
+        kind = self._classes.find(node["class"], live, lambda it: registration_of(it) is not None)
+        registration = kind and registration_of(kind)
+        if not (registration and registration.from_state):
+            advice = "call stepkeeper.register_adapter for it, with from_state="
+            return self._plan.differ(path, f"the checkpoint has a {node['class']}: {advice}")
+        outer, self._mode = self._mode, Mode(in_place=False, places_arrays=True)
+        state = self._value(node["state"], None, path)
+        self._mode = outer
+        return None if self._plan.differences else registration.from_state(state)
 
     def _enum(self, node: Node, live: Any, path: KeyPath) -> Any:
         name = node["name"]
@@ -211,18 +239,18 @@ class _Decoder:
             self._plan.differ(path, f"needs the class {node['class']} with {members}: {advice}")
         return kind
 
-
-_DECODERS: dict[str, Callable[[_Decoder, Any, Any, KeyPath], Any]] = {
-    **dict.fromkeys(LIBRARIES, _Decoder._array),
-    **dict.fromkeys(MAPPINGS, _Decoder._mapping),
-    **dict.fromkeys(COLLECTIONS, _Decoder._sequence),
-    "stateful": _Decoder._stateful,
-    "buffer": _Decoder._buffer,
-    "parts": _Decoder._parts,
-    "enum": _Decoder._enum,
-    "namedtuple": _Decoder._namedtuple,
-    "record": _Decoder._record,
-}
+    _BY_TYPE: ClassVar[dict[str, Callable[..., Any]]] = {
+        **dict.fromkeys(LIBRARIES, _array),
+        **dict.fromkeys(MAPPINGS, _mapping),
+        **dict.fromkeys(COLLECTIONS, _sequence),
+        "stateful": _stateful,
+        "buffer": _buffer,
+        "parts": _parts,
+        "registered": _registered,
+        "enum": _enum,
+        "namedtuple": _namedtuple,
+        "record": _record,
+    }
 
 
 def _guide(live: Mapping[Any, Any], key: Any, node: Any) -> Any:
@@ -244,6 +272,9 @@ def _load(target: Stateful, state: Any, path: KeyPath) -> None:
 
 def _take_items(container: Any, source: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(source)
-    if hasattr(source, "_metadata"):
-        container._metadata = source._metadata
+    if isinstance(container, dict | set):
+        container.update(source)
+    else:
+        container.extend(source)
+    if hasattr(source, METADATA):
+        setattr(container, METADATA, getattr(source, METADATA))

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from stepkeeper._frameworks._adapter import Adapter, Node, ShardedLike, adapter, array_adapter
+from stepkeeper._frameworks import Adapter, Node, ShardedLike, Stored, adapter, array_adapter
 from stepkeeper.checkpoint._errors import KeyPath, spell
-from stepkeeper.checkpoint._format._reader import StoredArray
 from stepkeeper.checkpoint._state._plan import Plan
 
 
@@ -24,9 +23,9 @@ class ArrayDecoder:
         self._homes = homes
         self.missed_a_home = False  # a tied array was built anew before its live one was met
         self._built: dict[Hashable, Any] = dict(homes)
-        self._ties: dict[Hashable, tuple[StoredArray, KeyPath, Any]] = {}
+        self._ties: dict[Hashable, tuple[Stored, KeyPath, Any]] = {}
 
-    def decode(self, stored: StoredArray, node: Node, live: Any, path: KeyPath, mode: Mode) -> Any:
+    def decode(self, stored: Stored, node: Node, live: Any, path: KeyPath, mode: Mode) -> Any:
         library = adapter(node["type"])
         like = None
         if type(live) is ShardedLike:
@@ -52,12 +51,13 @@ class ArrayDecoder:
             return self._built[key]
         self._plan.changes.append(functools.partial(library.write, live, self._built[key]))
         home = stored, node.get("parameter"), True
-        self.missed_a_home |= home in self._built and home not in self._homes
+        if home in self._built and home not in self._homes:
+            self.missed_a_home = True
         self._built[home] = self._homes.setdefault(home, live)
         return live
 
     def _difference(
-        self, stored: StoredArray, node: Node, owner: Adapter, live: Any, path: KeyPath, mode: Mode
+        self, stored: Stored, node: Node, owner: Adapter, live: Any, path: KeyPath, mode: Mode
     ) -> str | None:
         try:
             dtype, shape, _, identity, details, shard = owner.describe(live)
@@ -73,7 +73,8 @@ class ArrayDecoder:
         if not owner.is_writable(live):
             return None
         # A JAX program often starts from numpy arrays, which its first step turns into JAX's.
-        if node["type"] not in (owner.library, "jax") and live.shape != ():
+        saved_by = adapter(node["type"])
+        if saved_by is not owner and not saved_by.is_immutable and live.shape != ():
             return f"a {node['type']} array in the checkpoint, a {owner.library} one in the state"
         if shard is None and (mode.in_place or not mode.places_arrays):
             # `live` is kept, so that no other array can come to have its address.

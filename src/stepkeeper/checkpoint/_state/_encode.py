@@ -9,11 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stepkeeper._base._text import storable
-from stepkeeper._frameworks._adapter import Adapter, Node, Shape, Shard, adapters, array_adapter, stateful
+from stepkeeper._base import storable
+from stepkeeper._frameworks import (
+    Adapter,
+    Node,
+    Registration,
+    Shape,
+    Shard,
+    adapters,
+    array_adapter,
+    nbytes_of,
+    registration_of,
+    stateful,
+)
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 from stepkeeper.checkpoint._state._classes import class_name, fields_of
 from stepkeeper.checkpoint._state._plain import CODEC_NAMES, CODECS
+from stepkeeper.checkpoint._state._walk import contents_of, walk
 
 MAX_DEPTH = 100
 MAPPINGS = {
@@ -22,6 +34,9 @@ MAPPINGS = {
 }
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, collections.deque)}
 FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, collections.Counter)}
+
+# A torch module's state_dict carries the version of each submodule in this attribute, and loading needs it.
+METADATA = "_metadata"
 
 # Bytes, and lists of numbers, longer than this are stored as arrays: JSON is slow and holds the GIL.
 _LONG = 256
@@ -64,6 +79,11 @@ def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
     while pool in state:
         pool += "_"
     return entries | encoder.pool(pool, bare)
+
+
+def measure(state: Mapping[str, Any]) -> int:
+    """The bytes of the arrays in `state`. Refuses whatever a save would."""
+    return sum(nbytes_of(leaf.dtype, leaf.shape) for entry in encode(state).values() for leaf in entry.leaves)
 
 
 def check_names(state: object) -> None:
@@ -111,6 +131,8 @@ class _Encoder:
                 return self._array(adapter, value, path)
             if len(path) > MAX_DEPTH:
                 raise UnstorableError(f"{spell(path[:4])}... contains itself, or nests over {MAX_DEPTH} deep")
+            if registration := registration_of(kind):
+                return self._registered(registration, value, path)
             node = self._builtin(value, kind, path)
             return self._object(value, kind, path) if node is None else node
         except _Refusal as refusal:
@@ -124,12 +146,26 @@ class _Encoder:
             return self._items(value, path)
         if COLLECTIONS.get(name) is kind:
             node = {"type": name, "items": self._items(list(value), path)}
-            return node | {"maxlen": value.maxlen} if kind is collections.deque else node
+            if kind is collections.deque:
+                node["maxlen"] = value.maxlen
+            return node
         if kind is bytearray or (kind is bytes and len(value) > _LONG):
             return {"type": "buffer", "as": name, "data": self._packed(np.frombuffer(value, np.uint8), path)}
         if kind in CODEC_NAMES:
             return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
         return None
+
+    def _registered(self, registration: Registration, value: Any, path: KeyPath) -> Node:
+        state = registration.get_state(value)
+        if registration_of(type(state)) is registration:
+            raise _Refusal(f"its adapter's get_state returned another {type(state).__name__}")
+        if registration.set_state:
+            return {"type": "stateful", "kind": "state_dict", "state": self._node(state, path)}
+        # These are restored into a live object, and `from_state` is given none.
+        for _, part in walk(state, contents_of):
+            if stateful(part):
+                raise _Refusal(f"its adapter's state holds a {type(part).__name__}, which needs set_state=")
+        return {"type": "registered", "class": class_name(type(value)), "state": self._node(state, path)}
 
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if found := stateful(value):
@@ -147,7 +183,8 @@ class _Encoder:
             return {"type": "record", "class": class_name(kind), "fields": self._fields(attributes, path)}
         raise _Refusal(
             f"it is a {kind.__module__}.{kind.__qualname__}. Give it state_dict and load_state_dict methods, "
-            "or keep arrays, numbers, strings, lists and dicts in its place"
+            "call stepkeeper.register_adapter for it, or keep arrays, numbers, strings, lists and dicts in "
+            "its place"
         )
 
     def _fields(self, fields: dict[str, Any], path: KeyPath) -> Node:
@@ -177,9 +214,8 @@ class _Encoder:
         }
         if factory := getattr(mapping, "default_factory", None):
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is factory), "other")
-        # A module's state_dict carries the version of each submodule here, and loading depends on it.
-        if metadata := getattr(mapping, "_metadata", None):
-            node["metadata"] = self._node(metadata, (*path, "_metadata"))
+        if metadata := getattr(mapping, METADATA, None):
+            node["metadata"] = self._node(metadata, (*path, METADATA))
         return node
 
     def _array(self, adapter: Adapter, array: Any, path: KeyPath) -> Node:

@@ -1,11 +1,11 @@
 """What a restore would change, and the differences that forbid it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
-from stepkeeper._frameworks._adapter import array_adapter, stateful
+from stepkeeper._frameworks import array_adapter, stateful
 from stepkeeper.checkpoint._errors import KeyPath, SignatureMismatchError, spell
-from stepkeeper.checkpoint._state._encode import MAX_DEPTH
+from stepkeeper.checkpoint._state._walk import PLAIN_TYPES, items_of, walk
 
 MAX_DIFFERENCES_SHOWN = 20
 
@@ -21,13 +21,12 @@ class Plan:
 
     def lacks(self, live: Any, path: KeyPath, stored: str) -> None:
         """Note each array or stateful object in `live`, for which the checkpoint has only `stored`."""
-        if live is None or type(live) in (int, float, str, bool) or len(path) > MAX_DEPTH:
+        if type(live) in PLAIN_TYPES:
             return
-        if (array_adapter(type(live)) and live.shape != ()) or stateful(live):
-            self.differ(path, f"the state has a {type(live).__name__} and the checkpoint has {stored}")
-        elif isinstance(live, Mapping | list | tuple):
-            for key, item in live.items() if isinstance(live, Mapping) else enumerate(live):
-                self.lacks(item, (*path, key), stored)
+        for inner, value in walk(live, lambda each: () if stateful(each) else items_of(each)):
+            if (array_adapter(type(value)) and value.shape != ()) or stateful(value):
+                difference = f"the state has a {type(value).__name__} and the checkpoint has {stored}"
+                self.differ((*path, *inner), difference)
 
     def check(self, checkpoint: str) -> None:
         if not self.differences:

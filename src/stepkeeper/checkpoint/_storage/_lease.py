@@ -1,7 +1,7 @@
 """The lease that makes one process the writer of a folder, also where `flock` is missing or node-local.
 
 The owner rewrites a file of its own every few seconds. A newcomer deletes the file of a owner that is dead
-or has gone quiet, makes its own, and holds the lease if no other has appeared meanwhile. The owner looks for
+or has gone quiet, makes its own, and owns the lease if no other has appeared meanwhile. The owner looks for
 its file before each change, so one that was frozen, or whose folder was deleted, changes nothing more.
 """
 
@@ -20,19 +20,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stepkeeper._base._latch import Latch
-from stepkeeper._base._log import log
-from stepkeeper._base._process import boot_id, is_alive, pid_space
-from stepkeeper._base._threads import Thread, wait_out
-from stepkeeper._base._threads import is_alive as thread_is_alive
-from stepkeeper.checkpoint._errors import CheckpointError, is_disk_full
+from stepkeeper._base import boot_id, is_disk_full, log, pid_space, process_exists
+from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.looper import Schedule, Ticker
 
 RENEW_SECS = 2.0
 EXPIRY_SECS = 15.0
 # However old a lease looks, it is watched for this long, since its owner's clock may be wrong.
 LEAST_WATCH_SECS = 5.0
 _POLL_SECS = 0.1
-# `stepkeeper status` holds the lock for an instant, to see whether anyone else does.
+# `stepkeeper status` takes the lock for an instant, to see whether anyone else does.
 _FLOCK_WAIT_SECS = 0.5
 # Every renewal has this size, so it overwrites the last one whole and needs no room on the disk.
 _RECORD_BYTES = 512
@@ -80,7 +77,7 @@ class Lease:
         return self._is_acquired and self._term is not None and self._term.is_running
 
     def acquire(self, clear_leftovers: Callable[[], None] = lambda: None) -> None:
-        """Raises CheckpointError if another process holds the lease. Waits for a silent one to expire.
+        """Raises CheckpointError if another process owns the lease. Waits for a silent one to expire.
 
         `clear_leftovers` frees what a killed owner left, if the disk has no room even for the lease.
         """
@@ -115,7 +112,7 @@ class Lease:
 
     def _lock(self) -> None:
         """Where it works, `flock` refuses a second writer at once, and keeps out release 0.1 too."""
-        import filelock  # slow to import, and readers need none
+        import filelock  # imported late: it is slow, and readers need none
 
         # The fallback would be a marker file, which a killed owner on another machine leaves for good.
         self._flock = filelock.FileLock(
@@ -172,38 +169,34 @@ class Lease:
 
 
 class _Term:
-    """One holding of the lease: its file, and the thread that renews it."""
+    """One term of the lease: its file, and the thread that renews it."""
 
     def __init__(self, file: Path, owner: Owner, lease: Lease) -> None:
         self.file, self._owner = file, owner
-        self._over = Latch()
-        self._thread = Thread(self._keep_renewing, name="stepkeeper-lease")
+        self._has_ended = False
+        self._renewals = Ticker("stepkeeper-lease")
         self._finalizer = weakref.finalize(lease, self.end)  # for a writer that is never closed
 
     @property
     def is_running(self) -> bool:
-        return self._owner.pid == os.getpid() and not self._over.is_set
+        return self._owner.pid == os.getpid() and not self._has_ended
 
     def begin(self) -> None:
         os.close(os.open(self.file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
         self._renew()
         with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and starts no more threads
-            self._thread.start()
+            self._renewals.start(Schedule.every(RENEW_SECS, time.monotonic_ns()), self._renew)
 
     def end(self) -> None:
         if self._owner.pid == os.getpid():  # a forked child leaves its parent's lease alone
-            self._over.set()
-            with contextlib.suppress(OSError):  # then it expires
+            self._has_ended = True
+            self._renewals.cancel()
+            with contextlib.suppress(OSError):  # the lease then expires
                 self.file.unlink()
         self._finalizer.detach()
 
     def wait(self) -> None:
-        if thread_is_alive(self._thread):
-            wait_out(self._thread)
-
-    def _keep_renewing(self) -> None:
-        while not self._over.wait(RENEW_SECS):
-            self._renew()
+        self._renewals.stop()
 
     def _renew(self) -> None:
         record = json.dumps(self._owner._replace(renewed=time.time())._asdict())
@@ -234,7 +227,7 @@ def _is_dead(owner: Owner, me: Owner) -> bool:
         return False
     if owner.has_flock and me.has_flock:
         return True
-    return owner.pid_space == me.pid_space and not is_alive(owner.pid)
+    return owner.pid_space == me.pid_space and not process_exists(owner.pid)
 
 
 def _name(owner: Owner | None) -> str:

@@ -1,0 +1,160 @@
+"""All that one attempt writes about itself, and the thread that keeps it current."""
+
+import time
+from time import monotonic_ns
+
+from stepkeeper._history._folder import RunFolder
+from stepkeeper._history._gpu import GpuWatch
+from stepkeeper._history._guard import Guard
+from stepkeeper._history._journal import Journal
+from stepkeeper._history._ledger import Ledger, start_of_attempt
+from stepkeeper._history._metrics import Metrics, MetricsState
+from stepkeeper._history._metrics_file import spelled
+from stepkeeper._history._rate import Rate
+from stepkeeper._history._records import Ending, RankRecord, TimeSplit
+from stepkeeper._history._requests import Inbox
+from stepkeeper._loop import RunContext
+from stepkeeper.checkpoint import CheckpointManager, LeaseLostError
+from stepkeeper.looper import SlowingSchedule, Ticker
+
+MAX_DETAIL = 500  # characters of why an attempt ended
+_WRITE_STATS = "write the run's stats"
+
+
+class Recorder:
+    """`open` it before the restore and `begin` it after. A run with no folder records in memory alone."""
+
+    metrics: Metrics  # from `begin` on
+
+    def __init__(
+        self, context: RunContext, folder: RunFolder | None, checkpoints: CheckpointManager | None
+    ) -> None:
+        self._context, self._counters = context, context.counters
+        self.folder, self._checkpoints = folder, checkpoints
+        self.guard = Guard()
+        self.ledger = Ledger(context.stats, context.counters, start_of_attempt())
+        self._journal = folder and checkpoints and Journal(context, folder, checkpoints, self.ledger)
+        self._inbox: Inbox | None = None
+        self._check_claim = checkpoints.storage.check_claim if checkpoints and context.leads else lambda: None
+        self._first_step: int | None = None  # None until `begin`
+        self.is_starting_up = True
+        self._rate = Rate()
+        self._steps_per_sec: float | None = None
+        self._snapshot_split: TimeSplit | None = None
+        self._ticker = Ticker("stepkeeper-files")
+
+    @property
+    def saved_step(self) -> int | None:
+        return self._checkpoints.saved_step if self._checkpoints else None
+
+    def open(self) -> None:
+        """Claim the folder, and show there that an attempt is starting."""
+        if self.folder and self._journal:
+            token = self._journal.open()
+            if self._context.leads:
+                self._inbox = Inbox(self.folder, token, self._context)
+            with self.guard(_WRITE_STATS):
+                self._journal.write_totals()
+        self._ticker.start(SlowingSchedule(monotonic_ns(), 0.1, 0.5, growth=1 / 50), self._keep_current)
+
+    def begin(self, is_resumed: bool, saved: MetricsState | None, best_name: str | None) -> None:
+        step, folder = self._counters.step, self.folder if self._context.leads else None
+        self.metrics = Metrics(
+            self._counters, folder, self.guard, self._check_claim, self._ticker.wake, best_name
+        )
+        self.ledger.go_on_from(step)
+        if self._journal:
+            self._journal.keep_earlier_work(step if is_resumed else None)
+        if folder:
+            self.metrics.resume(saved)
+        self._gpu = GpuWatch(self._context.gpu_memory, step)
+        self._first_step = step
+        if self._journal:
+            self._journal.before_write.subscribe(self._fill_in)
+            with self.guard(_WRITE_STATS):
+                self._journal.write_totals()
+
+    def end_start_up(self) -> None:
+        self.ledger.end_start_up()
+        self.is_starting_up, self._rate = False, Rate()
+
+    def measure_rate(self) -> float | None:
+        self._steps_per_sec = self._rate.note(time.monotonic(), self._counters.step)
+        return self._steps_per_sec
+
+    def state(self) -> MetricsState:
+        """Called on rank 0's training thread, with each snapshot."""
+        self._snapshot_split = self.ledger.split()
+        return self.metrics.state()
+
+    def before_commit(self) -> None:
+        if self._journal and self._snapshot_split:
+            self.metrics.before_commit()
+            with self.guard(_WRITE_STATS):
+                self._journal.note_save(self._snapshot_split)
+
+    def stop(self, is_row_final: bool) -> None:
+        """Write the last metrics. `is_row_final` says that a restart goes on from this very step."""
+        self._ticker.stop()
+        if self._first_step is not None:
+            self.metrics.close(is_row_final)
+
+    def write_ending(self, ending: Ending) -> None:
+        if self._journal:
+            with self.guard(_WRITE_STATS):
+                self._journal.end(ending)
+        self._answer_requests()
+
+    def has_folder(self) -> bool:
+        try:
+            self._check_claim()
+        except (LeaseLostError, FileNotFoundError):
+            return False
+        except OSError:
+            pass  # a disk that fails is no sign that the folder has gone
+        return True
+
+    def release(self) -> None:
+        if self._journal:
+            self._journal.release()
+
+    def _keep_current(self) -> None:
+        self._answer_requests()
+        if self._first_step is not None:
+            self._stop_if_replaced()
+            if self._journal:
+                with self.guard("watch the GPU"):
+                    self._gpu.sample(self._counters.step)
+            self.metrics.flush()
+        if self._journal:
+            with self.guard(_WRITE_STATS):
+                self.ledger.split()  # this reads quick steps before they leave the collector
+                self._journal.tick()
+
+    def _answer_requests(self) -> None:
+        if self._inbox:
+            with self.guard("read requests"):
+                self._check_claim()
+                self._inbox.poll(self.saved_step, can_save=self._first_step is not None)
+
+    def _stop_if_replaced(self) -> None:
+        try:
+            self._check_claim()
+        except LeaseLostError as error:
+            if not self._context.stop.requested.is_set:
+                self._context.stop.fail(error)
+        except OSError:
+            pass  # the next save waits for the disk
+
+    def _fill_in(self, record: RankRecord) -> None:
+        record.attempt.first_step, record.attempt.saved_step = self._first_step, self.saved_step
+        record.epoch, record.total_steps = self._counters.epoch, self._counters.total_steps
+        record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
+        record.steps_per_sec, record.stopping = self._steps_per_sec, None
+        if reason := self._context.stop.reason:
+            record.stopping = reason.detail[:MAX_DETAIL] or "request_stop()"
+        if self._checkpoints:
+            record.best_step, record.disk_trouble = (
+                self._checkpoints.best.step,
+                self._checkpoints.retry.trouble(),
+            )

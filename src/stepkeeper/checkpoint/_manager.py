@@ -1,0 +1,198 @@
+"""Restoring, taking a snapshot, writing it and hearing of its commit: what `Checkpointer` and `Run` share."""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stepkeeper._base import LARGEST_COUNT, Background, Latch, add_notes, describe, in_forked_child, log
+from stepkeeper._ranks import Team
+from stepkeeper.checkpoint import _retry
+from stepkeeper.checkpoint._committer import BestSoFar, Committer
+from stepkeeper.checkpoint._errors import CheckpointError
+from stepkeeper.checkpoint._format import Reader
+from stepkeeper.checkpoint._retention import Retention
+from stepkeeper.checkpoint._retry import Retry
+from stepkeeper.checkpoint._search import Fault, Search
+from stepkeeper.checkpoint._snapshot import Arena, Snapshot
+from stepkeeper.checkpoint._state import encode, plan_restore
+from stepkeeper.checkpoint._storage import Storage
+from stepkeeper.checkpoint._writer import Writer
+from stepkeeper.coordinator import arm_exit
+
+
+class Restored(NamedTuple):
+    step: int
+    saved_ranks: int
+    names_that_differed: list[str]  # between the ranks that saved them
+
+
+class WriteResult(NamedTuple):
+    """With neither a commit nor a failure, the snapshot was dropped for a newer one."""
+
+    is_committed: bool
+    failure: BaseException | None
+
+
+class CheckpointManager:
+    """One writer's checkpoints. Every rank of `team` has one, and all make the same calls.
+
+    One thread at a time calls it. Any thread may read its attributes, `wait`, and ask `retry`.
+    """
+
+    written: Latch  # set when the last write has ended
+
+    def __init__(
+        self, storage: Storage, retention: Retention, arena: Arena, team: Team, *, is_training: bool = False
+    ) -> None:
+        """While a run `is_training`, nobody waits for a write, so a failing one is tried for longer."""
+        self.storage, self.retention = storage, retention
+        self._arena, self._team = arena, team
+        self.allocator_name = arena.allocator_name
+        patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
+        self.retry = Retry(patience_secs, speaks=team.rank == 0)
+        self.saved_step: int | None = None  # of the checkpoint that it restored or committed last
+        self.best = BestSoFar()
+        self._committer = Committer(storage, retention)
+        self._writer = Writer(storage, self._committer, self.retry, team)
+        self._highest_step = LARGEST_COUNT + 1  # no checkpoint is above it
+        self._damaged: dict[int, Fault] = {}  # found by a restore, for the writer to set aside
+        self._forget_write()
+        in_forked_child.subscribe(self._forget_write)  # a child must not wait for its parent's thread
+
+    def claim(self) -> None:
+        """Be the writer, and set aside what a restore found damaged. Only rank 0 does."""
+        if self._team.rank != 0:
+            return
+        if not self.storage.is_claimed:
+            self._highest_step = LARGEST_COUNT + 1
+            self._committer.forget()
+            self.storage.claim()
+        while self._damaged:
+            step, fault = self._damaged.popitem()
+            if (files := self.storage.files(f"step-{step}")).identity() == fault.identity:
+                self.storage.set_aside(files, step, "damaged")
+
+    def make_room(self) -> bool:
+        """Delete a checkpoint that the next save would, and return whether there was one."""
+        return self._committer.make_room(is_lasting=False)
+
+    def restore(
+        self, state: MutableMapping[str, Any], step: int | None, adds_missing_names: bool = False
+    ) -> Restored | None:
+        """Restore `state` in place from `step`, or the newest whole checkpoint. None if there was none."""
+        asked = set(state)
+
+        def plan(reader: Reader) -> tuple[Restored, Callable[[], None]]:
+            if adds_missing_names:
+                for name in set(state) - asked:
+                    del state[name]  # it was added for a later checkpoint, which turned out damaged
+                state.update(dict.fromkeys(name for name in reader.trees if name not in asked))
+            restored = Restored(reader.manifest.step, reader.manifest.ranks, reader.names_that_differ())
+            return restored, plan_restore(reader, state)
+
+        search, restored = Search(self.storage, self._team), None
+        if found := search.newest(plan, step):
+            self._damaged |= search.faults
+            restored, apply = found
+            self._team.agree("restore", apply, lambda _: None)
+            self.saved_step = restored.step
+        if self.storage.is_claimed:
+            self.claim()
+        return restored
+
+    def rewind(self, step: int) -> list[int]:
+        """On rank 0: set the checkpoints after `step` aside, and return their steps."""
+        self.claim()
+        later = self.storage.committed(above=step)
+        for each, files in reversed(later.items()):
+            self.storage.set_aside(files, each, "rewound")
+        self._highest_step = step
+        return list(later)
+
+    def survey(self, step: int) -> None:
+        """Read the storage now, so that `best` is known and no snapshot from `step` on has to list it."""
+
+        def read() -> BestSoFar:
+            self._refuse_a_lower(step)
+            return self._committer.survey()
+
+        self.best = msgspec.convert(self._team.decide("open", read), BestSoFar)
+
+    def snapshot(self, step: int, state: Mapping[str, Any], metrics: dict[str, float] | None) -> Snapshot:
+        """Copy `state` over the last snapshot, once that is written. It need not be written itself."""
+        self.written.wait()
+        entries = encode(state)
+        self.claim()
+        self._refuse_a_lower(step)
+        trees = {name: entries[name].tree for name in state}
+        return Snapshot(step, metrics, trees, self._arena.start_copy(entries), self._arena.wait)
+
+    def write(
+        self,
+        snapshot: Snapshot,
+        on_end: Callable[[WriteResult], object],
+        before_commit: Callable[[], object] = lambda: None,
+    ) -> None:
+        """Start writing the last snapshot. Both functions are called on the writer's thread.
+
+        `before_commit` makes durable whatever must be so before the checkpoint counts. `on_end` hears
+        how the write ended, before `written` is set, and takes over its failure.
+        """
+        written, unstarted = Latch(), threading.Lock()
+        pending = [snapshot]  # popped, so that its memory is free before anyone is told of the end
+
+        def write() -> None:
+            if unstarted.acquire(blocking=False):
+                try:
+                    self._write_now(pending, on_end, before_commit)
+                finally:
+                    written.set()
+
+        arm_exit()
+        self.retry.begin_write(snapshot.step)
+        try:
+            self.written = written
+            if not self._background.submit(write):
+                write()
+        except BaseException:  # a Ctrl-C, perhaps before the thread was told
+            if unstarted.acquire(blocking=False):
+                written.set()
+            raise
+
+    def free(self) -> None:
+        """After the last write: give up the buffer and the thread. The claim stays."""
+        self._arena.release()
+        self._background.close()
+        self._forget_write()
+
+    def _write_now(
+        self, pending: list[Snapshot], on_end: Callable[[WriteResult], object], before: Callable[[], object]
+    ) -> None:
+        step, best, failure = pending[0].step, None, None
+        try:
+            if best := self._writer.write(pending.pop(), before):
+                self.best, self.saved_step = best, step
+        except BaseException as error:
+            failure = error
+            add_notes(error, [f"Writing step {step} to {self.storage.location!r} failed."])
+        on_end(WriteResult(best is not None, failure))
+        if failure is not None:
+            log(logging.ERROR, "checkpoint failed", step=step, error=describe(failure))
+
+    def _forget_write(self) -> None:
+        written = Latch()
+        written.set()
+        self.written, self._background = written, Background("stepkeeper-checkpoint")
+
+    def _refuse_a_lower(self, step: int) -> None:
+        """The storage is listed only in doubt, so that a failing disk cannot stop the caller here."""
+        in_doubt = self._team.rank == 0 and step < self._highest_step
+        if in_doubt and (later := self.storage.committed(above=step)):
+            raise CheckpointError(
+                f"cannot save step {step}: {self.storage.location!r} has step {max(later)} already. "
+                f"Call rewind({step}) to set the later checkpoints aside"
+            )
+        self._highest_step = step

@@ -1,0 +1,65 @@
+"""What checkpoints need of the place where they are kept."""
+
+from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from stepkeeper.checkpoint._format import CheckpointFiles
+
+
+class Storage(Protocol):
+    """Lists, stages, commits and deletes checkpoints. `CheckpointFiles` reads and writes ranges of one.
+
+    Anyone may read. Only the process with the claim changes anything, apart from writing into what that
+    process has staged, and each change raises LeaseLostError once another has taken the claim over.
+    """
+
+    location: str  # for messages
+
+    def committed(self, above: int = -1, vouched_for: Container[str] = ()) -> dict[int, CheckpointFiles]:
+        """Each checkpoint past the step `above`, in order. Those named in `vouched_for` are not opened."""
+
+    def readable(self) -> dict[int, CheckpointFiles]:
+        """`committed`, for a reader. Raises where a wrong location would pass for a fresh start."""
+
+    def files(self, name: str) -> CheckpointFiles:
+        """What this storage called `name`, perhaps on another rank."""
+
+    @property
+    def is_claimed(self) -> bool:
+        """Whether this process has claimed it and not released it. `check_claim` says whether that stands."""
+
+    def claim(self) -> None:
+        """Become the one writer and `recover`, or raise CheckpointError if there is another."""
+
+    def check_claim(self) -> None:
+        """Raise LeaseLostError unless the claim still stands, or OSError if that cannot be known."""
+
+    def release(self) -> None: ...
+
+    def stage(self, step: int) -> CheckpointFiles:
+        """A new, empty place for the files of `step`, which no reader sees."""
+
+    def commit(self, staging: CheckpointFiles, step: int, unsynced: Iterable[str]) -> CheckpointFiles:
+        """Make `staging` durable, with its files `unsynced`, and then the checkpoint of `step`."""
+
+    def delete(self, checkpoint: CheckpointFiles, step: int, files: Iterable[str] | None) -> bool:
+        """Delete the manifest and `files`, by default those that it lists. Return whether that worked."""
+
+    def set_aside(self, checkpoint: CheckpointFiles, step: int, why: str) -> CheckpointFiles:
+        """Keep it for good, under a name that is no checkpoint's."""
+
+    def set_aside_as(self, why: str) -> list[str]:
+        """The names of those that were set aside for this reason."""
+
+    def recover(self) -> None:
+        """Finish or undo whatever a failed or killed write left half done, as far as the storage allows."""
+
+    def tidying(self) -> AbstractContextManager[None]:
+        """A block that only frees room. An OSError in it loses nothing, so it is logged and not raised."""
+
+    def rewind_marker(self, step: int) -> str | None:
+        """The location of the mark that a Run has obeyed `resume=step`, if there is one."""
+
+    def mark_rewind(self, step: int | None) -> None:
+        """Leave that mark for `step` alone, or for none."""
