@@ -1,23 +1,14 @@
 """Plumbing that knows nothing of training: latches, threads, hooks, the log, durations and files."""
 
-from stepkeeper._base._background import Background
-from stepkeeper._base._counts import LARGEST_COUNT, whole_number
-from stepkeeper._base._cpython import (
-    call_when_exit_begins,
-    fail_the_exit,
-    fork_safe_lock,
-    this_thread_has,
-    wait_for_threads_at_exit,
-)
-from stepkeeper._base._decorators import F, wrapped_in
-from stepkeeper._base._durations import Duration, format_secs, nanoseconds, to_seconds
-from stepkeeper._base._errors import MALFORMED, add_notes, describe, format_error
-from stepkeeper._base._files import is_disk_full, sync, write_atomically
-from stepkeeper._base._hooks import Hook, in_forked_child
-from stepkeeper._base._latch import MAIN_THREAD_SLICE_SECS, Latch
-from stepkeeper._base._log import import_lock, log
-from stepkeeper._base._parallel import CORES, in_parallel
-from stepkeeper._base._private_apis import warn_of_missing_apis
-from stepkeeper._base._process import boot_id, exit_now, pid_space, process_exists
-from stepkeeper._base._text import printable, storable
-from stepkeeper._base._threads import Thread, is_alive, wait_out
+from . import _cpython as cpython
+from ._background import Background
+from ._decorators import F, wrapped_in
+from ._files import is_disk_full, sync, too_new, write_atomically
+from ._hooks import Hook, in_forked_child
+from ._latch import MAIN_THREAD_SLICE_SECS, Latch, on_main_thread
+from ._log import Guard, import_lock, log
+from ._private_apis import warn_of_missing_apis
+from ._process import boot_id, exit_now, pid_space, process_exists
+from ._quantities import LARGEST_COUNT, Duration, format_secs, nanoseconds, optional, to_seconds, whole_number
+from ._text import MALFORMED, add_notes, describe, format_error, printable, storable
+from ._threads import CORES, Thread, in_parallel, is_alive, lock_that_forks_wait_for, wait_out

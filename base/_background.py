@@ -7,8 +7,8 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
-from stepkeeper._base._cpython import call_when_exit_begins
-from stepkeeper._base._threads import Thread, wait_out
+from ._cpython import call_when_exit_begins
+from ._threads import Thread, wait_out
 
 # The queue of each thread. Anything but a tuple on it ends the thread.
 _queues: dict[SimpleQueue[Any], None] = {}

@@ -1,10 +1,10 @@
-"""The adapter for CPython: what it can do only through private names. `_private_apis` lists them."""
+"""The adapter for CPython: what it can do only through private names. private_apis.txt lists them."""
 
 import os
 import threading
 from collections.abc import Callable
 
-from stepkeeper._base._private_apis import warn_of_missing_apis
+from ._private_apis import warn_of_missing_apis
 
 warn_of_missing_apis()  # before the first use of one, which may be at import
 

@@ -8,7 +8,7 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from stepkeeper._base._parallel import in_parallel
+from ._threads import in_parallel
 
 # What a file system answers that cannot sync a folder at all.
 _NO_FOLDER_SYNC = (errno.EINVAL, errno.EBADF, errno.EOPNOTSUPP, errno.ENOSYS)
@@ -54,3 +54,9 @@ def _sync(path: Path) -> None:
 
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def too_new(version: int, newest_known: int) -> str:
+    """What to say of a file in a later format, after its name."""
+    known = f"this stepkeeper reads up to version {newest_known}"
+    return f"has format version {version}, and {known}: upgrade stepkeeper"

@@ -1,7 +1,6 @@
 """A flag that is set once, from anywhere, and waited on by threads and tasks."""
 
 import math
-import os
 import threading
 import time
 from _thread import allocate_lock
@@ -23,8 +22,8 @@ class Latch:
 
     __slots__ = ("is_set", "wakers")
 
-    def __init__(self) -> None:
-        self.is_set = False
+    def __init__(self, is_set: bool = False) -> None:
+        self.is_set = is_set
         self.wakers: dict[object, Callable[[], object]] = {}
 
     def set(self) -> None:
@@ -54,7 +53,7 @@ class Latch:
         gate.acquire()
         try:
             self.wakers[gate] = other.wakers[gate] = gate.release
-            longest = MAIN_THREAD_SLICE_SECS if threading.get_ident() == _main_ident else 86_400.0
+            longest = MAIN_THREAD_SLICE_SECS if on_main_thread() else 86_400.0
             while not (self.is_set or other.is_set) and (left := deadline - time.monotonic()) > 0:
                 gate.acquire(True, min(left - SLACK_SECS if left > SLACK_SECS else left, longest))
         finally:
@@ -70,10 +69,5 @@ class Latch:
                 pass  # its lock is released already, or its event loop has closed
 
 
-def _note_main_thread() -> None:
-    global _main_ident
-    _main_ident = threading.get_ident()
-
-
-_main_ident = threading.main_thread().ident
-os.register_at_fork(after_in_child=_note_main_thread)
+def on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

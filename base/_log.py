@@ -2,37 +2,43 @@
 
 import concurrent.futures.thread  # noqa: F401 (see `import_lock`)
 import contextlib
+import functools
 import logging
-import os
-import threading
-from collections.abc import MutableMapping
+from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from stepkeeper._base._text import printable
+from ._text import describe, printable
+from ._threads import lock_that_forks_wait_for
 
 _standard = logging.getLogger("stepkeeper")
 
 # A child forked while another thread is importing a module would wait for that import for ever.
 # A module with a pair of fork hooks must be loaded beforehand, as concurrent.futures.thread is above:
 # one that registers them while a fork waits here has its `after` hook called without its `before`.
-import_lock = threading.RLock()
-os.register_at_fork(
-    before=import_lock.acquire, after_in_parent=import_lock.release, after_in_child=import_lock.release
-)
+import_lock = lock_that_forks_wait_for()
 
 
-def log(level: int, event: str, /, **fields: Any) -> None:
-    # A broken handler or a closed stream must not get in the way of a stop.
-    with contextlib.suppress(Exception):
-        with import_lock:
-            import structlog  # imported late: it is slow, and most programs never log
+class _Log:
+    """`log.warning(event, **fields)`, and the like for the other levels."""
 
-        if structlog.is_configured():
-            logger = structlog.get_logger("stepkeeper")
-        else:
-            logger = structlog.wrap_logger(_standard, [_render], structlog.stdlib.BoundLogger)
-        # By name, because not every structlog wrapper class has `log`.
-        getattr(logger, logging.getLevelName(level).lower())(event, **fields)
+    def _write(self, level: str, event: str, /, **fields: Any) -> None:
+        # A broken handler or a closed stream must not get in the way of a stop.
+        with contextlib.suppress(Exception):
+            with import_lock:
+                import structlog  # imported late: it is slow, and most programs never log
+
+            if structlog.is_configured():
+                logger = structlog.get_logger("stepkeeper")
+            else:
+                logger = structlog.wrap_logger(_standard, [_render], structlog.stdlib.BoundLogger)
+            getattr(logger, level)(event, **fields)
+
+    info = functools.partialmethod(_write, "info")
+    warning = functools.partialmethod(_write, "warning")
+    error = functools.partialmethod(_write, "error")
+
+
+log = _Log()
 
 
 def _render(logger: object, method: str, entry: MutableMapping[str, Any]) -> dict[str, Any]:
@@ -41,3 +47,21 @@ def _render(logger: object, method: str, entry: MutableMapping[str, Any]) -> dic
     # A tuple, because logging drops an exception that is falsy.
     exc_info = None if error is None else (type(error), error, error.__traceback__)
     return {"msg": printable(line), "exc_info": exc_info}
+
+
+class Guard:
+    """For work whose failure must cost nothing else. The warning ends with what happens `instead`."""
+
+    def __init__(self, errors: type[Exception], instead: str) -> None:
+        self._errors, self._instead = errors, instead
+        self._warned: set[str] = set()
+
+    @contextlib.contextmanager
+    def __call__(self, task: str) -> Iterator[None]:
+        """Swallow an error in the block, with a warning the first time that `task` fails."""
+        try:
+            yield
+        except self._errors as error:
+            if task not in self._warned:
+                self._warned.add(task)
+                log.warning(f"could not {task}; {self._instead}", error=describe(error))

@@ -1,14 +1,22 @@
 """Threads that can be started and waited for while a Ctrl-C may land on any line."""
 
+import contextlib
+import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
-from stepkeeper._base._latch import Latch
+from ._latch import Latch
 
 _POLL_SECS = 0.005
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Thread(threading.Thread):
@@ -20,21 +28,10 @@ class Thread(threading.Thread):
 
     def __init__(self, target: Callable[[], object] | None = None, *, name: str, daemon: bool = True) -> None:
         super().__init__(target=target, name=name, daemon=daemon)
-        self._started = _LatchEvent()
-
-
-class _LatchEvent:
-    """As much of `threading.Event` as `threading.Thread` uses."""
-
-    def __init__(self) -> None:
-        self._latch = Latch()
-        self.set, self.wait = self._latch.set, self._latch.wait
-
-    def is_set(self) -> bool:
-        return self._latch.is_set
-
-    def _at_fork_reinit(self) -> None:
-        pass
+        started = Latch()
+        # As much of `threading.Event` as `threading.Thread` uses.
+        self._started = SimpleNamespace(set=started.set, wait=started.wait, is_set=lambda: started.is_set)
+        self._started._at_fork_reinit = lambda: None
 
 
 def is_alive(thread: Any) -> bool:
@@ -56,3 +53,48 @@ def _may_be_mismarked(thread: object) -> bool:
     # Not the main thread, which stays listed after its end.
     is_plain = isinstance(thread, threading.Thread) and thread is not threading.main_thread()
     return is_plain and sys.version_info < (3, 13)
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = min(CORES, 8)) -> list[R]:
+    """`function` of each item, computed by the caller and a few short-lived threads.
+
+    Not a ThreadPoolExecutor, which refuses work once the interpreter begins to exit: the last
+    checkpoint may be written just then.
+    """
+    results: list[Any] = [None] * len(items)
+    errors: list[BaseException] = []
+    indices = iter(range(len(items)))
+
+    def work() -> None:
+        try:
+            for index in indices:
+                if not errors:
+                    results[index] = function(items[index])
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [Thread(work, name="stepkeeper-io") for _ in range(min(threads, len(items)) - 1)]
+    try:
+        with contextlib.suppress(RuntimeError):  # no more threads to be had: the caller does the rest
+            for helper in helpers:
+                helper.start()
+        work()
+        _wait_for(helpers)
+    except BaseException as error:  # Ctrl-C. No helper may go on writing into memory that is used again.
+        errors.append(error)
+        _wait_for(helpers)
+    if errors:
+        raise min(errors, key=lambda error: isinstance(error, Exception))
+    return results
+
+
+def _wait_for(helpers: list[Thread]) -> None:
+    for helper in filter(is_alive, helpers):
+        wait_out(helper)
+
+
+def lock_that_forks_wait_for() -> "threading.RLock":
+    """A reentrant lock, so that a child never inherits what it guards half done."""
+    lock = threading.RLock()
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock

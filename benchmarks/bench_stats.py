@@ -123,6 +123,13 @@ def recorded(count: int) -> StepStatsCollector:
     return collector
 
 
+def add_one_by_one(rows: list[dict[str, object]]) -> None:
+    """The plain way to build the message, given each record's fields ready made."""
+    add = StepStats().dev_stats.add().node_stats.add
+    for row in rows:
+        add(**row)
+
+
 def timed(function: Callable[[], object]) -> Callable[[], float]:
     return lambda: timeit.timeit(function, number=1)
 
@@ -135,18 +142,22 @@ def trace(folder: Path) -> None:
     small, large = collector.step_stats(), recorded(1_000_000).step_stats()
     serialized = small.SerializeToString()
     theirs = step_stats_pb2.StepStats.FromString(serialized)
+    nodes = small.dev_stats[0].node_stats
+    rows = [{field.name: value for field, value in node.ListFields()} for node in nodes]
     path, their_path = folder / "ours.json", folder / "theirs.json"
     contenders = {
         "small": lambda: stats.save(small, path),
         "timeline": lambda: their_path.write_text(Timeline(theirs).generate_chrome_trace_format()),
         "large": lambda: stats.save(large, folder / "large.json"),
         "build": collector.step_stats,
+        "add": lambda: add_one_by_one(rows),
         "parse": lambda: StepStats.FromString(serialized),
     }
     times = interleave({name: timed(function) for name, function in contenders.items()}, rounds=7)
     report("a trace of 100,000 records", times["small"], "TensorFlow's Timeline", times["timeline"], 0.125)
     report("a trace of 1,000,000 records", times["large"], "ten of 100,000", 10 * times["small"], 1.25)
     report("step_stats() of 100,000 records", times["build"], "parsing them", times["parse"], None)
+    report("step_stats() of 100,000 records", times["build"], "protobuf's own add()", times["add"], None)
 
 
 if __name__ == "__main__":

@@ -8,20 +8,22 @@ import contextlib
 import functools
 import math
 import sys
-import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stepkeeper._base import MAIN_THREAD_SLICE_SECS, Latch
+from stepkeeper._base import MAIN_THREAD_SLICE_SECS, Latch, on_main_thread
 
 if TYPE_CHECKING:
     import asyncio
 
 
-class _Sleepers(dict[object, Callable[[], object]]):
+_Wake = Callable[[], object]
+
+
+class _Sleepers(dict[object, _Wake]):
     """The tasks of one event loop that wait on one latch. One hand-over to the loop wakes them all."""
 
-    def __init__(self, call_soon: Callable[[Callable[[], None]], object]) -> None:
+    def __init__(self, call_soon: Callable[[_Wake], object]) -> None:
         self._call_soon = call_soon
         self.nudge: asyncio.TimerHandle | None = None
 
@@ -51,7 +53,7 @@ async def wait_async(latch: Latch, timeout: float | None = None) -> bool:
         wake = functools.partial(_resolve, future)
         timer = None if timeout is None or math.isinf(timeout) else loop.call_later(timeout, wake)
         sleepers = _enlist(latch, loop, loop.call_soon_threadsafe, wake)
-        if sleepers.nudge is None and threading.current_thread() is threading.main_thread():
+        if sleepers.nudge is None and on_main_thread():
             sleepers.keep_awake(loop)
         try:
             await future
@@ -117,9 +119,7 @@ def _resolve(future: "asyncio.Future[None]") -> None:
         future.set_result(None)
 
 
-def _enlist(
-    latch: Latch, loop: object, call_soon: Callable[..., object], wake: Callable[[], None]
-) -> _Sleepers:
+def _enlist(latch: Latch, loop: object, call_soon: Callable[..., object], wake: _Wake) -> _Sleepers:
     sleepers = latch.wakers.get(loop)
     if not isinstance(sleepers, _Sleepers):
         sleepers = latch.wakers[loop] = _Sleepers(call_soon)
@@ -129,7 +129,7 @@ def _enlist(
     return sleepers
 
 
-def _discharge(latch: Latch, loop: object, sleepers: _Sleepers, wake: Callable[[], None]) -> None:
+def _discharge(latch: Latch, loop: object, sleepers: _Sleepers, wake: _Wake) -> None:
     del sleepers[wake]
     if not sleepers:
         del latch.wakers[loop]

@@ -1,25 +1,24 @@
 """The coordinator: one stop for many threads and tasks."""
 
 import inspect
-import logging
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from types import TracebackType
 from typing import Self
 
-from stepkeeper._base import Duration, F, Latch, Thread, log, to_seconds, warn_of_missing_apis, wrapped_in
-from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._async_wait import shielded, wait_async, wait_for_either
-from stepkeeper.coordinator._control import Block, Control
-from stepkeeper.coordinator._ctrl_c import interrupt_in, unwatch_finalizers, watch_finalizers
-from stepkeeper.coordinator._exit import arm_exit
-from stepkeeper.coordinator._join import Join
-from stepkeeper.coordinator._members import ForeignMember
-from stepkeeper.coordinator._reasons import REQUESTED, StopReason
-from stepkeeper.coordinator._signals import DEFAULT_SIGNALS
-from stepkeeper.coordinator._stop import Stop
+from stepkeeper._base import Duration, F, Latch, Thread, log, optional, to_seconds, wrapped_in
 from stepkeeper.stats import StepStatsCollector
+
+from . import _errors
+from ._async_wait import shielded, wait_async, wait_for_either
+from ._ctrl_c import interrupt_in, unwatch_finalizers, watch_finalizers
+from ._exit import arm_exit
+from ._join import Join
+from ._members import ForeignMember
+from ._reasons import REQUESTED, StopReason
+from ._signals import DEFAULT_SIGNALS
+from ._stop import Block, Control, Stop
 
 ExceptionTypes = type[BaseException] | Iterable[type[BaseException]]
 ExcInfo = tuple[type[BaseException] | None, BaseException | None, TracebackType | None]
@@ -44,7 +43,6 @@ class Coordinator:
         *,
         stats: StepStatsCollector | None = None,
     ) -> None:
-        warn_of_missing_apis()
         self._control = Control(_exception_types(clean_stop_exception_types))
         self.stats = StepStatsCollector() if stats is None else stats
 
@@ -93,11 +91,11 @@ class Coordinator:
 
     def wait_for_stop(self, timeout: Duration | None = None) -> bool:
         """Block until a stop is requested or `timeout` passes, and return `should_stop()`."""
-        return self._stop.requested.wait(_timeout_secs(timeout))
+        return self._stop.requested.wait(optional(to_seconds, timeout, "timeout"))
 
     async def wait_for_stop_async(self, timeout: Duration | None = None) -> bool:
         """`wait_for_stop` for asyncio and trio."""
-        return await wait_async(self._stop.requested, _timeout_secs(timeout))
+        return await wait_async(self._stop.requested, optional(to_seconds, timeout, "timeout"))
 
     def clear_stop(self) -> None:
         """Make the coordinator usable again. An error that nobody joined for is logged.
@@ -113,7 +111,7 @@ class Coordinator:
         self._control.renew_stop()
         for error in stop.errors:
             if _errors.unclaimed.pop(id(error), None) is not None:
-                log(logging.ERROR, "clear_stop dropped an error that nobody joined for", exc_info=error)
+                log.error("clear_stop dropped an error that nobody joined for", exc_info=error)
 
     def stop_on_exception(self) -> "_StopOnException":
         """A context manager and decorator that passes an error to `request_stop` and swallows it."""
@@ -140,10 +138,8 @@ class Coordinator:
         It runs on a thread of its own, so it may take locks. `join` waits for it and raises its error.
         """
         if not callable(callback) or inspect.iscoroutinefunction(callback):
-            raise TypeError(
-                f"on_stop takes a plain function with no arguments; got {callback!r}. "
-                "For async code, start a task that awaits wait_for_stop_async() first"
-            )
+            advice = "For async code, start a task that awaits wait_for_stop_async() first"
+            raise TypeError(f"on_stop takes a plain function with no arguments; got {callback!r}. {advice}")
         stop, joined = self._stop, self._stop.next_join
 
         def call() -> None:
@@ -287,7 +283,7 @@ class Coordinator:
     def _interrupt_join(self, interrupt: KeyboardInterrupt) -> None:
         if self._stop.interrupts.note_in_join(interrupt):
             self._control.release_signals()
-            for task in self._control.members.on_event_loop_of(threading.get_ident()):
+            for task in self._control.members.on_this_event_loop():
                 task.unshield()
             raise interrupt
 
@@ -351,14 +347,13 @@ def control_of(coord: Coordinator) -> Control:
 def report_error(coord: Coordinator, error: BaseException, event: str, **fields: object) -> None:
     """`request_stop(error)` and a log line. The stop comes first, since a log handler may block."""
     stop, error = control_of(coord).stop, interrupt_in(error) or error
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if isinstance(error, KeyboardInterrupt) and on_main_thread and stop.interrupts.note_raised(error):
+    if stop.interrupts.note_reported(error):
         raise error
     try:
         coord.request_stop(error)
     finally:
         if not stop.is_clean(error):
-            log(logging.ERROR, event, **fields, exc_info=error)
+            log.error(event, **fields, exc_info=error)
 
 
 def _exception_types(given: ExceptionTypes | None) -> tuple[type[BaseException], ...] | None:
@@ -369,7 +364,3 @@ def _exception_types(given: ExceptionTypes | None) -> tuple[type[BaseException],
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise TypeError(f"clean_stop_exception_types must hold exception classes; got {kind!r}")
     return kinds
-
-
-def _timeout_secs(timeout: Duration | None) -> float | None:
-    return None if timeout is None else to_seconds(timeout, "timeout")

@@ -7,12 +7,12 @@ finalizer, so the last can happen in any program that starts threads.
 
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable
 
-from stepkeeper._base import add_notes
-from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._reasons import StopReason, StopRequest
+from stepkeeper._base import add_notes, on_main_thread
+
+from . import _errors
+from ._reasons import StopReason, StopRequest
 
 _SECOND = "_stepkeeper_second_interrupt"
 
@@ -78,6 +78,10 @@ class Interrupts:
         self._deferred = None if is_second else interrupt
         return is_second
 
+    def note_reported(self, error: BaseException) -> bool:
+        """Only on the main thread is a KeyboardInterrupt a Ctrl-C. Any other error is left alone."""
+        return isinstance(error, KeyboardInterrupt) and on_main_thread() and self.note_raised(error)
+
     def note_dropped(self, interrupt: KeyboardInterrupt) -> bool:
         self._deferred = interrupt
         return self.note_raised(interrupt)
@@ -93,7 +97,7 @@ class Interrupts:
         return interrupt is not self.first_raised and not self.note_raised(interrupt)
 
     def raise_deferred(self, notes: Iterable[str]) -> None:
-        if (interrupt := self._deferred) and threading.current_thread() is threading.main_thread():
+        if (interrupt := self._deferred) and on_main_thread():
             self._deferred = None
             add_notes(interrupt, notes)
             raise interrupt
@@ -118,7 +122,7 @@ class _UnraisableHook:
 
 def watch_finalizers(key: object, listener: Callable[[KeyboardInterrupt], None]) -> None:
     # Ctrl-C interrupts only the main thread.
-    if threading.current_thread() is threading.main_thread():
+    if on_main_thread():
         if not isinstance(sys.unraisablehook, _UnraisableHook):
             sys.unraisablehook = _UnraisableHook()
         _listeners[id(key)] = listener
@@ -126,9 +130,6 @@ def watch_finalizers(key: object, listener: Callable[[KeyboardInterrupt], None])
 
 def unwatch_finalizers(key: object) -> None:
     # A hook that the user has installed since stays.
-    if (
-        _listeners.pop(id(key), None)
-        and not _listeners
-        and isinstance(hook := sys.unraisablehook, _UnraisableHook)
-    ):
+    is_last = _listeners.pop(id(key), None) and not _listeners
+    if is_last and isinstance(hook := sys.unraisablehook, _UnraisableHook):
         sys.unraisablehook = hook.previous

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 
-from stepkeeper.coordinator._reasons import OutOfRangeError
+from ._reasons import OutOfRangeError
 
 # Reported errors that no caller has been handed yet, by id. Printed at exit.
 unclaimed: dict[int, BaseException] = {}
@@ -62,16 +62,14 @@ def consists_of(error: BaseException, kinds: tuple[type[BaseException], ...]) ->
     """Whether `error` is one of `kinds`, or a group of nothing else, as a task group raises."""
     if isinstance(error, kinds):
         return True
-    return isinstance(error, BaseExceptionGroup) and all(
-        consists_of(part, kinds) for part in error.exceptions
-    )
+    parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return bool(parts) and all(consists_of(part, kinds) for part in parts)
 
 
 def only_wraps(error: BaseException, known: list[BaseException]) -> bool:
     """Whether `error` is a group of nothing but errors in `known`."""
-    return isinstance(error, BaseExceptionGroup) and all(
-        any(part is each for each in known) or only_wraps(part, known) for part in error.exceptions
-    )
+    parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    return bool(parts) and all(id(part) in map(id, known) or only_wraps(part, known) for part in parts)
 
 
 def unwrapped(error: BaseException | None, known: BaseException | None) -> BaseException | None:

@@ -7,18 +7,11 @@ import sys
 import time
 from collections.abc import Callable
 
-from stepkeeper._base import (
-    Latch,
-    Thread,
-    call_when_exit_begins,
-    exit_now,
-    fail_the_exit,
-    format_error,
-    wait_for_threads_at_exit,
-)
-from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._members import Member
-from stepkeeper.coordinator._reasons import EXIT_STATUS
+from stepkeeper._base import Latch, Thread, cpython, exit_now, format_error
+
+from . import _errors
+from ._members import Member
+from ._reasons import EXIT_STATUS
 
 EXIT_GRACE_SECS = 10.0
 
@@ -55,7 +48,7 @@ def outrun_stuck_threads(status: int) -> None:
     is_exiting = Latch()
     with contextlib.suppress(RuntimeError):  # the exit has begun already
         Thread(watch, name="stepkeeper-exit").start()
-        call_when_exit_begins(is_exiting.set)
+        cpython.call_when_exit_begins(is_exiting.set)
 
 
 def finish() -> None:
@@ -81,7 +74,7 @@ def _fail_the_exit() -> None:
     if _armed_in_child:
         sys.modules["multiprocessing.util"].Finalize(None, _leave_child, exitpriority=-100)
     else:
-        fail_the_exit(EXIT_STATUS["error"])
+        cpython.fail_the_exit(EXIT_STATUS["error"])
 
 
 def _leave_child() -> None:
@@ -89,7 +82,7 @@ def _leave_child() -> None:
     if (error := sys.exception()) is not None and not _errors.exits_well(error):
         return  # the child is failing already, and has yet to print why
     try:
-        wait_for_threads_at_exit()
+        cpython.wait_for_threads_at_exit()
     finally:
         exit_now(EXIT_STATUS["error"])
 
@@ -103,5 +96,5 @@ def _forget_parent() -> None:
 
 atexit.register(finish)
 # Exit handlers run newest first, and ours must precede those that close what a tick uses.
-call_when_exit_begins(atexit.register, finish)
+cpython.call_when_exit_begins(atexit.register, finish)
 os.register_at_fork(after_in_child=_forget_parent)

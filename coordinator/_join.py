@@ -1,14 +1,13 @@
 """One call of `join`: what to wait for next, and what to raise at the end."""
 
-import logging
 import math
-import threading
 import time
 from collections.abc import Iterable, Iterator
 
 from stepkeeper._base import Duration, Latch, add_notes, log, to_seconds
-from stepkeeper.coordinator._members import Member, Members, current_member
-from stepkeeper.coordinator._stop import Stop
+
+from ._members import Member, Members, current_member
+from ._stop import Stop
 
 # How long `join` waits for a member that is registered but not started, as a task just handed to a
 # task group is. One that is never started must not hang it.
@@ -26,11 +25,9 @@ Wait = tuple[Latch, float | None, Latch | None]  # the arguments of `Latch.wait`
 class Join:
     """Shared by `join` and `join_async`, which differ only in how they wait."""
 
-    def __init__(
-        self, stop: Stop, members: Members, threads: Iterable[object] | None, grace: Duration
-    ) -> None:
+    def __init__(self, stop: Stop, members: Members, given: Iterable[object] | None, grace: Duration) -> None:
         self._grace_secs = to_seconds(grace, "stop_grace_period_secs")
-        self._given = list(threads or ())  # `members` holds them weakly
+        self._given = list(given or ())  # `members` holds them weakly
         for thread in self._given:
             members.add(thread)
         self._stop = stop
@@ -44,10 +41,8 @@ class Join:
 
     def block_this_thread(self) -> None:
         """Leave out the tasks of this thread's event loop, which cannot end while it is blocked."""
-        here = threading.get_ident()
-        self._blocked = [
-            member for member in self._members.on_event_loop_of(here) if member is not current_member.get()
-        ]
+        tasks = self._members.on_this_event_loop()
+        self._blocked = [task for task in tasks if task is not current_member.get()]
         self._settled.update(self._blocked)
         if self._blocked and not self._stop.requested.is_set:
             raise RuntimeError(self._blocked_message())
@@ -81,7 +76,7 @@ class Join:
         self._stop.raise_error(notes + advice)
         self._stop.interrupts.raise_deferred(notes)
         if live and ignore_live:
-            log(logging.INFO, "coordinator stopped with threads still running", threads=_names(live))
+            log.info("coordinator stopped with threads still running", threads=_names(live))
         elif live:
             late = f"Coordinator stopped with threads still running: {_names(live)}"
             error = RuntimeError(self._blocked_message() if self._blocked else late)
@@ -114,7 +109,7 @@ class Join:
             return
         self._notice_at = math.inf
         event = "waiting for threads to end (a second Ctrl-C quits)"
-        log(logging.WARNING, event, threads=_names(self._running()), grace_secs=self._grace_secs)
+        log.warning(event, threads=_names(self._running()), grace_secs=self._grace_secs)
 
     def _is_overdue(self) -> bool:
         return self._deadline is not None and time.monotonic() >= self._deadline
@@ -135,10 +130,8 @@ class Join:
         return lingers
 
     def _blocked_message(self) -> str:
-        return (
-            f"join() blocks the event loop that these tasks need in order to end: {_names(self._blocked)}. "
-            "Use `await coord.join_async()` or `async with coord:`."
-        )
+        why = f"join() blocks the event loop that these tasks need in order to end: {_names(self._blocked)}"
+        return f"{why}. Use `await coord.join_async()` or `async with coord:`."
 
 
 def _names(members: list[Member]) -> str:

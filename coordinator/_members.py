@@ -44,6 +44,10 @@ class Member:
         self.pid = _pid
         self.started.set()
 
+    def end(self) -> None:
+        self.coroutine = None
+        self.ended.set()
+
     def is_running(self) -> bool:
         # A forked child has none of its parent's threads.
         return self.started.is_set and not self.ended.is_set and self.pid == _pid
@@ -133,13 +137,9 @@ class Members:
         found += [member for member in extra if member.owner is not thread]
         return found if looper is None else [member for member in found if member is not looper]
 
-    def on_event_loop_of(self, ident: int) -> list[Member]:
-        found = self._members.copy().values()
-        return [
-            member
-            for member, _ in found
-            if member.coroutine and member.ident == ident and member.is_running()
-        ]
+    def on_this_event_loop(self) -> list[Member]:
+        here, members = threading.get_ident(), [member for member, _ in self._members.copy().values()]
+        return [each for each in members if each.coroutine and each.ident == here and each.is_running()]
 
     def give_up_on(self, members: Iterable[Member], waited_secs: float) -> None:
         """Have no later `join` wait for `members` a second time, nor their task group."""

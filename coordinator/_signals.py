@@ -1,6 +1,5 @@
 """Signals as an actor: one handler per signal, shared by every coordinator that listens for it."""
 
-import logging
 import os
 import signal
 import threading
@@ -8,13 +7,13 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from stepkeeper._base import log
-from stepkeeper.coordinator._ctrl_c import second_interrupt
-from stepkeeper.coordinator._reasons import StopReason
+from stepkeeper._base import log, on_main_thread
 
-DEFAULT_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1") if hasattr(signal, name)
-)
+from ._ctrl_c import second_interrupt
+from ._reasons import StopReason
+
+_DEFAULT_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
+DEFAULT_SIGNALS = tuple(getattr(signal, name) for name in _DEFAULT_NAMES if hasattr(signal, name))
 
 
 class Listener:
@@ -29,11 +28,8 @@ class Listener:
 
     def listen(self, signals: Iterable[int]) -> None:
         signals = [_catchable(signum) for signum in signals]
-        if threading.current_thread() is not threading.main_thread():
-            log(
-                logging.WARNING,
-                "signals will not stop this coordinator: only the main thread can handle them",
-            )
+        if not on_main_thread():
+            log.warning("signals will not stop this coordinator: only the main thread can handle them")
             return
         _listeners[self] = None
         for signum in signals:
@@ -48,7 +44,7 @@ class Listener:
 
     def close(self) -> None:
         _listeners.pop(self, None)
-        if self.signals and threading.current_thread() is threading.main_thread():
+        if self.signals and on_main_thread():
             for signum in self.signals:
                 if not _listening_to(signum):
                     _restore(signum)
@@ -117,7 +113,7 @@ def _block_for_fork() -> None:
         _fork_masks[threading.get_ident()] = set(signal.pthread_sigmask(signal.SIG_BLOCK, _ever_handled))
 
 
-def _unblock_after_fork() -> None:
+def _unblock() -> None:
     mask = _fork_masks.pop(threading.get_ident(), None)
     if mask is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -127,9 +123,7 @@ def _reset_in_child() -> None:
     _listeners.clear()
     for signum in _ever_handled:
         _restore(signum)
-    _unblock_after_fork()
+    _unblock()
 
 
-os.register_at_fork(
-    before=_block_for_fork, after_in_parent=_unblock_after_fork, after_in_child=_reset_in_child
-)
+os.register_at_fork(before=_block_for_fork, after_in_parent=_unblock, after_in_child=_reset_in_child)

@@ -1,15 +1,17 @@
-"""The state of one stop, from a coordinator's start or `clear_stop` to the next."""
+"""The inside of a coordinator, which loopers and `Run` may use and programs may not."""
 
-import logging
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
 
-from stepkeeper._base import Latch, add_notes, describe, format_error, log
-from stepkeeper.coordinator import _errors
-from stepkeeper.coordinator._ctrl_c import Interrupts, interrupt_in
-from stepkeeper.coordinator._members import Member
-from stepkeeper.coordinator._reasons import REQUESTED, StopReason, StopRequest
+from stepkeeper._base import Latch, add_notes, describe, format_error, log, warn_of_missing_apis
+
+from . import _errors
+from ._ctrl_c import Interrupts, interrupt_in
+from ._members import Member, Members
+from ._reasons import REQUESTED, StopReason, StopRequest
+from ._signals import DeferredSignals, Listener
 
 # Later errors past this many are named in a note without their tracebacks.
 MAX_TRACEBACK_NOTES = 20
@@ -87,7 +89,7 @@ class Stop:
         if failure is not None and _has_something_to_say(failure):
             notes = [*notes, f"Raised while this error was being handled:\n{format_error(failure)}"]
             if isinstance(first, SystemExit):  # Python prints none of its notes
-                log(logging.ERROR, "a thread exited while this error was being handled", exc_info=failure)
+                log.error("a thread exited while this error was being handled", exc_info=failure)
         if (error := self.claim_error(notes)) is not None:
             self.last_raised, context = error, error.__context__
             try:
@@ -110,13 +112,10 @@ class Stop:
         if not errors:
             return None
         first = _first_of(errors)
-        later = [
-            f"Later error {number}:\n{format_error(error)}"
-            if number <= MAX_TRACEBACK_NOTES
-            else f"Later error {number}: {describe(error)}"
-            for number, error in enumerate((error for error in errors if error is not first), 1)
-            if number > self._noted
-        ]
+        others, later = [error for error in errors if error is not first], []
+        for number, error in enumerate(others[self._noted :], self._noted + 1):
+            text = f"\n{format_error(error)}" if number <= MAX_TRACEBACK_NOTES else f" {describe(error)}"
+            later.append(f"Later error {number}:{text}")
         add_notes(first, [*later, *notes])
         self._noted = len(errors) - 1
         if _errors.exits_well(first):
@@ -144,3 +143,58 @@ def _has_something_to_say(error: BaseException) -> bool:
 def _first_of(errors: list[BaseException]) -> BaseException:
     # Python prints nothing for a SystemExit, so an error that was only a note on one would be lost.
     return min(errors, key=lambda error: isinstance(error, SystemExit) + _errors.exits_well(error))
+
+
+class Block(Enum):
+    """Where the program stands with regard to `with coord:`."""
+
+    OUTSIDE = auto()  # `join` raises what a signal calls for
+    INSIDE = auto()  # that is left to the end of the block
+    LEAVING = auto()  # the block's own `join` is under way
+
+
+class Control:
+    """The present stop, the members and the signals of one coordinator."""
+
+    def __init__(self, clean_types: tuple[type[BaseException], ...] | None) -> None:
+        warn_of_missing_apis()
+        self._clean_types = clean_types
+        self.stop = Stop(clean_types)
+        self.members = Members()
+        self.block = Block.OUTSIDE
+        self._listener: Listener | None = None
+
+    def renew_stop(self) -> None:
+        self.stop = Stop(self._clean_types)
+
+    def enter_block(self) -> None:
+        self.block = Block.INSIDE
+
+    def leave_block(self) -> None:
+        self.block = Block.LEAVING
+
+    def end_block(self) -> None:
+        self.block, self.stop.signal_is_unraised = Block.OUTSIDE, False
+        self.release_signals()
+
+    def signal_listener(self, on_signal: Callable[[int], bool] | None = None) -> Listener:
+        """If this call is the first, signals go to `on_signal`, which may pass them to `note_signal`."""
+        self._listener = self._listener or Listener(on_signal or self.note_signal)
+        return self._listener
+
+    def note_signal(self, signum: int) -> bool:
+        """Stop for a signal that our handler took, and return whether it is a second Ctrl-C."""
+        self.stop.signal_is_unraised = True
+        if signum == signal.SIGINT:
+            return self.stop.interrupts.note_handled()
+        self.stop.request(StopReason.for_signal(signum))
+        return False
+
+    def defer_signals(self) -> DeferredSignals:
+        """Keep our signals from ending the process after they are released, until the result is closed."""
+        return DeferredSignals(self._listener)
+
+    def release_signals(self) -> None:
+        if listener := self._listener:
+            listener.close()
+            self._listener = None

@@ -20,9 +20,9 @@ from stepkeeper.coordinator import (
     shielded,
     wait_async,
 )
-from stepkeeper.looper._schedule import Schedule
-from stepkeeper.looper._tick import Tick
 from stepkeeper.stats import BACKLOG, Laps
+
+from ._schedule import Schedule, Tick
 
 
 def name_of(target: object) -> str:
@@ -88,7 +88,7 @@ class TickLoop:
     returns something to await; its thread then carries on with it inside an event loop.
     """
 
-    def __init__(self, coord: Coordinator, interval: Duration | None, device: str) -> None:
+    def __init__(self, coord: Coordinator, interval: Duration | None, device: str, is_task: bool) -> None:
         if not isinstance(coord, Coordinator):
             raise ValueError(f"'coord' must be a stepkeeper Coordinator; got {coord!r}")
         self._interval_ns = 0
@@ -97,13 +97,10 @@ class TickLoop:
             self._interval_ns = nanoseconds(secs)
         self._coord = coord
         self._device = device
-        self._on_event_loop = False
+        self._on_event_loop = is_task
 
-    async def run(
-        self, looper: LooperMethods, get_tick: Callable[[], Any], name: str, stop: Latch, on_event_loop: bool
-    ) -> None:
+    async def run(self, looper: LooperMethods, get_tick: Callable[[], Any], name: str, stop: Latch) -> None:
         """`get_tick` returns what to call on each tick. It is asked only after `start_loop`."""
-        self._on_event_loop = on_event_loop
         self._series = self._coord.stats.series(name, self._device)
         try:
             if (result := looper.start_loop()) is not None:

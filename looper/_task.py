@@ -6,8 +6,9 @@ from typing import Any
 
 from stepkeeper._base import Duration
 from stepkeeper.coordinator import Coordinator, Member, control_of, current_member
-from stepkeeper.looper._looper import LooperMethods, TickLoop, name_of
 from stepkeeper.stats import CPU
+
+from ._looper import LooperMethods, TickLoop, name_of
 
 
 class LooperTask(LooperMethods):
@@ -29,7 +30,7 @@ class LooperTask(LooperMethods):
     ) -> None:
         self._stepkeeper_set_target(target, args, kwargs)
         self.name = name or name_of(self if target is None else target)
-        self.__tick_loop = TickLoop(coord, timer_interval_secs, device)
+        self.__tick_loop = TickLoop(coord, timer_interval_secs, device, is_task=True)
         self._stepkeeper_member = Member(self)
         self._coord = coord
         self._timer_interval_secs = timer_interval_secs
@@ -44,9 +45,8 @@ class LooperTask(LooperMethods):
         if member.started.is_set:
             raise RuntimeError(f"the task {self.name!r} has been run already; make a new LooperTask")
         member.ident = threading.get_ident()
-        member.coroutine = self.__tick_loop.run(
-            self, self._stepkeeper_tick, self.name, control_of(self._coord).stop.requested, on_event_loop=True
-        )
+        stop = control_of(self._coord).stop.requested
+        member.coroutine = self.__tick_loop.run(self, self._stepkeeper_tick, self.name, stop)
         outer = current_member.get()
         try:
             try:
@@ -61,5 +61,4 @@ class LooperTask(LooperMethods):
 
     def __end(self, outer: Member | None) -> None:
         current_member.set(outer)
-        self._stepkeeper_member.coroutine = None
-        self._stepkeeper_member.ended.set()
+        self._stepkeeper_member.end()

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from stepkeeper._base import Duration, Thread
 from stepkeeper.coordinator import Coordinator, Member, arm_exit, control_of, current_member, running_loopers
-from stepkeeper.looper._looper import LooperMethods, TickLoop, name_of
 from stepkeeper.stats import CPU
+
+from ._looper import LooperMethods, TickLoop, name_of
 
 Backend = Literal["asyncio", "trio"]
 
@@ -45,7 +46,7 @@ class LooperThread(Thread, LooperMethods):
             raise ValueError(f'backend must be "asyncio" or "trio"; got {backend!r}')
         super().__init__(name=name or name_of(self if target is None else target))
         self._stepkeeper_set_target(target, args, kwargs)
-        self.__tick_loop = TickLoop(coord, timer_interval_secs, device)
+        self.__tick_loop = TickLoop(coord, timer_interval_secs, device, is_task=False)
         self.__backend = backend
         self._stepkeeper_member = Member(self)
         # Subclasses written for TensorFlow read these two.
@@ -150,13 +151,10 @@ class LooperThread(Thread, LooperMethods):
 
     def __end(self) -> None:
         running_loopers.pop(self._stepkeeper_member, None)
-        self._stepkeeper_member.coroutine = None
-        self._stepkeeper_member.ended.set()
+        self._stepkeeper_member.end()
 
     def __loop(self) -> None:
-        coroutine = self.__tick_loop.run(
-            self, self._stepkeeper_tick, self.name, self.__stop, on_event_loop=False
-        )
+        coroutine = self.__tick_loop.run(self, self._stepkeeper_tick, self.name, self.__stop)
         try:
             coroutine.send(None)
         except StopIteration:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from time import monotonic_ns
 
 from stepkeeper._base import Latch, Thread, is_alive, wait_out
-from stepkeeper.looper._schedule import Schedule
+
+from ._schedule import Schedule
 
 
 class Ticker:

@@ -1,13 +1,13 @@
 """Where the time went: the schema, the collector and the file formats."""
 
-from stepkeeper.stats._collector import CPU, StepStatsCollector, as_name, canonical_device
-from stepkeeper.stats._files import load, save
-from stepkeeper.stats._labels import notes
-from stepkeeper.stats._series import BACKLOG, END, START, THREAD, Laps, Records, Series, series_lock
-from stepkeeper.stats._summary import Summary, SummaryRow, format_table
-from stepkeeper.stats._tensor_map import StringTensorInfoMap
-from stepkeeper.stats.gpu import GpuLoad, GpuMemory, cuda
-from stepkeeper.stats.schema_pb2 import (
+from ._collector import CPU, StepStatsCollector, as_name, canonical_device
+from ._files import load, save
+from ._messages import notes
+from ._series import BACKLOG, END, START, THREAD, Laps, Records, Series, Totals, series_lock
+from ._summary import Summary, SummaryRow, format_table
+from ._tensor_map import StringTensorInfoMap
+from .gpu import GpuLoad, GpuMemory, cuda
+from .schema_pb2 import (
     AllocationDescription,
     AllocationRecord,
     AllocatorMemoryUsed,

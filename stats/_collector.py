@@ -7,12 +7,13 @@ import time
 from contextlib import suppress
 
 from stepkeeper._base import LARGEST_COUNT, printable, storable, whole_number
-from stepkeeper.stats._messages import RecentRecords, fill
-from stepkeeper.stats._series import END, Series, series_lock
-from stepkeeper.stats._span import Span
-from stepkeeper.stats._summary import Summary
-from stepkeeper.stats.gpu import GpuSpan, read_gpu_clocks
-from stepkeeper.stats.schema_pb2 import DeviceStepStats, StepStats
+
+from ._messages import RecentRecords, fill
+from ._series import END, Series, series_lock
+from ._span import Span
+from ._summary import Summary
+from .gpu import GpuSpan, read_gpu_clocks
+from .schema_pb2 import DeviceStepStats, StepStats
 
 CPU = "/device:CPU:0"
 
@@ -184,7 +185,6 @@ class StepStatsCollector:
             if records.shape[1] > share:
                 records = records[:, records[END].argsort(kind="stable")[-share:]]
             room -= records.shape[1]
-            by_device.setdefault(series.device, []).append(
-                RecentRecords(series, records, count - records.shape[1])
-            )
+            recent = RecentRecords(series, records, dropped=count - records.shape[1])
+            by_device.setdefault(series.device, []).append(recent)
         return by_device

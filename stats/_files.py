@@ -13,8 +13,9 @@ from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from stepkeeper._base import printable, write_atomically
-from stepkeeper.stats._trace import to_trace
-from stepkeeper.stats.schema_pb2 import NodeExecStats, StepStats, StepStatsHolder
+
+from ._trace import to_trace
+from .schema_pb2 import NodeExecStats, StepStats, StepStatsHolder
 
 # Protobuf's own limit on a message.
 MAX_FILE_BYTES = 2**31 - 1
@@ -41,9 +42,8 @@ def load(path: str | os.PathLike[str]) -> StepStats:
         return _parse(Path(path).read_bytes())
     except (DecodeError, text_format.Error, ValueError, RecursionError) as error:
         cause = printable(str(error)[:300])
-        raise ValueError(
-            f"{os.fspath(path)!r} is not a whole StepStats or RunMetadata file: {cause}"
-        ) from None
+        name = os.fspath(path)
+        raise ValueError(f"{name!r} is not a whole StepStats or RunMetadata file: {cause}") from None
 
 
 def save(step_stats: StepStats, path: str | os.PathLike[str]) -> None:

@@ -4,29 +4,38 @@ The numbers are laid out in protobuf's wire format with numpy, and parsed in one
 through protobuf's own API holds the GIL three times as long, as benchmarks/bench_stats.py shows.
 """
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._base import storable
-from stepkeeper.stats._labels import label
-from stepkeeper.stats._series import (
-    BYTES,
-    DUE,
-    END,
-    FAILED,
-    MISSED,
-    PEAK_BYTES,
-    START,
-    THREAD,
-    Records,
-    Series,
-)
-from stepkeeper.stats._threads import thread_name
-from stepkeeper.stats.schema_pb2 import DeviceStepStats, NodeExecStats
+from stepkeeper._base import printable, storable
+
+from ._series import BYTES, DUE, END, FAILED, MISSED, PEAK_BYTES, START, THREAD, Records, Series
+from ._threads import thread_name
+from .schema_pb2 import DeviceStepStats, NodeExecStats
+
+_NOTES = re.compile(r"(?:dropped=(\d{1,20})(?:, )?)?(error(?:, )?)?(?:missed=(\d{1,20}))?\)")
 
 _LENGTH_DELIMITED = 2
+
+
+def label(name: str, dropped: int = 0, failed: bool = False, missed: int = 0) -> str:
+    """`name = name(notes)`: TensorFlow's Timeline takes the middle part for the slice's title."""
+    notes = {f"dropped={dropped}": dropped, "error": failed, f"missed={missed}": missed}
+    return f"{_label_start(name)}{', '.join(note for note, applies in notes.items() if applies)})"
+
+
+def notes(name: str, text: str) -> tuple[int, bool, int] | None:
+    """The `dropped`, `failed` and `missed` that `label` was given, or None for another program's label."""
+    head = _label_start(name)
+    match = text.startswith(head) and _NOTES.fullmatch(text, len(head))
+    return (int(match[1] or 0), bool(match[2]), int(match[3] or 0)) if match else None
+
+
+def _label_start(name: str) -> str:
+    return f"{printable(name)} = {printable(name)}("
 
 
 class RecentRecords(NamedTuple):
@@ -47,9 +56,8 @@ def fill(message: DeviceStepStats, recent: list[RecentRecords], epoch_ns: int) -
 
     numbers = _encode(_number_fields(records, epoch_ns))
     heads = np.array([_head(part.series.name, numbers.itemsize) for part in recent], object)
-    message.MergeFromString(
-        b"".join(np.stack([heads[owners], numbers.astype(object)], axis=1).ravel().tolist())
-    )
+    pieces = np.stack([heads[owners], numbers.astype(object)], axis=1)
+    message.MergeFromString(b"".join(pieces.ravel().tolist()))
 
     # The oldest kept record of a name says how many went before it.
     dropped = np.zeros_like(owners)
@@ -108,10 +116,5 @@ def _add_details(
 ) -> None:
     node.timeline_label = label(series.name, dropped, bool(failed), missed)
     if nbytes or peak_bytes:
-        node.memory.add(
-            allocator_name=series.allocator,
-            total_bytes=nbytes,
-            live_bytes=nbytes,
-            allocator_bytes_in_use=nbytes,
-            peak_bytes=max(nbytes, peak_bytes),
-        )
+        memory = node.memory.add(allocator_name=series.allocator, peak_bytes=max(nbytes, peak_bytes))
+        memory.total_bytes = memory.live_bytes = memory.allocator_bytes_in_use = nbytes

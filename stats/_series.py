@@ -4,9 +4,7 @@ Recording appends raw clock readings to a list, which is atomic and takes no loc
 before every read, `fold` moves them into exact totals, a histogram and a ring of the newest records.
 """
 
-import os
 import struct
-import threading
 from array import array
 from dataclasses import dataclass, field
 from time import monotonic_ns
@@ -14,9 +12,11 @@ from time import monotonic_ns
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper.stats import _histogram
-from stepkeeper.stats._summary import SummaryRow
-from stepkeeper.stats._threads import current
+from stepkeeper._base import lock_that_forks_wait_for
+
+from . import _histogram
+from ._summary import SummaryRow
+from ._threads import current
 
 Records = NDArray[np.int64]  # one row per field below, one column per record
 START, END, THREAD, DUE, FAILED, MISSED, BYTES, PEAK_BYTES = range(8)
@@ -32,16 +32,12 @@ MAX_THREADS = 256
 # Converting readings is most of a fold, and struct's "n" takes half the time of its "q" or of numpy.
 _INT64 = "n" if struct.calcsize("n") == 8 else "q"
 
-# Reentrant, because a signal handler or a finalizer may record while its own thread is folding.
-# Held across a fork, so that the child gets whole series and a lock that it can take.
-series_lock = threading.RLock()
-os.register_at_fork(
-    before=series_lock.acquire, after_in_parent=series_lock.release, after_in_child=series_lock.release
-)
+# The lock is reentrant, because a signal handler or a finalizer may record while its own thread is folding.
+series_lock = lock_that_forks_wait_for()
 
 
 @dataclass(slots=True)
-class _Totals:
+class Totals:
     """What a series has folded so far. Replaced whole, never changed, so it is always consistent."""
 
     count: int = 0
@@ -51,10 +47,10 @@ class _Totals:
     max_ns: int = 0
     histogram: _histogram.Counts = field(default_factory=_histogram.empty)
 
-    def plus(self, records: Records) -> "_Totals":
+    def plus(self, records: Records) -> "Totals":
         durations = records[END] - records[START]
         errors, missed = records[[FAILED, MISSED]].sum(axis=1).tolist() if len(records) == FIELDS else (0, 0)
-        return _Totals(
+        return Totals(
             self.count + len(durations),
             self.errors + errors,
             self.missed + missed,
@@ -77,20 +73,12 @@ class Series:
         self._spent: list[tuple[list[int], int]] = []  # lists, and how many of their readings are folded
         self._last_ends: dict[int, int] = {}
         self._memory = array("q")  # the time, bytes in use and peak bytes of each reading
-        self._totals = _Totals()
+        self.totals = Totals()
         self._ring: Records = np.zeros((FIELDS, 0), np.int64)
 
     @property
     def count(self) -> int:
-        return self._totals.count
-
-    @property
-    def total_ns(self) -> int:
-        return self._totals.total_ns
-
-    @property
-    def max_ns(self) -> int:
-        return self._totals.max_ns
+        return self.totals.count
 
     def record(
         self,
@@ -141,7 +129,7 @@ class Series:
     def clear(self) -> None:
         with series_lock:
             self.fold()
-            self._totals, self._ring = _Totals(), np.zeros((FIELDS, 0), np.int64)
+            self.totals, self._ring = Totals(), np.zeros((FIELDS, 0), np.int64)
 
     def newest(self) -> Records:
         """A copy of the kept records, in no order."""
@@ -159,7 +147,7 @@ class Series:
         return self._last_ends.get(thread, 0)
 
     def row(self) -> SummaryRow:
-        totals = self._totals
+        totals = self.totals
         p50, p99 = (min(_histogram.quantile(totals.histogram, q), totals.max_ns) for q in (0.5, 0.99))
         times = (totals.total_ns, totals.total_ns / totals.count, p50, p99, totals.max_ns)
         counts = (totals.count, totals.errors, totals.missed)
@@ -179,13 +167,13 @@ class Series:
         if not parts:
             return
         records = parts[0] if len(parts) == 1 else _merge(parts)
-        totals = self._totals
+        totals = self.totals
         if records.size:
             totals = totals.plus(records)
             self._note_ends(records)
             self._keep(records, totals.count)
         # Ctrl-C may end a fold anywhere. Before this line it is done again; after it, it is done.
-        self._totals, self._spent = totals, spent
+        self.totals, self._spent = totals, spent
 
     def _drop_spent(self) -> None:
         while self._spent:

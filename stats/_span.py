@@ -2,12 +2,13 @@
 
 import sys
 from time import monotonic_ns
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import TypeVar
 
 from stepkeeper._base import F, wrapped_in
-from stepkeeper.stats._series import BACKLOG, Series, series_lock
-from stepkeeper.stats._threads import current
+
+from ._series import BACKLOG, Series, series_lock
+from ._threads import current
 
 T = TypeVar("T")
 
@@ -35,9 +36,7 @@ class Span:
         else:
             self.start = now
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
         end = monotonic_ns()
         start = self.start
         if self.overlaps or not start:

@@ -26,10 +26,7 @@ class Summary(list[SummaryRow]):
 
     def __str__(self) -> str:
         header = ["device", "name", "count", "errors", "missed", "total", "mean", "p50", "p99", "max"]
-        cells = [
-            [row.device, row.name, *(f"{count:,}" for count in row[2:5]), *map(format_secs, row[5:])]
-            for row in self
-        ]
+        cells = [[*row[:2], *map("{:,}".format, row[2:5]), *map(format_secs, row[5:])] for row in self]
         return format_table([header, *cells], text_columns=2)
 
 
@@ -37,10 +34,5 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> str:
     """Align the first `text_columns` columns left and the others right."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(widths[index]) if index < text_columns else cell.rjust(widths[index])
-            for index, cell in enumerate(row)
-        ).rstrip()
-        for row in rows
-    )
+    line = "  ".join(f"{{:{'<' if at < text_columns else '>'}{width}}}" for at, width in enumerate(widths))
+    return "\n".join(line.format(*row).rstrip() for row in rows)

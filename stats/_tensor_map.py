@@ -1,22 +1,15 @@
 """A map from names to `TensorInfo`: a checkpoint's signature."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections import UserDict
 
-from stepkeeper.stats.schema_pb2 import TensorInfo
+from .schema_pb2 import TensorInfo
 
 
-class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
+class StringTensorInfoMap(UserDict[str, TensorInfo]):
     """A mutable mapping that also has the C++ and Java names of its operations.
 
     As in a protobuf map, values are copied in, and a value that was looked up can be changed in place.
     """
-
-    def __init__(self, items: Mapping[str, TensorInfo] | Iterable[tuple[str, TensorInfo]] = ()) -> None:
-        self._items: dict[str, TensorInfo] = {}
-        self.update(items)
-
-    def __getitem__(self, name: str) -> TensorInfo:
-        return self._items[name]
 
     def __setitem__(self, name: str, info: TensorInfo) -> None:
         if not isinstance(name, str):
@@ -28,19 +21,10 @@ class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
             )
         copy = TensorInfo()
         copy.CopyFrom(info)
-        self._items[name] = copy
-
-    def __delitem__(self, name: str) -> None:
-        del self._items[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
+        self.data[name] = copy
 
     def __repr__(self) -> str:
-        return f"StringTensorInfoMap({self._items!r})"
+        return f"StringTensorInfoMap({self.data!r})"
 
     def put(self, name: str, info: TensorInfo) -> "StringTensorInfoMap":
         """Set `name`, and return this map so that calls chain."""
@@ -49,7 +33,7 @@ class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
 
     def erase(self, name: str) -> int:
         """Remove `name`, and return how many entries that removed: 0 or 1."""
-        return int(self._items.pop(name, None) is not None)
+        return int(self.data.pop(name, None) is not None)
 
     def size(self) -> int:
         return len(self)

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper.stats._labels import notes
-from stepkeeper.stats.schema_pb2 import DeviceStepStats, StepStats
+from ._messages import notes
+from .schema_pb2 import DeviceStepStats, StepStats
 
 Column = NDArray[np.int64]
 

@@ -6,7 +6,7 @@ def test_importing_loads_no_framework(run_program):
 
 
 def test_a_users_own_modules_named_like_our_folders_are_left_alone(run_program, tmp_path):
-    for name in ("stats", "coordinator", "looper", "checkpoint"):
+    for name in ("base", "stats", "coordinator", "looper", "checkpoint"):
         (tmp_path / f"{name}.py").write_text(f"print('own {name}')")
     result = run_program("import stepkeeper, stepkeeper.checkpoint; print('ours'); import stats")
     assert result.stdout.splitlines() == ["ours", "own stats"], result.stderr

@@ -6,16 +6,21 @@ where it fires at once, and the others are measured from the newest anchor.
 
 import contextlib
 import os
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic_ns
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
-from stepkeeper._base import this_thread_has
-from stepkeeper.stats._series import series_lock
-from stepkeeper.stats.gpu import _cuda
+from stepkeeper._base import F, cpython, wrapped_in
+from stepkeeper.stats._series import Series, series_lock
+from stepkeeper.stats._span import pop_entry
+from stepkeeper.stats._threads import current
+
+from . import _cuda
 
 ANCHOR_NS = 10**9
 
@@ -143,7 +148,7 @@ def clock_of(index: int) -> GpuClock | None:
 
 def read_gpu_clocks() -> None:
     # CUDA may block behind a stuck GPU, and the watchdog has to get at the series then.
-    if this_thread_has(series_lock):
+    if cpython.this_thread_has(series_lock):
         return
     for clock in list(_clocks.values()):
         with contextlib.suppress(Exception):  # the GPU has failed, and the program's next call will say so
@@ -157,3 +162,66 @@ def _leave_to_parent() -> None:
 
 
 os.register_at_fork(after_in_child=_leave_to_parent)
+
+
+class _Entry(NamedTuple):
+    series: Series
+    start: int
+    gpu: int = 0
+    stream: Any = None
+    mark: Mark | None = None
+
+
+class GpuSpan:
+    """Marks both ends of its block in the current stream; the record is made once the GPU has passed them.
+
+    Where that GPU is not in use, the device is only a label, and the host's clock is read instead.
+    """
+
+    def __init__(self, series_on: Callable[[int], Series], index: int | None) -> None:
+        self._series_on = series_on
+        self._index = index  # None for whichever is current
+        self._open: dict[FrameType, list[_Entry | None]] = {}
+
+    def __enter__(self) -> None:
+        entry: _Entry | None
+        try:
+            entry = self._begin()
+        except Exception:  # recording never raises into the user's loop
+            entry = _Entry(self._series_on(self._index or 0), monotonic_ns())
+        with series_lock:
+            self._open.setdefault(sys._getframe(1), []).append(entry)
+
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
+        entry = pop_entry(self._open, sys._getframe(1))
+        if entry is None:
+            return
+        failed = kind is not None and issubclass(kind, Exception)
+        try:
+            is_marked = _mark_end(entry, failed)
+        except Exception:
+            is_marked = False
+        if not is_marked:
+            entry.series.record(entry.start, monotonic_ns(), failed=failed)
+
+    def __call__(self, function: F) -> F:
+        return wrapped_in(lambda: self, function)
+
+    def _begin(self) -> _Entry | None:
+        index = self._index
+        if index is None:
+            index = cuda.current_device() if (cuda := _cuda.running()) else 0
+        series, clock = self._series_on(index), clock_of(index)
+        if clock is None:
+            return _Entry(series, monotonic_ns())
+        stream = clock.current_stream()
+        return None if stream is None else _Entry(series, monotonic_ns(), index, stream, clock.mark(stream))
+
+
+def _mark_end(entry: _Entry, failed: bool) -> bool:
+    series, _, index, stream, start = entry
+    thread = current.id
+    if not (start and (clock := clock_of(index))) or clock.current_stream() is None:
+        return False
+    series.note_end(thread, monotonic_ns())
+    return bool(clock.mark(stream, lambda end: series.record(start.time, end, failed=failed, thread=thread)))

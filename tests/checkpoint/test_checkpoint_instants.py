@@ -6,7 +6,7 @@ import time
 import numpy as np
 from checkpoint_support import save
 
-from stepkeeper._base._parallel import in_parallel
+from stepkeeper._base._threads import in_parallel
 from stepkeeper.checkpoint import Checkpointer
 
 

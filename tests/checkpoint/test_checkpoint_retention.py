@@ -7,14 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoint_support import (
-    as_released,
-    contents,
-    listing,
-    restored_step,
-    save_steps,
-    state_at,
-)
+from checkpoint_support import as_released, contents, listing, restored_step, save_steps, state_at
 
 from stepkeeper import Checkpointer, CheckpointError, DamagedCheckpointError, Run
 

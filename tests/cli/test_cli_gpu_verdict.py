@@ -2,10 +2,10 @@ import types
 
 import pytest
 
-from stepkeeper._cli.gpu import gpu_verdict
-from stepkeeper._history import _gpu as gpu
+from stepkeeper._cli.status import gpu_verdict
+from stepkeeper._history import _gauges as gpu
 from stepkeeper._history._folder import read_json, write_json
-from stepkeeper._history._records import DATA, START_UP, TRAINING, AttemptRecord, RankRecord, TimeSplit
+from stepkeeper._history._records import AttemptRecord, Part, RankRecord, TimeSplit
 
 
 @pytest.mark.parametrize(
@@ -17,7 +17,7 @@ from stepkeeper._history._records import DATA, START_UP, TRAINING, AttemptRecord
     ],
 )
 def test_the_verdict_blames_data_only_if_the_gpu_waited_for_it(busy, data_secs, expected, tmp_path):
-    now = TimeSplit(9, 600, {START_UP: 500, TRAINING: 100 - data_secs, DATA: data_secs})
+    now = TimeSplit(9, 600, {Part.START_UP: 500, Part.TRAINING: 100 - data_secs, Part.DATA: data_secs})
     record = RankRecord(AttemptRecord(1, "token", "host", 1, 1, 0, now), gpu=gpu.GpuUse("card", busy, 10**9))
     write_json(tmp_path / "rank-0.json", record.to_json())
     assert gpu_verdict(read_json(tmp_path / "rank-0.json", RankRecord)).startswith(expected)

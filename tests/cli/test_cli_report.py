@@ -11,7 +11,7 @@ import pytest
 from cli_support import command, status_of
 
 from stepkeeper import Run
-from stepkeeper._cli import curves
+from stepkeeper._cli import plots
 
 MARKUP = "</script><img src=x id=injected>$title"
 
@@ -93,6 +93,6 @@ def test_torn_lines_are_skipped_and_the_number_of_plots_is_bounded(tmp_path):
     (tmp_path / "m.jsonl").write_text(
         f'{{"step": 0, "wall_time": 1, "m0": 5}}\n\0\0\n{many}\n{{"step": 3, "m0": 9'
     )
-    found, left_out = curves.read_curves(tmp_path / "m.jsonl")
-    assert (len(found), left_out) == (curves.MAX_CURVES, 100 - curves.MAX_CURVES)
+    found, left_out = plots.read_curves(tmp_path / "m.jsonl")
+    assert (len(found), left_out) == (plots.MAX_CURVES, 100 - plots.MAX_CURVES)
     assert found["m0"].points()[:2].tolist() == [[0, 2], [5, 0]]

@@ -9,7 +9,7 @@ import pytest
 from cli_support import command, status_of, until
 
 from stepkeeper import Run, StepStatsCollector, stats
-from stepkeeper._cli import overview
+from stepkeeper._history import _overview as overview
 from stepkeeper._history._folder import RunFolder, write_json
 from stepkeeper._history._records import AttemptRecord, RankRecord, TimeSplit
 

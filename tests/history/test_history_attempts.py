@@ -17,7 +17,7 @@ from stepkeeper._history._attempts import KILLED, History
 from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper._history._ledger import Ledger
 from stepkeeper._history._records import AttemptRecord, Ending, TimeSplit
-from stepkeeper._loop._counters import StepCounters
+from stepkeeper._loop._context import StepCounters
 
 
 def fail(run):

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepkeeper import Checkpointer, Run
-from stepkeeper._frameworks._scalars import Pending
+from stepkeeper._frameworks import Pending
 from stepkeeper._history import _metrics as metrics
 from stepkeeper._history._metrics_file import MetricsFile, read_rows
 

@@ -7,7 +7,7 @@ from cli_support import status_of
 from stepkeeper import Run, StepStatsCollector, stats
 from stepkeeper._history import _journal as journal
 from stepkeeper._history._ledger import Ledger
-from stepkeeper._loop._counters import StepCounters
+from stepkeeper._loop._context import StepCounters
 
 
 def parts_and_totals(run):

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from stepkeeper import Checkpointer, LooperThread, Preempted, Run
 from stepkeeper._data import _fetch_undo
-from stepkeeper._loop import _background_call
+from stepkeeper._loop import _job
 from stepkeeper._run import _nesting
 
 
@@ -670,8 +670,8 @@ def test_a_then_that_never_returns_is_named_and_costs_no_step(tmp_path, monkeypa
         signal.raise_signal(signal.SIGTERM)
         never.wait()
 
-    monkeypatch.setattr(_background_call, "OVERDUE_SECS", 0.01)
-    monkeypatch.setattr(_background_call, "LAST_CALL_SECS", 0.01)
+    monkeypatch.setattr(_job, "OVERDUE_SECS", 0.01)
+    monkeypatch.setattr(_job, "LAST_CALL_SECS", 0.01)
     with pytest.raises(Preempted), counting_run(tmp_path) as run:  # noqa: PT012
         run.every(lambda step: step, steps=2, name="upload", then=upload)
         for _ in run.steps(total):
@@ -688,7 +688,7 @@ def test_a_job_that_waited_for_its_then_when_the_signal_came_runs_on_the_resume(
                 take_step(run, 3 if not never.is_set() else None, lambda: signal.raise_signal(signal.SIGTERM))
 
     ran = []
-    monkeypatch.setattr(_background_call, "LAST_CALL_SECS", 0.01)
+    monkeypatch.setattr(_job, "LAST_CALL_SECS", 0.01)
     with pytest.raises(Preempted):
         attempt(lambda _: never.wait())
     never.set()
@@ -712,8 +712,8 @@ def test_a_then_that_is_stuck_in_a_pool_does_not_hang_the_exit(run_program, tmp_
         import concurrent.futures, signal, threading
         from stepkeeper import Run
         from stepkeeper.coordinator import _exit
-        from stepkeeper._loop import _background_call
-        _background_call.LAST_CALL_SECS = _exit.EXIT_GRACE_SECS = 0.1
+        from stepkeeper._loop import _job
+        _job.LAST_CALL_SECS = _exit.EXIT_GRACE_SECS = 0.1
         pool = concurrent.futures.ThreadPoolExecutor()
         with Run("run", {"begun": 0, "ended": 0}) as run:
             run.every(lambda step: 0, steps=1, then=lambda _: pool.submit(threading.Event().wait).result())

@@ -8,7 +8,7 @@ import pytest
 
 from stepkeeper import Coordinator, LooperTask, LooperThread, OutOfRangeError
 from stepkeeper._base._latch import Latch
-from stepkeeper.looper import _looper, _tick
+from stepkeeper.looper import _looper, _schedule
 
 both_loops = pytest.mark.parametrize("interval", [None, 0.001])
 
@@ -48,7 +48,7 @@ def tick_starts(monkeypatch):
         return latch.is_set
 
     monkeypatch.setattr(_looper, "monotonic_ns", lambda: now)
-    monkeypatch.setattr(_tick, "monotonic_ns", lambda: now)
+    monkeypatch.setattr(_schedule, "monotonic_ns", lambda: now)
     monkeypatch.setattr(Latch, "wait", sleep)
 
     def run(coord, lengths_ms, interval=0.05):

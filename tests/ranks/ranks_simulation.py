@@ -10,8 +10,7 @@ import time
 from stepkeeper import Coordinator, StopReason
 from stepkeeper._data._position import DataPosition
 from stepkeeper._loop._boundary import Boundary
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._counters import StepCounters
+from stepkeeper._loop._context import RunContext, StepCounters
 from stepkeeper._loop._driver import StepDriver
 from stepkeeper._ranks._ranks import Ranks
 
@@ -122,8 +121,7 @@ def simulate(
     def main(number):
         rng = random.Random(f"{seed}/{number}")
         connect = lambda: Client(server, number, rng, delay_secs)  # noqa: E731
-        timeouts = {"entry_secs": timeout_secs, "silence_secs": silence_secs}
-        joined.team = lambda counters: Ranks(connect, number, size, counters, **timeouts)
+        joined.team = lambda counters: Ranks(connect, number, size, counters, silence_secs)
         if whole_runs:
             try:
                 results[number] = program(number, rng)

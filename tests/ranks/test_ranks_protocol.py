@@ -6,6 +6,7 @@ import pytest
 from ranks_simulation import Server, operations_for, simulate
 
 from stepkeeper import Preempted, RankError, StopReason
+from stepkeeper._loop import Request
 from stepkeeper._loop._job import Period, UserJob
 
 
@@ -57,7 +58,7 @@ def test_a_timed_job_runs_at_the_same_steps_everywhere_and_may_call_collectives(
             time.sleep(rng.random() / 500)
             collective.wait()
             if len(fired) >= 5:
-                rank.context.requests.request_finish()
+                rank.context.request(Request.FINISH)
         return tuple(fired)
 
     results = simulate(4, program, seed, 0.002)
@@ -84,7 +85,7 @@ def test_the_store_does_not_grow_with_the_number_of_agreements():
             add_job(rank, "job", fired.append, seconds=0.002)
             for _ in rank.driver.steps(None):
                 if len(fired) >= meetings:
-                    rank.context.requests.request_finish()
+                    rank.context.request(Request.FINISH)
 
         simulate(3, program, server=server)
         return len(server.values)

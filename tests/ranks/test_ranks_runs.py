@@ -10,7 +10,8 @@ import pytest
 from ranks_simulation import joined, simulate
 
 from stepkeeper import Checkpointer, Preempted, RankError, Run, StopReason
-from stepkeeper._loop import _background_call, _meetings
+from stepkeeper._frameworks import adapter
+from stepkeeper._loop import _job, _meetings
 from stepkeeper._ranks import _ranks
 from stepkeeper.checkpoint import _retry, _writer
 
@@ -25,7 +26,7 @@ DISTURBANCES = [
 
 @pytest.fixture(autouse=True)
 def simulated_team(monkeypatch):
-    monkeypatch.setattr("stepkeeper._run._attempt.current_team", lambda counters: joined.team(counters))
+    monkeypatch.setattr(adapter("numpy"), "team", lambda counters: joined.team(counters))
 
 
 def attempt(directory, seed, disturbances):
@@ -200,8 +201,8 @@ def test_a_signal_on_one_rank_ends_the_wait_for_a_then_on_another(tmp_path, monk
                 if (rank, step) == (0, 3):
                     threading.Timer(0.1, DISTURBANCES[0], [run]).start()
 
-    monkeypatch.setattr(_background_call, "OVERDUE_SECS", 1000)
-    monkeypatch.setattr(_background_call, "LAST_CALL_SECS", 0.01)
+    monkeypatch.setattr(_job, "OVERDUE_SECS", 1000)
+    monkeypatch.setattr(_job, "LAST_CALL_SECS", 0.01)
     assert all(isinstance(error, Preempted) for error in simulate(2, program, whole_runs=True))
     assert steps_in(tmp_path) == [4]
     never.set()

@@ -11,8 +11,8 @@ import pytest
 from click.testing import CliRunner
 
 from stepkeeper import Checkpointer, Preempted, Run
-from stepkeeper._cli import overview
 from stepkeeper._cli.commands import main
+from stepkeeper._history import _overview as overview
 from stepkeeper.checkpoint import _retry
 
 

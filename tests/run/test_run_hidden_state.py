@@ -12,7 +12,7 @@ import pytest
 
 from stepkeeper import Checkpointer, CheckpointError, Preempted, Run, SignatureMismatchError
 from stepkeeper._loop import _meetings
-from stepkeeper._loop._saver import SaveCost
+from stepkeeper._run._training import Training
 
 
 def assert_exact(tmp_path, train, stops):
@@ -130,7 +130,7 @@ def test_an_error_after_the_loop_does_not_replace_the_last_checkpoint(tmp_path):
 
 
 def test_a_slow_save_in_an_earlier_attempt_does_not_keep_the_next_from_training(tmp_path, monkeypatch):
-    monkeypatch.setattr(SaveCost, "secs", 1000)
+    monkeypatch.setattr(Training, "save_secs", lambda self: 1000)
     with Run(tmp_path, time_limit_secs=100) as run:
         threading.Event().wait(0.2)
         assert list(run.steps(2)) == [0, 1]

@@ -10,7 +10,7 @@ import types
 import pytest
 
 from stepkeeper import Run
-from stepkeeper._history._rate import Rate
+from stepkeeper._history._gauges import Rate
 from stepkeeper._run._progress import Lines, Progress
 from stepkeeper._run._screen import Screen
 

@@ -58,8 +58,8 @@ def test_the_newest_records_are_kept_and_totals_stay_exact(capacity, bursts):
             series.record(start, start + duration)
         everything += burst
         assert durations(stats) == (everything[-capacity:] if capacity else [])
-    assert (series.count, series.total_ns) == (len(everything), sum(everything))
-    assert series.max_ns == max(everything, default=0)
+    assert (series.count, series.totals.total_ns) == (len(everything), sum(everything))
+    assert series.totals.max_ns == max(everything, default=0)
     if 0 < capacity < len(everything):
         labels = [node.timeline_label for node in stats.device_step_stats().node_stats]
         assert labels == [f"x = x(dropped={len(everything) - capacity})"] + ["x = x()"] * (capacity - 1)
@@ -147,7 +147,7 @@ def test_ctrl_c_at_any_line_of_a_fold_neither_loses_nor_repeats_a_record():
         Laps(series).marks += (-40, 44)
         if not interrupted(series, line):
             break
-        assert (durations(stats), series.count, series.total_ns) == ([2, 3, 4], 4, 10)
+        assert (durations(stats), series.count, series.totals.total_ns) == ([2, 3, 4], 4, 10)
     assert line > 30
 
 

@@ -1,3 +1,3 @@
 """The `stepkeeper` command. It only reads a run's folder, apart from leaving requests in it."""
 
-from stepkeeper._cli.commands import main
+from .commands import main

@@ -10,10 +10,10 @@ import click
 
 from stepkeeper import stats
 from stepkeeper._base import printable, write_atomically
-from stepkeeper._cli import inspection, status, trace
-from stepkeeper._cli.overview import Overview
-from stepkeeper._history import leave_request
+from stepkeeper._history import Overview, leave_request
 from stepkeeper.checkpoint import CheckpointError
+
+from . import inspection, status, trace
 
 _POLL_SECS = 0.2
 
@@ -132,7 +132,7 @@ def _wait(run: Path, number: int, is_done: Callable[[], bool]) -> Overview:
     while True:
         done, overview = is_done(), Overview(run)
         # After its ending it still writes its records, and a restart would find the folder taken.
-        is_over = overview.last.ending and not overview.folder.is_locked()
+        is_over = overview.last.ending and not overview.storage.is_locked()
         if done or overview.last.number != number or is_over:
             return overview
         _require_a_sign_of_life(overview)
@@ -141,6 +141,5 @@ def _wait(run: Path, number: int, is_done: Callable[[], bool]) -> Overview:
 
 def _require_a_sign_of_life(overview: Overview) -> None:
     if overview.state == "silent":
-        raise click.ClickException(
-            f"the run has been silent for {overview.silent_secs:,.0f} s; the request stands all the same"
-        )
+        silence = f"the run has been silent for {overview.silent_secs:,.0f} s"
+        raise click.ClickException(f"{silence}; the request stands all the same")

@@ -1,14 +1,45 @@
 """The report's figures. No text of the user's goes into one: plotly would read it as markup."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import plotly.io
 
 from stepkeeper._base import format_secs
-from stepkeeper._history import BinnedCurve
+from stepkeeper._history import RESERVED, BinnedCurve, by_importance, read_rows
+
+RANGES = 1024
+MAX_CURVES = 48
 
 _LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"
+
+
+def read_curves(path: Path, foremost: Iterable[str] = ()) -> tuple[dict[str, BinnedCurve], int]:
+    """Up to `MAX_CURVES` metrics, the `foremost` before any others, and how many more there are."""
+    curves: dict[str, BinnedCurve] = {}
+    chosen = dict.fromkeys(itertools.islice(foremost, MAX_CURVES))
+    left_out: set[str] = set()
+    for rows in read_rows(path):
+        names = dict.fromkeys(name for shape in dict.fromkeys(map(tuple, rows)) for name in shape)
+        for name in by_importance([name for name in names if name not in RESERVED]):
+            if name not in chosen and len(chosen) == MAX_CURVES:
+                left_out.add(name)
+                continue
+            chosen[name] = None
+            having = [row for row in rows if name in row]
+            try:
+                steps, values = (_column(having, "step", np.int64), _column(having, name, np.float64))
+            except (ValueError, TypeError, OverflowError):
+                raise ValueError(f"{str(path)!r} has a value of {name!r} that is not a number") from None
+            curves.setdefault(name, BinnedCurve(RANGES)).add(steps, values)
+    return {name: curves[name] for name in chosen if name in curves}, len(left_out)
+
+
+def _column(rows: Iterable[dict[str, Any]], name: str, dtype: type) -> Any:
+    return np.fromiter([row[name] for row in rows], dtype)
 
 
 def curve(binned: BinnedCurve, resumed_at: Sequence[int], height: int, in_secs: bool = False) -> str:
@@ -50,12 +81,8 @@ def _seconds_axis(low: list[float], high: list[float]) -> dict[str, Any]:
         return {"rangemode": "tozero", "tickformat": ".3~s", "ticksuffix": "s"}
     factors = (1, 2, 5) if greatest < 300 * least else (1,)
     ticks = [factor * 10.0**power for power in range(-9, 6) for factor in factors]
-    return {
-        "type": "log",
-        "tickvals": ticks,
-        "ticktext": list(map(format_secs, ticks)),
-        "hoverformat": ".3~s",
-    }
+    texts = list(map(format_secs, ticks))
+    return {"type": "log", "tickvals": ticks, "ticktext": texts, "hoverformat": ".3~s"}
 
 
 def _upright(step: int, color: str, dash: str) -> dict[str, Any]:

@@ -9,19 +9,19 @@ from importlib import resources
 from plotly.offline import get_plotlyjs
 
 from stepkeeper._base import format_secs, printable
-from stepkeeper._cli import plots, status
-from stepkeeper._cli.curves import read_curves
-from stepkeeper._cli.overview import Overview
-from stepkeeper._history import DATA, EPOCH_END_PART, LOST, OTHER, STALLS, START_UP, TRAINING, BinnedCurve
+from stepkeeper._history import BinnedCurve, Overview, Part
 
-_PARTS = {
-    TRAINING: ("#2563c9", "steps that count"),
-    DATA: ("#e9a23b", "the loop waited for its next batch"),
-    EPOCH_END_PART: ("#5bb6c9", "the code below the batch loop"),
-    STALLS: ("#8a5cc7", "copying the state, and waiting for the write before"),
-    START_UP: ("#6b7686", "imports, set-up, restoring, and finding the place in the data"),
-    LOST: ("#d1382f", "work past the checkpoint that the run went on from"),
-    OTHER: ("#c9cfd9", "outside steps and jobs, such as the wait for the last write"),
+from . import plots, status
+from .plots import read_curves
+
+_PARTS: dict[str, tuple[str, str]] = {
+    Part.TRAINING: ("#2563c9", "steps that count"),
+    Part.DATA: ("#e9a23b", "the loop waited for its next batch"),
+    Part.EPOCH_END: ("#5bb6c9", "the code below the batch loop"),
+    Part.STALLS: ("#8a5cc7", "copying the state, and waiting for the write before"),
+    Part.START_UP: ("#6b7686", "imports, set-up, restoring, and finding the place in the data"),
+    Part.LOST: ("#d1382f", "work past the checkpoint that the run went on from"),
+    Part.OTHER: ("#c9cfd9", "outside steps and jobs, such as the wait for the last write"),
 }
 _JOB_COLORS = ("#3a9e6e", "#d777b0", "#8db944", "#a9744f")
 _MAX_ROWS = 200
@@ -53,7 +53,7 @@ def _wall_time(overview: Overview) -> str:
     bar, rows = [], []
     for name, secs, share in overview.parts():
         color, meaning = _PARTS.get(name) or (next(job_colors), "on the training thread, between steps")
-        meaning += f": {status.losses_are(overview)}{account.lost_steps:,} steps" * (name == LOST)
+        meaning += f": {status.losses_are(overview)}{account.lost_steps:,} steps" * (name == Part.LOST)
         bar.append(f'<i style="flex:{share:.6f};background:{color}" title="{_text(name)}"></i>')
         rows.append(
             f'<tr data-secs="{secs!r}"><td><i style="background:{color}"></i>{_text(name)}'
@@ -89,15 +89,9 @@ def _attempts(overview: Overview) -> str:
     rows = [["attempt", "started", "host", "ending", "from step", "to step", "lost steps", "wall time"]]
     for each, account in zip(overview.history.attempts, overview.accounts, strict=True):
         least = status.at_least(overview.was_cut_off(each))
-        steps = (
-            ("-", "-") if each.first_step is None else (f"{each.first_step:,}", f"{least}{each.now.step:,}")
-        )
-        about = (
-            str(each.number),
-            status.format_time(each.started),
-            each.host,
-            str(each.ending or overview.state),
-        )
+        ending, last_step = str(each.ending or overview.state), f"{least}{each.now.step:,}"
+        steps = ["-", "-"] if each.first_step is None else [f"{each.first_step:,}", last_step]
+        about = str(each.number), status.format_time(each.started), each.host, ending
         rows.append([*about, *steps, f"{least}{account.lost_steps:,}", format_secs(account.secs)])
     return _table("Attempts", rows, text_columns=4)
 

@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 
 from stepkeeper import stats
 from stepkeeper._base import format_secs
-from stepkeeper._cli.overview import Overview
-from stepkeeper._history import DATA_SPAN, RankRecord
+from stepkeeper._history import DATA_SPAN, Overview, RankRecord
 from stepkeeper.stats import CPU, notes
 
 # A smaller share of the time per step is noise.
@@ -53,9 +52,8 @@ def costs_per_step(record: RankRecord, usual: bool = False) -> Costs:
     """What the training thread of one rank recorded. `usual` goes by medians, leaving one-off costs out."""
     steps, names = record.attempt.steps_taken, set(record.on_training_thread) - set(_NOT_PER_STEP)
     rows = [row for row in record.rows if row.device == CPU and row.name in names]
-    return {
-        row.name: (row.p50_secs * row.count if usual else row.total_secs) / steps for row in rows if steps > 0
-    }
+    secs = {row.name: row.p50_secs * row.count if usual else row.total_secs for row in rows}
+    return {name: total / steps for name, total in secs.items() if steps > 0}
 
 
 def slowest_rank(overview: Overview) -> Verdict | None:

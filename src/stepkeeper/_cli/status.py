@@ -5,16 +5,17 @@ import time
 from typing import Any
 
 from stepkeeper._base import format_secs, printable
-from stepkeeper._cli.gpu import gpu_verdict
-from stepkeeper._cli.overview import Overview
-from stepkeeper._cli.slowest import costs_per_step, slowest_rank
-from stepkeeper._history import KILLED, LOST, RUN_FORMAT_VERSION, AttemptRecord
-from stepkeeper._run import Progress, format_rate, format_value
+from stepkeeper._history import KILLED, RUN_FORMAT_VERSION, AttemptRecord, Overview, Part, RankRecord
+from stepkeeper._run import Progress, format_metrics, format_rate
 from stepkeeper.checkpoint import account_of
 from stepkeeper.stats import Summary, format_table
 
+from .slowest import costs_per_step, slowest_rank
+
 _SHOWN = 8  # checkpoints, and columns by rank
 _SHOWN_ROWS = 20
+
+_BUSY = 0.85
 
 
 def as_json(overview: Overview) -> dict[str, Any]:
@@ -77,9 +78,7 @@ def facts(overview: Overview) -> dict[str, str]:
         "diverged": account_of(diverged, overview.checkpoints, overview.storage) if diverged else "",
         "other ranks": _other_endings(overview),
         "progress": _progress(overview),
-        "metrics": "  ".join(
-            f"{name}={format_value(value)}" for name, value in overview.newest.latest.items()
-        ),
+        "metrics": "  ".join(format_metrics(overview.newest.latest)),
         "checkpoints": _checkpoints(overview),
         "attempts": _attempts(overview),
         "most time lost to": _largest_loss(overview),
@@ -95,9 +94,8 @@ def records_title(overview: Overview) -> str:
 
 def rank_table(overview: Overview) -> list[list[str]]:
     costs = {rank: costs_per_step(record) for rank, record in overview.ranks.items()}
-    largest = {
-        name: max(each.get(name, 0) for each in costs.values()) for own in costs.values() for name in own
-    }
+    recorded = itertools.chain(*costs.values())
+    largest = {name: max(each.get(name, 0) for each in costs.values()) for name in recorded}
     names = sorted(largest, key=lambda name: -largest[name])[:_SHOWN]
     table = [["rank", "host", "ending", "steps", *names]]
     for rank in range(overview.detailed.ranks):
@@ -169,9 +167,8 @@ def _other_endings(overview: Overview) -> str:
         if ending != overview.last.ending and not ending.blames_a_rank:
             ranks.setdefault(str(ending), []).append(rank)
     rarest = sorted(ranks.items(), key=lambda item: len(item[1]))[:3]
-    return "; ".join(
-        f"rank {each[0]}{f' and {len(each) - 1} more' * (len(each) > 1)} {why}" for why, each in rarest
-    )
+    texts = [f"rank {one}{f' and {len(rest)} more' if rest else ''} {why}" for why, (one, *rest) in rarest]
+    return "; ".join(texts)
 
 
 def _attempts(overview: Overview) -> str:
@@ -183,7 +180,7 @@ def _largest_loss(overview: Overview) -> str:
     if not (loss := overview.largest_loss()):
         return ""
     name, secs, share = loss
-    if name == LOST:
+    if name == Part.LOST:
         name += f" ({losses_are(overview)}{overview.account.lost_steps:,} of them)"
     return f"{name}: {format_secs(secs)}, {share:.0%} of the wall time"
 
@@ -192,3 +189,19 @@ def _attempt(attempt: AttemptRecord) -> dict[str, Any]:
     plain = {name: getattr(attempt, name) for name in ("number", "host", "pid", "started", "first_step")}
     ending = attempt.ending and attempt.ending._asdict()
     return plain | {"last_step": attempt.now.step, "wall_secs": attempt.now.secs, "ending": ending}
+
+
+def gpu_verdict(record: RankRecord) -> str:
+    """Empty for a run without a GPU."""
+    if not (gpu := record.gpu):
+        return ""
+    about = f"{gpu.name}, at most {gpu.peak_bytes / 1e9:.3g} GB allocated"
+    if gpu.busy >= _BUSY:
+        return f"busy: kernels ran {gpu.busy:.0%} of the time, so the host's waits cost little ({about})"
+    parts = {name: secs for name, secs in record.attempt.now.parts.items() if name != Part.START_UP}
+    total = sum(parts.values()) or 1
+    secs, name = max(((secs, name) for name, secs in parts.items() if name != Part.TRAINING), default=(0, ""))
+    cause = "inside the step the host does not launch work fast enough"
+    if secs / total >= (1 - gpu.busy) / 2:
+        cause = f"{name} takes {secs / total:.0%} of the loop"
+    return f"starved: idle {1 - gpu.busy:.0%} of the time; {cause} ({about})"

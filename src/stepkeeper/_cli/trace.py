@@ -1,9 +1,9 @@
 """`stepkeeper trace`: the kept records of every rank, as one `StepStats`."""
 
 from stepkeeper import stats
-from stepkeeper._cli.overview import Overview
-from stepkeeper._cli.slowest import Verdict, slowest_rank
-from stepkeeper._history import RunFolderError
+from stepkeeper._history import Overview, RunFolderError
+
+from .slowest import Verdict, slowest_rank
 
 
 def gather(overview: Overview, number: int | None) -> tuple[stats.StepStats, Verdict | None]:

@@ -1,14 +1,14 @@
 """The random streams from before a fetch, in case the loader draws from them and then raises."""
 
 import itertools
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from time import monotonic_ns
 from typing import Any
 
 from stepkeeper._base import log
-from stepkeeper._data._streams import States, same
 from stepkeeper._frameworks import stateful
+
+from ._streams import States, same
 
 # Every generator is watched for this many fetches. After them, only those that the loader drew from are,
 # unless steps take this many times as long as noting them all.
@@ -69,8 +69,7 @@ class FetchUndo:
     def _settle_doubt(self, drawn_from: set[str]) -> None:
         """The fetch that failed has been made again. What it draws now, it may have drawn then too."""
         if twice := sorted(drawn_from.intersection(self.in_doubt)):
-            log(
-                logging.WARNING,
+            log.warning(
                 f"the loader may have drawn from {twice} before it failed, so the resume may not be bit for "
                 "bit. For one that is, pass resume= with an earlier step",
             )

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from stepkeeper._data._streams import Streams, is_generator, rewound
 from stepkeeper._frameworks import adapters, array_adapter, stateful
 from stepkeeper.checkpoint import UnstorableError, encode, walk
+
+from ._streams import Streams, is_generator, rewound
 
 # Far enough for wrapper.loader.batch_sampler.sampler.generator.
 _MAX_DEPTH = 4
@@ -44,9 +45,7 @@ class Loader:
 def guard_loaders() -> None:
     """Have the workers of every loader survive a signal, and starting them draw nothing."""
     for adapter in adapters():
-        adapter.guard_loaders(
-            lambda loader: rewound(Streams({}).generators() | Loader(loader, ()).generators)
-        )
+        adapter.guard_loaders(lambda each: rewound(Streams({}).generators() | Loader(each, ()).generators))
 
 
 def release_loaders(end_workers: bool) -> None:

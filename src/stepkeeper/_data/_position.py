@@ -6,18 +6,18 @@ are noted at the start of each stretch that is repeated, set back for it, and th
 
 import copy
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from enum import StrEnum
 from typing import Any, NotRequired, TypedDict
 
 from stepkeeper._base import log
-from stepkeeper._data._fetch_undo import FetchUndo
-from stepkeeper._data._loader import Loader, fingerprint, guard_loaders
-from stepkeeper._data._streams import States, Streams, rewound, same, set_states, states_of
 from stepkeeper._frameworks import adapters
 from stepkeeper.checkpoint import encode
 from stepkeeper.stats import StepStatsCollector
+
+from ._fetch_undo import FetchUndo
+from ._loader import Loader, fingerprint, guard_loaders
+from ._streams import States, Streams, rewound, same, set_states, states_of
 
 
 class Phase(StrEnum):
@@ -101,9 +101,8 @@ class DataPosition:
     def undoable(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The same batches, of a pass that has just begun, fetched so that `undo_failed_fetch` can work."""
         own = self._loader and self._loader.stateful
-        self._loader_mark = (
-            (copy.deepcopy(own.get()), self.taken) if own and self._phase == Phase.OPEN else None
-        )
+        is_open = self._phase == Phase.OPEN
+        self._loader_mark = (copy.deepcopy(own.get()), self.taken) if own and is_open else None
         generators = self._streams.generators() | (self._loader.all_generators if self._loader else {})
         return self._fetch.watching(batches, generators)
 
@@ -117,10 +116,8 @@ class DataPosition:
             streams, own = self._streams.capture(), states_of(self._loader.all_generators)
             loader = self._of_loader | {"now": self._fetch.undone(own), "state": state, "state_at": taken}
             self._undone = self._state_with(loader)
-            self._undone |= {
-                "now": self._fetch.undone(streams),
-                "in_doubt": self._fetch.unwatched(streams | own),
-            }
+            self._undone["now"] = self._fetch.undone(streams)
+            self._undone["in_doubt"] = self._fetch.unwatched(streams | own)
         return self._undone is not None
 
     def _state_with(self, loader: LoaderState) -> PositionState:
@@ -255,7 +252,7 @@ class DataPosition:
             for batch in itertools.islice(batches, 1):
                 before, self._of_loader["first"] = self._of_loader.get("first"), fingerprint(batch)
                 if self.is_mid_epoch and before != self._of_loader["first"]:
-                    log(logging.WARNING, _OTHER_BATCHES)
+                    log.warning(_OTHER_BATCHES)
                 yield batch
 
         return itertools.chain(first(), batches)
@@ -280,10 +277,8 @@ class DataPosition:
                 return None
             with self._stats.span("data/replay"):
                 if next(batches, self) is self:
-                    raise RuntimeError(
-                        f"the checkpoint is {skip} batches into this epoch, but the loader ended after "
-                        f"{count}: resume with the same data and batch size"
-                    )
+                    ended = f"the loader ended after {count}: resume with the same data and batch size"
+                    raise RuntimeError(f"the checkpoint is {skip} batches into this epoch, but {ended}")
         set_states(loader.generators, known["now"])
         self._loader, self.taken = loader, resumed["taken"]
         return batches

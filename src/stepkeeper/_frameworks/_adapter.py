@@ -3,12 +3,11 @@
 import contextlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks._scalars import Captured
 from stepkeeper._ranks import Team, TrainingThread
 
 Node = dict[str, Any]  # a JSON object in a manifest's tree
@@ -122,7 +121,6 @@ class Adapter:
 
     def gpu_copier(self) -> type[GpuCopier] | None:
         """What takes over from `copy` for the arrays on GPUs, once the program uses one."""
-        return None
 
     def view(self, target: Any, like: Any) -> Any:
         """A filled `target`, as an array that can stand in for `like`."""
@@ -135,7 +133,7 @@ class Adapter:
         """Whether numpy can read `source` without waiting for a device."""
         return False
 
-    def capture_scalar(self, array: Any, /) -> Captured:
+    def capture_scalar(self, array: Any, /) -> SupportsFloat:
         """The one number in `array` as it is now, without waiting for a device. Raises NotAScalarError."""
         raise NotImplementedError
 
@@ -153,7 +151,6 @@ class Adapter:
 
     def stateful(self, value: Any) -> Stateful | None:
         """How to get and set the state of a random generator, or of an object that needs special care."""
-        return None
 
     def is_generator(self, kind: type) -> bool:
         return False
@@ -167,7 +164,6 @@ class Adapter:
 
     def split(self, value: Any) -> tuple[str, dict[str, Any]] | None:
         """The kind and the parts of another value of this library's, if it can be stored as parts."""
-        return None
 
     def join(self, kind: str, parts: dict[str, Any], like: Any) -> Any:
         """Undo `split`. Raises LookupError, with the reason, if that takes a `like` of the same kind."""
@@ -177,7 +173,6 @@ class Adapter:
 
     def team(self, training: TrainingThread) -> Team | None:
         """The ranks that the program has set up, if there are several."""
-        return None
 
     def prepare_ranks(self, state: Mapping[str, Any]) -> None:
         """Called on all of several ranks, before the restore."""
@@ -194,7 +189,7 @@ class Adapter:
         """Until `release_loaders`, have workers survive a signal, and starting them draw nothing."""
 
     def release_loaders(self, end_workers: bool) -> None:
-        pass
+        """Undo `guard_loaders`."""
 
     def finish_lazy_load(self, loader: Any) -> bool:
         """If `loader` takes up a loaded state only at its next `iter`, do that now and return True."""
@@ -210,3 +205,14 @@ def dense_order(shape: Shape, strides: Sequence[int]) -> list[int] | None:
         return None
     order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
     return None if order == sorted(order) else order
+
+
+class Leaf(NamedTuple):
+    """An array to be stored, less its data: usually the same from one save to the next."""
+
+    key: str
+    dtype: str
+    shape: Shape
+    shard: Shard | None
+    adapter: Adapter
+    element: str | None = None  # the real dtype, also of one stored as bytes; None for plain values

@@ -1,15 +1,16 @@
 """JAX's arrays, random keys and pytrees."""
 
 import functools
-from typing import Any
+from typing import Any, SupportsFloat
 
 import jax
 import numpy as np
+from jax import tree_util
 
-from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stored
-from stepkeeper._frameworks._numpy import stored_as
-from stepkeeper._frameworks._registry import adapter
-from stepkeeper._frameworks._scalars import Captured, NotAScalarError, Pending
+from ._adapter import Adapter, Described, Node, Stored
+from ._numpy import stored_as
+from ._registry import adapter
+from ._scalars import NotAScalarError, Pending
 
 
 class JaxAdapter(Adapter):
@@ -37,7 +38,7 @@ class JaxAdapter(Adapter):
             source.copy_to_host_async()
         adapter("numpy").copy([np.asarray(source) for source in sources], targets)
 
-    def capture_scalar(self, array: Any) -> Captured:
+    def capture_scalar(self, array: Any) -> SupportsFloat:
         if array.size != 1 or array.dtype.kind == "c":
             raise NotAScalarError(f"{array.dtype} of shape {array.shape}")
         return Pending(array.copy())  # it cannot change, but a later step may donate its buffer
@@ -58,29 +59,24 @@ class JaxAdapter(Adapter):
         return jax.device_put(array, like.sharding) if getattr(like, "committed", False) else array
 
     def split(self, value: Any) -> tuple[str, dict[str, Any]] | None:
-        if isinstance(value, tuple | list) or jax.tree_util.all_leaves([value]):
+        if isinstance(value, tuple | list) or tree_util.all_leaves([value]):
             return None
         children, _ = _children(value)
-        names = [
-            jax.tree_util.keystr(path).strip(".[]'<>").removeprefix("flat index ") for path, _ in children
-        ]
+        names = [tree_util.keystr(path).strip(".[]'<>").removeprefix("flat index ") for path, _ in children]
         if len(set(names)) < len(names):
             names = [str(index) for index in range(len(names))]
-        return type(value).__qualname__, {
-            name: child for name, (_, child) in zip(names, children, strict=True)
-        }
+        return type(value).__qualname__, dict(zip(names, (child for _, child in children), strict=True))
 
     def join(self, kind: str, parts: dict[str, Any], like: Any) -> Any:
         live = self.split(like) if type(like).__qualname__ == kind else None
         if live is None or list(live[1]) != list(parts):
-            raise LookupError(
-                f"the checkpoint has a pytree {kind} of {list(parts)}, and the state has no such"
-            )
-        return jax.tree_util.tree_unflatten(_children(like)[1], parts.values())
+            stored = f"a pytree {kind} of {list(parts)}"
+            raise LookupError(f"the checkpoint has {stored}, and the state has no such")
+        return tree_util.tree_unflatten(_children(like)[1], parts.values())
 
 
 def _children(value: Any) -> Any:
-    return jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
+    return tree_util.tree_flatten_with_path(value, is_leaf=lambda child: child is not value)
 
 
 ADAPTER = JaxAdapter()

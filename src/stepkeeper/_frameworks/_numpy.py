@@ -2,15 +2,16 @@
 
 import ast
 import functools
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from stepkeeper._base import CORES, in_parallel
-from stepkeeper._frameworks._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
-from stepkeeper._frameworks._dtypes import DTYPES
-from stepkeeper._frameworks._scalars import Captured, NotAScalarError, plain_number
+
+from ._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
+from ._dtypes import DTYPES
+from ._scalars import NotAScalarError, plain_number
 
 # An array this large is copied by all cores.
 _PARALLEL_BYTES = 4 << 20
@@ -86,7 +87,7 @@ class NumpyAdapter(Adapter):
     def is_on_host(self, source: Any) -> bool:
         return True
 
-    def capture_scalar(self, array: Any) -> Captured:
+    def capture_scalar(self, array: Any) -> SupportsFloat:
         if array.size != 1:
             raise NotAScalarError(f"one of shape {array.shape}")
         return plain_number(array.item())

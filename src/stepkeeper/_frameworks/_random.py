@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stepkeeper._frameworks._adapter import Adapter, Stateful
+from ._adapter import Adapter, Stateful
 
 
 class RandomAdapter(Adapter):

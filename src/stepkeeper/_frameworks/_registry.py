@@ -6,20 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
+from stepkeeper._base import warn_of_missing_apis
 
-from stepkeeper._frameworks._adapter import Adapter, Stateful
-from stepkeeper._frameworks._scalars import Captured, NotAScalarError, plain_number
-from stepkeeper._ranks import Team, TrainingThread
+from ._adapter import Adapter, Stateful
 
 T = TypeVar("T")
 
-_MODULES = {
-    "random": "stepkeeper._frameworks._random",
-    "numpy": "stepkeeper._frameworks._numpy",
-    "torch": "stepkeeper._frameworks.torch._adapter",
-    "jax": "stepkeeper._frameworks._jax",
-}
+_MODULES = {"random": "._random", "numpy": "._numpy", "torch": ".torch._adapter", "jax": "._jax"}
 LIBRARIES = tuple(_MODULES)
 
 
@@ -27,7 +20,8 @@ LIBRARIES = tuple(_MODULES)
 def adapter(library: str) -> Adapter:
     if library not in LIBRARIES:
         raise ValueError(f"unknown kind of value {library!r}")
-    found: Adapter = importlib.import_module(_MODULES[library]).ADAPTER
+    warn_of_missing_apis()
+    found: Adapter = importlib.import_module(_MODULES[library], __package__).ADAPTER
     return found
 
 
@@ -71,9 +65,7 @@ def register_adapter(
         raise TypeError(f"register_adapter takes a class, not an instance of one; got {kind!r:.80}")
     is_plain_array = _library_of(kind) and not any(map(_library_of, kind.__bases__))
     if kind.__module__ == "builtins" or is_plain_array:
-        raise TypeError(
-            f"{kind.__name__} cannot have an adapter, since states are made of it: use a subclass"
-        )
+        raise TypeError(f"{kind.__name__} cannot have an adapter, since states are made of it")
     if (set_state is None) == (from_state is None):
         raise TypeError("pass either set_state=, to restore in place, or from_state=, to build anew")
     if not callable(get_state) or not callable(set_state or from_state):
@@ -82,7 +74,7 @@ def register_adapter(
     _array_adapter.cache_clear()
 
 
-def registration_of(kind: type) -> Registration | None:
+def registered(kind: type) -> Registration | None:
     for base in kind.__mro__ if _registrations else ():
         found = _registrations.get(base)
         if found and (found.set_state or base is kind):  # `from_state` would turn a subclass into its base
@@ -96,7 +88,7 @@ def _library_of(kind: type) -> Adapter | None:
 
 @functools.lru_cache(maxsize=1024)
 def _array_adapter(kind: type) -> Adapter | None:
-    return None if registration_of(kind) else _library_of(kind)
+    return None if registered(kind) else _library_of(kind)
 
 
 array_adapter: Callable[[type], Adapter | None] = _array_adapter  # mypy takes no class for hashable
@@ -104,7 +96,7 @@ array_adapter: Callable[[type], Adapter | None] = _array_adapter  # mypy takes n
 
 def stateful(value: Any) -> Stateful | None:
     kind = type(value)
-    if (own := registration_of(kind)) and own.set_state:
+    if (own := registered(kind)) and own.set_state:
         get, set_ = functools.partial(own.get_state, value), functools.partial(own.set_state, value)
         return Stateful("state_dict", get, set_)
     for each in adapters():
@@ -116,22 +108,3 @@ def stateful(value: Any) -> Stateful | None:
         if callable(save) and callable(load) and not isinstance(value, type):
             return Stateful("state_dict", save, load)
     return None
-
-
-def capture_scalar(name: str, value: Any) -> Captured:
-    """The metric `name` as it is now, with no tie to its memory or to an autograd graph."""
-    try:
-        if library := array_adapter(type(value)):
-            return library.capture_scalar(value)
-        if hasattr(value, "__array__"):
-            return adapter("numpy").capture_scalar(np.asarray(value))
-        return plain_number(value)
-    except NotAScalarError as error:
-        raise TypeError(
-            f"the metric {name!r} must be a real number, or an array or tensor that holds one; got {error}"
-        ) from None
-
-
-def current_team(training: TrainingThread) -> Team:
-    """The ranks that the program has set up, or else a team of one."""
-    return next(filter(None, (each.team(training) for each in adapters())), None) or Team()

@@ -1,9 +1,11 @@
 """Logged values: copied on the training thread without waiting for a device, and read later on another."""
 
 import numbers
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
+
+from ._registry import adapter, array_adapter
 
 Number = float | int
 
@@ -24,9 +26,6 @@ class Pending:
         return float(self.read())
 
 
-Captured = Number | Pending
-
-
 class NotAScalarError(Exception):
     """Says what the value is instead."""
 
@@ -40,3 +39,16 @@ def plain_number(value: Any) -> Number:
     if isinstance(value, numbers.Real) or (hasattr(value, "__float__") and not np.iscomplexobj(value)):
         return float(value)
     raise NotAScalarError(f"{value!r:.80}")
+
+
+def capture_scalar(name: str, value: Any) -> SupportsFloat:
+    """The metric `name` as it is now, with no tie to its memory or to an autograd graph."""
+    try:
+        if library := array_adapter(type(value)):
+            return library.capture_scalar(value)
+        if hasattr(value, "__array__"):
+            return adapter("numpy").capture_scalar(np.asarray(value))
+        return plain_number(value)
+    except NotAScalarError as error:
+        wanted = "a real number, or an array or tensor that holds one"
+        raise TypeError(f"the metric {name!r} must be {wanted}; got {error}") from None

@@ -5,17 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from stepkeeper._history._folder import LaterFormatError, RunFolder, RunFolderError, read_json, write_json
-from stepkeeper._history._records import (
-    LOST,
-    OTHER,
-    START_UP,
-    AttemptRecord,
-    Ending,
-    Parts,
-    RankRecord,
-    TimeSplit,
-)
+from ._folder import LaterFormatError, RunFolder, RunFolderError, read_json, write_json
+from ._records import AttemptRecord, Ending, Part, Parts, RankRecord, TimeSplit
 
 # Older attempts count only in the totals.
 MAX_ATTEMPTS = 100
@@ -36,9 +27,7 @@ class Account:
         return sum(self.parts.values())
 
     def __add__(self, other: "Account") -> "Account":
-        parts = {
-            name: self.parts.get(name, 0) + other.parts.get(name, 0) for name in self.parts | other.parts
-        }
+        parts = self.parts | {name: self.parts.get(name, 0) + secs for name, secs in other.parts.items()}
         return Account(parts, self.lost_steps + other.lost_steps, self.idle_secs + other.idle_secs)
 
 
@@ -52,9 +41,8 @@ class History:
     def read(cls, folder: RunFolder) -> Self:
         """Damage costs only the damaged file. All attempts but the last have an ending."""
         history = cls()
-        numbers = (
-            folder.attempt_numbers()
-        )  # listed first: a new attempt stores the history, then deletes folders
+        # The folders are listed first, since a new attempt stores the history and then deletes some.
+        numbers = folder.attempt_numbers()
         with _noting_faults(history.faults):
             history = read_json(folder.history, cls)
         for number in numbers:
@@ -106,16 +94,16 @@ def _account(attempt: AttemptRecord, next_step: int | None) -> Account:
     has_stalled = attempt.ending is not None and attempt.ending.kind == "stalled"
     if next_step is None or first_step is None or (now.step <= next_step and not has_stalled):
         return Account(_adding_up(now))
-    start_up = min(now.parts.get(START_UP, 0), now.secs)
-    start = TimeSplit(first_step, start_up, {START_UP: start_up})
+    start_up = min(now.parts.get(Part.START_UP, 0), now.secs)
+    start = TimeSplit(first_step, start_up, {Part.START_UP: start_up})
     kept = _at_step(max(next_step, first_step), [start, *attempt.saves], now)
-    return Account(_adding_up(kept) | {LOST: max(now.secs - kept.secs, 0)}, max(now.step - kept.step, 0))
+    return Account(_adding_up(kept) | {Part.LOST: max(now.secs - kept.secs, 0)}, max(now.step - kept.step, 0))
 
 
-def _at_step(step: int, marks: list[TimeSplit], end: TimeSplit) -> TimeSplit:
-    """Exact at a checkpoint that has a mark, and in proportion to the steps at an older one."""
-    before = [mark for mark in marks if mark.step <= step][-1]
-    after = next((mark for mark in marks if mark.step > step), end)
+def _at_step(step: int, splits: list[TimeSplit], end: TimeSplit) -> TimeSplit:
+    """Exact at a checkpoint that has a split, and in proportion to the steps at an older one."""
+    before = [split for split in splits if split.step <= step][-1]
+    after = next((split for split in splits if split.step > step), end)
     share = min((step - before.step) / max(after.step - before.step, 1), 1)
 
     def between(low: float, high: float) -> float:
@@ -125,5 +113,5 @@ def _at_step(step: int, marks: list[TimeSplit], end: TimeSplit) -> TimeSplit:
     return TimeSplit(step, between(before.secs, after.secs), parts)
 
 
-def _adding_up(mark: TimeSplit) -> Parts:
-    return mark.parts | {OTHER: max(mark.secs - sum(mark.parts.values()), 0)}
+def _adding_up(split: TimeSplit) -> Parts:
+    return split.parts | {Part.OTHER: max(split.secs - sum(split.parts.values()), 0)}

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from stepkeeper._base import MALFORMED, write_atomically
-from stepkeeper.checkpoint import RUN_SUBFOLDER, is_locked
+from stepkeeper._base import MALFORMED, too_new, write_atomically
+from stepkeeper.checkpoint import RUN_SUBFOLDER
 
 FORMAT = "stepkeeper-run"
 RUN_FORMAT_VERSION = 1  # of everything above
@@ -62,9 +62,10 @@ class RunFolder:
         found = (re.fullmatch(r"attempt-([0-9]+)", path.name) for path in self.stats.glob("attempt-*"))
         return sorted(int(match[1]) for match in found if match)
 
-    def is_locked(self) -> bool:
-        """Whether a process holds the folder. Not every file system shows this to other machines."""
-        return is_locked(self.checkpoints)
+
+def require_folder(path: Path) -> None:
+    if not path.is_dir():
+        raise RunFolderError(f"{str(path)!r} {'is not a folder' if path.exists() else 'does not exist'}")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -83,7 +84,4 @@ def read_json(path: Path, kind: type[T]) -> T:
         raise RunFolderError(f"{os.fspath(path)!r} is damaged ({error!r:.200})") from None
     if not is_ours:
         raise RunFolderError(f"{os.fspath(path)!r} is not a record of a run")
-    raise LaterFormatError(
-        f"{os.fspath(path)!r} has format version {version}, and this stepkeeper reads up to "
-        f"version {RUN_FORMAT_VERSION}: upgrade stepkeeper"
-    )
+    raise LaterFormatError(f"{os.fspath(path)!r} {too_new(version, RUN_FORMAT_VERSION)}")

@@ -2,24 +2,29 @@
 
 import contextlib
 import copy
+import functools
+import itertools
 import os
 import shutil
 import socket
 import threading
 import time
 import uuid
+from pathlib import Path
 from time import monotonic_ns
 
-from stepkeeper._base import Hook, is_disk_full, pid_space
-from stepkeeper._history._attempts import KILLED, History
-from stepkeeper._history._earlier_work import keep_earlier_work
-from stepkeeper._history._folder import RunFolder, RunFolderError, read_json, write_json
-from stepkeeper._history._ledger import Ledger
-from stepkeeper._history._records import AttemptRecord, Ending, RankRecord, TimeSplit
+from stepkeeper._base import Guard, Hook, is_disk_full, log, pid_space
 from stepkeeper._loop import RunContext
 from stepkeeper.checkpoint import CheckpointManager, refuse_as_run_folder
-from stepkeeper.looper import SlowingSchedule
+from stepkeeper.looper import Schedule, SlowingSchedule
 from stepkeeper.stats import CPU, save, series_lock
+
+from ._attempts import KILLED, History
+from ._folder import RunFolder, RunFolderError, read_json, write_json
+from ._ledger import Ledger
+from ._metrics_file import copy_rows_from, is_our_metrics_file
+from ._records import AttemptRecord, Ending, RankRecord, TimeSplit
+from ._tensorboard import own_files
 
 HEARTBEAT_SECS = 2.0
 _OTHER_RANKS_SECS = 30.0
@@ -32,39 +37,42 @@ MAX_RECORDS = 100_000  # in a rank's file, however many names there are
 
 
 class Journal:
-    def __init__(
-        self, context: RunContext, folder: RunFolder, checkpoints: CheckpointManager, ledger: Ledger
-    ) -> None:
-        self._team, self._stats, self._ledger = context.team, context.stats, ledger
-        self._folder, self._checkpoints = folder, checkpoints
+    """It does nothing until it is opened, and nothing once it is released. No failed write ends the run."""
+
+    def __init__(self, context: RunContext, ledger: Ledger, guard: Guard) -> None:
+        self._context, self._stats, self._ledger = context, context.stats, ledger
+        self._guarded = functools.partial(guard, "write the run's stats")
         self._writing = threading.RLock()
         self._writing_records = threading.Lock()  # a lock of its own, because a commit waits for the other
-        self._before: AttemptRecord | None = None
-        self._training_thread = threading.get_native_id()
-        self._totals_due, self._records_due = (
-            SlowingSchedule(monotonic_ns(), 0, secs, growth=secs / _YOUNG_SECS)
-            for secs in (HEARTBEAT_SECS if context.leads else _OTHER_RANKS_SECS, _RECORDS_SECS)
-        )
+        self._before: AttemptRecord | None = None  # on rank 0, the last attempt that entered the run
+        self._totals_due = _cadence(HEARTBEAT_SECS if context.leads else _OTHER_RANKS_SECS)
+        self._records_due = _cadence(_RECORDS_SECS)
         self._record: RankRecord | None = None  # None unless the folder is ours
         self.before_write: Hook[[RankRecord]] = Hook()  # for others to fill in what they know
 
-    def open(self) -> str:
+    def open(self, folder: RunFolder, checkpoints: CheckpointManager) -> str:
         """Take the folder, on all ranks together. Return the attempt's token. A refusal changes nothing."""
-        number, token, earliest = self._team.decide("open", self._claim_with_room)
+        self._folder, team, ledger = folder, self._context.team, self._ledger
+        number, token, earliest = team.decide("open", lambda: self._claim_with_room(checkpoints))
         wall_offset = time.time() - time.monotonic()
-        self._ledger.start_no_earlier_than(earliest - wall_offset)
-        started, host, now = self._ledger.started + wall_offset, socket.gethostname(), self._ledger.split()
-        self._record = RankRecord(
-            AttemptRecord(
-                number, token, host, os.getpid(), self._team.size, started, now, pid_space=pid_space()
-            )
-        )
-        return str(token)
+        ledger.start_no_earlier_than(earliest - wall_offset)
+        host, started = socket.gethostname(), ledger.started + wall_offset
+        attempt = AttemptRecord(number, token, host, os.getpid(), team.size, started, ledger.split())
+        attempt.pid_space, self._record = pid_space(), RankRecord(attempt)
+        return attempt.token
 
     def keep_earlier_work(self, resumed_at: int | None) -> None:
-        """Called before this attempt records its first step, so that a crash cannot skip it."""
-        if self._record and self._team.rank == 0:
-            keep_earlier_work(self._folder, self._before, self._record.attempt.number, resumed_at)
+        """Keep what going back would overwrite. This precedes the first step, so no crash can skip it."""
+        if not (self._record and self._context.leads):
+            return
+        folder, before, step = self._folder, self._before, resumed_at or 0
+        if before and before.saved_step is not None and resumed_at is None:
+            moved = _move_earlier_run(folder, self._record.attempt.number)
+            log.warning(f"the checkpoints are gone, so this is a new run; the earlier one is in {moved}")
+        elif not before or step < max([before.saved_step or 0, *(save.step for save in before.saves[-1:])]):
+            copy = _unused(folder, "rewound-metrics-{}.jsonl")
+            if copy_rows_from(folder.metrics, step, copy):
+                log.warning(f"the metrics from step {step:,} on will be replaced; a copy is in {copy}")
 
     def note_save(self, split: TimeSplit) -> None:
         """Called before the checkpoint counts, so that what a crash loses is known from that very step."""
@@ -75,10 +83,7 @@ class Journal:
 
     def tick(self) -> None:
         """Write what is due, for at most 0.25% of the time unless that would mean ten times too seldom."""
-        for schedule, write in (
-            (self._totals_due, self.write_totals),
-            (self._records_due, self._write_records),
-        ):
+        for schedule, write in (self._totals_due, self.write_totals), (self._records_due, self._write_trace):
             if (now := monotonic_ns()) >= schedule.due:
                 schedule.advance(now)
                 cpu_ns = time.thread_time_ns()
@@ -90,15 +95,14 @@ class Journal:
             if self._record:
                 self._record.attempt.ending = ending
                 self.write_totals()
-        self._write_records()
+        self._write_trace()
 
     def release(self) -> None:
         with self._writing:
             self._record = None
-            self._checkpoints.storage.release()
 
     def write_totals(self) -> None:
-        with self._writing:
+        with self._writing, self._guarded():
             if not (record := self._record):
                 return
             self.before_write(record)
@@ -107,36 +111,41 @@ class Journal:
                 record.attempt.now, record.attempt.written = self._ledger.split(), time.time()
                 record.secs_since_step = time.monotonic() - self._ledger.last_step_end
                 record.step_times = copy.deepcopy(self._ledger.step_times)
-            record.on_training_thread = [
-                row.name
-                for row in record.rows
-                if row.device == CPU and self._stats.series(row.name).last_end_ns(self._training_thread)
-            ]
+            on_cpu = [self._stats.series(row.name) for row in record.rows if row.device == CPU]
+            thread = self._context.training_thread_id
+            record.on_training_thread = [series.name for series in on_cpu if series.last_end_ns(thread)]
             self._check_folder(record.attempt)
-            write_json(self._folder.totals(record.attempt.number, self._team.rank), record.to_json())
+            write_json(self._folder.totals(record.attempt.number, self._context.team.rank), record.to_json())
 
-    def _write_records(self) -> None:
-        with self._writing_records:
+    def _write_trace(self) -> None:
+        with self._writing_records, self._guarded():
             if record := self._record:
                 newest = self._stats.step_stats_within(MAX_RECORDS)
                 self._check_folder(record.attempt)
-                save(newest, self._folder.records(record.attempt.number, self._team.rank))
+                save(newest, self._folder.records(record.attempt.number, self._context.team.rank))
 
     def _check_folder(self, attempt: AttemptRecord) -> None:
         """A folder that was deleted and made anew has another run's attempt of the same number."""
         self._folder.token(attempt.number, attempt.token).stat()
 
-    def _claim_with_room(self) -> tuple[int, str, float]:
+    def _claim_with_room(self, checkpoints: CheckpointManager) -> tuple[int, str, float]:
         while True:
             try:
-                return self._claim()
+                # The claim on the checkpoints covers the whole folder above them.
+                refuse_as_run_folder(self._folder.path)
+                checkpoints.claim()
+                return self._begin_attempt()
             except OSError as error:
-                if not (is_disk_full(error) and self._checkpoints.make_room()):
+                if not (is_disk_full(error) and checkpoints.make_room()):
                     raise
 
-    def _claim(self) -> tuple[int, str, float]:
+    def _begin_attempt(self) -> tuple[int, str, float]:
         folder = self._folder
-        self._take_folder()
+        try:
+            folder.stats.mkdir(exist_ok=True)
+        except OSError as error:
+            error.add_note(f"The run's files cannot be written to {str(folder.path)!r}.")
+            raise
         history = History.read(folder)
         attempts, self._before = history.attempts, history.last_entered
         if attempts:
@@ -156,12 +165,24 @@ class Journal:
         folder.token(number, token).touch()
         return number, token, attempts[-1].updated if attempts else 0
 
-    def _take_folder(self) -> None:
-        """The claim on the checkpoints covers the whole folder above them."""
-        refuse_as_run_folder(self._folder.path)
-        self._checkpoints.claim()
-        try:
-            self._folder.stats.mkdir(exist_ok=True)
-        except OSError as error:
-            error.add_note(f"The run's files cannot be written to {str(self._folder.path)!r}.")
-            raise
+
+def _cadence(secs: float) -> Schedule:
+    return SlowingSchedule(monotonic_ns(), 0, secs, growth=secs / _YOUNG_SECS)
+
+
+def _move_earlier_run(folder: RunFolder, number: int) -> Path:
+    destination = _unused(folder, "earlier-run-{}")
+    paths = own_files(folder.tensorboard)
+    if is_our_metrics_file(folder.metrics):
+        paths.append(folder.metrics)
+    paths += [folder.attempt(each) for each in folder.attempt_numbers() if each != number]
+    # The history goes last: after a crash in between, it has the next attempt move the rest.
+    for path in [*paths, folder.history]:
+        target = destination / path.relative_to(folder.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.rename(target)
+    return destination
+
+
+def _unused(folder: RunFolder, pattern: str) -> Path:
+    return next(path for n in itertools.count(1) if not (path := folder.path / pattern.format(n)).exists())

@@ -9,22 +9,26 @@ from pathlib import Path
 
 import numpy as np
 
-from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper._history._records import DATA, EPOCH_END_PART, JOB, STALLS, START_UP, TRAINING, TimeSplit
-from stepkeeper._history._spans import DATA_SPAN
 from stepkeeper._loop import CHECKPOINT, EPOCH_END, WAIT, StepCounters
-from stepkeeper.stats import END, START, THREAD, Records, Series, StepStatsCollector, series_lock
+from stepkeeper.stats import END, START, THREAD, Records, Series, StepStatsCollector, Totals, series_lock
+
+from ._binned_curve import BinnedCurve
+from ._records import Part, TimeSplit
+
+SPAN_SUFFIX = " (span)"  # of a user's span that has the name of one of the run's own records
+DATA_SPAN = "data" + SPAN_SUFFIX
 
 # These never overlap one another or a job.
 _PARTS = {
-    "step": TRAINING,
-    "data": DATA,
-    "data/replay": START_UP,
-    EPOCH_END: EPOCH_END_PART,
-    CHECKPOINT: STALLS,
-    f"{CHECKPOINT}/hold": STALLS,
-    CHECKPOINT + WAIT: STALLS,
+    "step": Part.TRAINING,
+    "data": Part.DATA,
+    "data/replay": Part.START_UP,
+    EPOCH_END: Part.EPOCH_END,
+    CHECKPOINT: Part.STALLS,
+    f"{CHECKPOINT}/hold": Part.STALLS,
+    CHECKPOINT + WAIT: Part.STALLS,
 }
+OWN_RECORDS = frozenset({*_PARTS, "restore", "checkpoint/write"})
 
 _first_run = threading.Lock()
 
@@ -45,17 +49,13 @@ class Ledger:
     def __init__(self, stats: StepStatsCollector, counters: StepCounters, started: float) -> None:
         self._stats, self._counters = stats, counters
         self.started = started
-        self._parts = _PARTS.copy()
+        self._parts: dict[str, str] = dict(_PARTS)
         self._start_up_secs: float | None = None  # None while it lasts
         self.last_step_end = started  # or the end of start-up
         self.step_times = BinnedCurve()
         self._next_step = 0
         self._secs: Counter[str] = Counter()
-        self._seen = {
-            row.name: (series.count, series.total_ns, series.max_ns)
-            for row in stats.summary()
-            if (series := stats.series(row.name))
-        }
+        self._seen = {row.name: stats.series(row.name).totals for row in stats.summary()}
 
     def start_no_earlier_than(self, earliest: float) -> None:
         """A launcher may start the process while the attempt before it still runs."""
@@ -73,8 +73,8 @@ class Ledger:
             for name in (job, job + WAIT):
                 series = self._stats.series(name)
                 series.fold()
-                self._seen[name] = series.count, series.total_ns, series.max_ns
-                self._parts[name] = JOB + job
+                self._seen[name] = series.totals
+                self._parts[name] = Part.JOB + job
 
     def end_start_up(self) -> None:
         """All the time so far that is in no other part was start-up. A later call moves its end."""
@@ -92,18 +92,18 @@ class Ledger:
             start_up = self._start_up_secs
             if start_up is None:
                 start_up = secs - sum(self._secs.values())
-            return TimeSplit(self._counters.step, secs, dict(self._secs + Counter({START_UP: start_up})))
+            return TimeSplit(self._counters.step, secs, dict(self._secs + Counter({Part.START_UP: start_up})))
 
     def _read(self, name: str, part: str) -> None:
         series = self._stats.series(name)
         series.fold()
-        count, total_ns, max_ns = self._seen.get(name, (0, 0, 0))
-        if series.count < count or series.total_ns < total_ns:
-            count = total_ns = max_ns = 0
-        self._seen[name] = series.count, series.total_ns, series.max_ns
-        self._secs[part] += (series.total_ns - total_ns) / 1e9  # type: ignore[assignment]
-        if part == TRAINING and series.count > count:
-            self._note_steps(series, series.count - count, series.total_ns - total_ns, max_ns)
+        before, now = self._seen.get(name) or Totals(), series.totals
+        if now.count < before.count or now.total_ns < before.total_ns:  # the collector has been cleared
+            before = Totals()
+        self._seen[name] = now
+        self._secs[part] += (now.total_ns - before.total_ns) / 1e9  # type: ignore[assignment]
+        if part == Part.TRAINING and now.count > before.count:
+            self._note_steps(series, now.count - before.count, now.total_ns - before.total_ns, before.max_ns)
 
     def _note_steps(self, series: Series, count: int, total_ns: int, old_max_ns: int) -> None:
         ring = series.newest()
@@ -112,10 +112,10 @@ class Ledger:
         durations = recent[END] - recent[START]
         self.last_step_end = int(recent[END, -1]) / 1e9 if len(durations) else time.monotonic()
         if waited := _share_spent_in(self._stats.series(DATA_SPAN), recent) * total_ns / 1e9:
-            self._secs.update({DATA: waited, TRAINING: -waited})
+            self._secs.update({Part.DATA: waited, Part.TRAINING: -waited})
         # Of steps so quick that they have left the ring already, the total and a new maximum are known.
         if gone := count - len(durations):
-            peak = series.max_ns if series.max_ns > durations.max(initial=old_max_ns) else 0
+            peak = series.totals.max_ns if series.totals.max_ns > durations.max(initial=old_max_ns) else 0
             filler = np.full(gone, (total_ns - int(durations.sum()) - peak) / max(gone - bool(peak), 1))
             filler[gone // 2] = peak or filler[0]
             durations = np.concatenate([filler, durations])

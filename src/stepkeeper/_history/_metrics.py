@@ -1,23 +1,29 @@
 """`run.log`: rows gathered on the training thread, and written behind it in step with the checkpoints."""
 
 import bisect
+import contextlib
 import math
 import operator
 import os
+import re
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 from time import time
 from typing import Any, NotRequired, Protocol, TypedDict
 
-from stepkeeper._base import Latch, fork_safe_lock
+from stepkeeper._base import Guard, Hook, Latch, cpython
 from stepkeeper._frameworks import Number, Pending, capture_scalar
-from stepkeeper._history._closing_row import read_closing_row, write_closing_row
-from stepkeeper._history._folder import RUN_FORMAT_VERSION, RunFolder
-from stepkeeper._history._guard import Guard
-from stepkeeper._history._headlines import by_importance
-from stepkeeper._history._metrics_file import RESERVED, MetricsFile, Row, unspelled
-from stepkeeper._history._tensorboard import EventFile
 from stepkeeper._loop import NEVER, StepCounters
+
+from ._folder import RUN_FORMAT_VERSION, RunFolder, RunFolderError, read_json, write_json
+from ._metrics_file import RESERVED, MetricsFile, Row, spelled, unspelled
+from ._tensorboard import EventFile
+
+# Up to this many names stay in the order in which they were logged.
+_FEW = 12
+
+_NUMBER_OR_LAST_PART = re.compile(r"[0-9]+|(?<=/)[^/]*$")
 
 # With this many values waiting, `log` waits for the writer.
 MAX_WAITING = 50_000
@@ -26,10 +32,33 @@ MAX_UNWRITTEN = 500_000
 MAX_LATEST = 200
 
 # The lock is reentrant, because a signal handler may log.
-_lock = fork_safe_lock()
+_lock = cpython.fork_safe_lock()
 
 _Gathered = tuple[int, float, dict[str, Any]]  # step, wall time, captured values
+_Check = Callable[[], None]
 _step_of = operator.itemgetter(0)
+
+
+def by_importance(names: Collection[str], best_name: str | None = None) -> list[str]:
+    """The `keep_best` metric and the losses, then names that stand alone, then those of each layer."""
+    if len(names) <= _FEW:
+        return list(names)
+    families = {name: _NUMBER_OR_LAST_PART.sub("#", name) for name in names}
+    sizes = Counter(families.values())
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        return name != best_name, not name.lower().endswith("loss"), sizes[families[name]]
+
+    return sorted(names, key=rank)
+
+
+class _ClosingRow(TypedDict):
+    """What an attempt logged after its last checkpoint and outside any step, such as a score after the loop.
+
+    No checkpoint holds these values, and in metrics.jsonl they look like those of a step that failed.
+    """
+
+    row: Row
 
 
 class MetricsState(TypedDict):
@@ -57,7 +86,7 @@ class _Outlet:
         self._cut_at: int | None = first_step
         self._rows: list[Row] = []
 
-    def write(self, rows: list[Row], check_folder: Callable[[], None]) -> None:
+    def write(self, rows: list[Row], check_folder: _Check) -> None:
         self._rows += rows
         try:
             check_folder()
@@ -85,11 +114,10 @@ class Metrics:
         counters: StepCounters,
         folder: RunFolder | None,
         guard: Guard,
-        check_folder: Callable[[], None],
-        wake_writer: Callable[[], None],
+        check_folder: _Check,
         best_name: str | None,
     ) -> None:
-        """`check_folder` raises once the folder is not ours. `wake_writer` has `flush` called soon."""
+        """`check_folder` raises once the folder is not ours."""
         self._folder, self._best_name = folder, best_name
         self._counters, self._guard, self._check_folder = counters, guard, check_folder
         self._first_step = self._least_step = self._snapshot_step = counters.step
@@ -102,7 +130,7 @@ class Metrics:
         self._writing = threading.Lock()
         self._drained = Latch()
         self._pid = os.getpid()
-        self._wake_writer = wake_writer
+        self.on_backlog: Hook[[]] = Hook()  # `log` is about to wait for a `flush`
         self.latest: dict[str, Number] = {}
 
     def resume(self, state: MetricsState | None) -> None:
@@ -143,12 +171,8 @@ class Metrics:
     def state(self) -> MetricsState:
         self._snapshot_step = self._counters.step
         noted_below = self._noted_below  # read first, since the writer sets it last
-        return {
-            "version": RUN_FORMAT_VERSION,
-            "open": self._open_row(),
-            "latest": self.latest,
-            "noted_below": noted_below,
-        }
+        row = self._open_row()
+        return MetricsState(version=RUN_FORMAT_VERSION, open=row, latest=self.latest, noted_below=noted_below)
 
     def before_commit(self) -> None:
         # No later row is waited for: the device may never deliver its values.
@@ -172,11 +196,11 @@ class Metrics:
 
     def _closing_row(self) -> Row:
         """What an earlier attempt logged at the first step of this one, after its last checkpoint."""
-        step, row = self._first_step, None
+        step, row = self._first_step, Row()
         if self._folder:
-            with self._guard("read the metrics"):
-                row = read_closing_row(self._folder)
-        if row is None:  # the file's last row is all there is to go by
+            with self._guard("read the metrics"), contextlib.suppress(FileNotFoundError, RunFolderError):
+                row = unspelled(read_json(self._folder.closing_row, _ClosingRow)["row"])
+        if type(row.get("step")) is not int:  # release 0.1 stored none, so go by the file's last row
             stored = self._stored_from(step, 2)
             row = stored[0] if [each["step"] for each in stored] == [step] else {"step": step}
             self._keep_closing_row(row)
@@ -188,7 +212,7 @@ class Metrics:
         if self._folder:
             with self._guard("write the metrics"):
                 self._check_folder()
-                write_closing_row(self._folder, row)
+                write_json(self._folder.closing_row, {"row": spelled(row)})
 
     def _open_row(self) -> _Gathered | None:
         with _lock:
@@ -263,7 +287,7 @@ class Metrics:
             return
         drained = self._drained
         if self._waiting > MAX_WAITING:
-            self._wake_writer()
+            self.on_backlog()
             drained.wait()
 
 

@@ -7,7 +7,6 @@ import bisect
 import codecs
 import itertools
 import json
-import logging
 import math
 import os
 import re
@@ -69,7 +68,7 @@ class MetricsFile:
         data = "".join([_line(row) for row in rows]).encode()
         if not self._is_ours and self._path.exists():
             moved = self._path.rename(self._path.with_stem(f"other-{self._path.stem}-{time.time_ns():x}"))
-            log(logging.WARNING, f"another program wrote {self._path}; it is now {moved.name}")
+            log.warning(f"another program wrote {self._path}; it is now {moved.name}")
         self._is_ours, self._is_synced = True, False
         with self._path.open("ab") as file:
             if self._torn_at is None or self._torn_at >= file.tell():

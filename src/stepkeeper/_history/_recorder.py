@@ -3,22 +3,21 @@
 import time
 from time import monotonic_ns
 
-from stepkeeper._history._folder import RunFolder
-from stepkeeper._history._gpu import GpuWatch
-from stepkeeper._history._guard import Guard
-from stepkeeper._history._journal import Journal
-from stepkeeper._history._ledger import Ledger, start_of_attempt
-from stepkeeper._history._metrics import Metrics, MetricsState
-from stepkeeper._history._metrics_file import spelled
-from stepkeeper._history._rate import Rate
-from stepkeeper._history._records import Ending, RankRecord, TimeSplit
-from stepkeeper._history._requests import Inbox
+from stepkeeper._base import Guard
 from stepkeeper._loop import RunContext
 from stepkeeper.checkpoint import CheckpointManager, LeaseLostError
 from stepkeeper.looper import SlowingSchedule, Ticker
 
+from ._folder import RunFolder
+from ._gauges import GpuWatch, Rate
+from ._journal import Journal
+from ._ledger import Ledger, start_of_attempt
+from ._metrics import Metrics, MetricsState
+from ._metrics_file import spelled
+from ._records import Ending, RankRecord, TimeSplit
+from ._requests import Inbox
+
 MAX_DETAIL = 500  # characters of why an attempt ended
-_WRITE_STATS = "write the run's stats"
 
 
 class Recorder:
@@ -29,11 +28,11 @@ class Recorder:
     def __init__(
         self, context: RunContext, folder: RunFolder | None, checkpoints: CheckpointManager | None
     ) -> None:
-        self._context, self._counters = context, context.counters
-        self.folder, self._checkpoints = folder, checkpoints
-        self.guard = Guard()
+        self.context, self._counters = context, context.counters
+        self.folder, self.checkpoints = folder, checkpoints
+        self.guard = Guard(Exception, "the run goes on")
         self.ledger = Ledger(context.stats, context.counters, start_of_attempt())
-        self._journal = folder and checkpoints and Journal(context, folder, checkpoints, self.ledger)
+        self._journal = Journal(context, self.ledger, self.guard)
         self._inbox: Inbox | None = None
         self._check_claim = checkpoints.storage.check_claim if checkpoints and context.leads else lambda: None
         self._first_step: int | None = None  # None until `begin`
@@ -45,34 +44,29 @@ class Recorder:
 
     @property
     def saved_step(self) -> int | None:
-        return self._checkpoints.saved_step if self._checkpoints else None
+        return self.checkpoints.saved_step if self.checkpoints else None
 
     def open(self) -> None:
         """Claim the folder, and show there that an attempt is starting."""
-        if self.folder and self._journal:
-            token = self._journal.open()
-            if self._context.leads:
-                self._inbox = Inbox(self.folder, token, self._context)
-            with self.guard(_WRITE_STATS):
-                self._journal.write_totals()
+        if self.folder and self.checkpoints:
+            token = self._journal.open(self.folder, self.checkpoints)
+            if self.context.leads:
+                self._inbox = Inbox(self.folder, token, self.context)
+            self._journal.write_totals()
         self._ticker.start(SlowingSchedule(monotonic_ns(), 0.1, 0.5, growth=1 / 50), self._keep_current)
 
     def begin(self, is_resumed: bool, saved: MetricsState | None, best_name: str | None) -> None:
-        step, folder = self._counters.step, self.folder if self._context.leads else None
-        self.metrics = Metrics(
-            self._counters, folder, self.guard, self._check_claim, self._ticker.wake, best_name
-        )
-        self.ledger.go_on_from(step)
-        if self._journal:
-            self._journal.keep_earlier_work(step if is_resumed else None)
+        counters, folder = self._counters, self.folder if self.context.leads else None
+        self.metrics = Metrics(counters, folder, self.guard, self._check_claim, best_name)
+        self.metrics.on_backlog.subscribe(self._ticker.wake)
+        self.ledger.go_on_from(counters.step)
+        self._journal.keep_earlier_work(counters.step if is_resumed else None)
         if folder:
             self.metrics.resume(saved)
-        self._gpu = GpuWatch(self._context.gpu_memory, step)
-        self._first_step = step
-        if self._journal:
-            self._journal.before_write.subscribe(self._fill_in)
-            with self.guard(_WRITE_STATS):
-                self._journal.write_totals()
+        self._gpu = GpuWatch(self.context.gpu_memory, counters.step)
+        self._first_step = counters.step
+        self._journal.before_write.subscribe(self._fill_in)
+        self._journal.write_totals()
 
     def end_start_up(self) -> None:
         self.ledger.end_start_up()
@@ -88,10 +82,9 @@ class Recorder:
         return self.metrics.state()
 
     def before_commit(self) -> None:
-        if self._journal and self._snapshot_split:
+        if self._snapshot_split:
             self.metrics.before_commit()
-            with self.guard(_WRITE_STATS):
-                self._journal.note_save(self._snapshot_split)
+            self._journal.note_save(self._snapshot_split)
 
     def stop(self, is_row_final: bool) -> None:
         """Write the last metrics. `is_row_final` says that a restart goes on from this very step."""
@@ -100,9 +93,7 @@ class Recorder:
             self.metrics.close(is_row_final)
 
     def write_ending(self, ending: Ending) -> None:
-        if self._journal:
-            with self.guard(_WRITE_STATS):
-                self._journal.end(ending)
+        self._journal.end(ending)
         self._answer_requests()
 
     def has_folder(self) -> bool:
@@ -115,21 +106,22 @@ class Recorder:
         return True
 
     def release(self) -> None:
-        if self._journal:
-            self._journal.release()
+        self._journal.release()
+        if self.checkpoints:
+            self.checkpoints.storage.release()
 
     def _keep_current(self) -> None:
         self._answer_requests()
         if self._first_step is not None:
             self._stop_if_replaced()
-            if self._journal:
+            if self.folder:
                 with self.guard("watch the GPU"):
                     self._gpu.sample(self._counters.step)
             self.metrics.flush()
-        if self._journal:
-            with self.guard(_WRITE_STATS):
+        if self.folder:
+            with self.guard("write the run's stats"):
                 self.ledger.split()  # this reads quick steps before they leave the collector
-                self._journal.tick()
+            self._journal.tick()
 
     def _answer_requests(self) -> None:
         if self._inbox:
@@ -141,8 +133,8 @@ class Recorder:
         try:
             self._check_claim()
         except LeaseLostError as error:
-            if not self._context.stop.requested.is_set:
-                self._context.stop.fail(error)
+            if not self.context.stop.requested.is_set:
+                self.context.stop.fail(error)
         except OSError:
             pass  # the next save waits for the disk
 
@@ -151,10 +143,7 @@ class Recorder:
         record.epoch, record.total_steps = self._counters.epoch, self._counters.total_steps
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
         record.steps_per_sec, record.stopping = self._steps_per_sec, None
-        if reason := self._context.stop.reason:
+        if reason := self.context.stop.reason:
             record.stopping = reason.detail[:MAX_DETAIL] or "request_stop()"
-        if self._checkpoints:
-            record.best_step, record.disk_trouble = (
-                self._checkpoints.best.step,
-                self._checkpoints.retry.trouble(),
-            )
+        if checkpoints := self.checkpoints:
+            record.best_step, record.disk_trouble = checkpoints.best.step, checkpoints.retry.trouble()

@@ -1,21 +1,27 @@
 """What is stored about an attempt."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple
 
-from stepkeeper._history._binned_curve import BinnedCurve
-from stepkeeper._history._gpu import GpuUse
 from stepkeeper.stats import SummaryRow
 
-# The parts of the wall time.
-TRAINING = "training"
-DATA = "waiting for data"
-JOB = "job "  # and its name
-EPOCH_END_PART = "end of epoch"
-STALLS = "checkpoint stalls"
-START_UP = "start-up"
-LOST = "lost steps"
-OTHER = "other"
+from ._binned_curve import BinnedCurve
+from ._gauges import GpuUse
+
+
+class Part(StrEnum):
+    """The parts of the wall time."""
+
+    TRAINING = "training"
+    DATA = "waiting for data"
+    JOB = "job "  # and its name
+    EPOCH_END = "end of epoch"
+    STALLS = "checkpoint stalls"
+    START_UP = "start-up"
+    LOST = "lost steps"
+    OTHER = "other"
+
 
 Parts = dict[str, float]
 
@@ -83,7 +89,7 @@ class AttemptRecord:
     @property
     def secs_per_step(self) -> float:
         """With its share of the waits for data, the jobs and the checkpoints."""
-        busy_secs = sum(secs for name, secs in self.now.parts.items() if name != START_UP)
+        busy_secs = sum(secs for name, secs in self.now.parts.items() if name != Part.START_UP)
         return busy_secs / self.steps_taken if self.steps_taken > 0 else 0
 
 

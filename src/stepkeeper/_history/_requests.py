@@ -8,9 +8,10 @@ import uuid
 from pathlib import Path
 from typing import Literal
 
-from stepkeeper._history._folder import RUN_FORMAT_VERSION, RunFolder
-from stepkeeper._loop import RunContext
+from stepkeeper._loop import Request, RunContext
 from stepkeeper.coordinator import StopReason
+
+from ._folder import RUN_FORMAT_VERSION, RunFolder
 
 STOP_COMMAND = StopReason("command", "asked by `stepkeeper stop`")
 
@@ -46,7 +47,7 @@ class Inbox:
             if match[2] == self._token and match[1] == "save":
                 if path not in self._saving and can_save:
                     self._saving[path] = self._context.counters.step
-                    self._context.requests.request_save()
+                    self._context.request(Request.SAVE)
                 if saved_step is None or saved_step < self._saving.get(path, saved_step + 1):
                     continue
                 del self._saving[path]

@@ -1,14 +1,8 @@
 """`run.span`: the user's spans, kept apart from the records that the split of the wall time rests on."""
 
-from stepkeeper._loop import CHECKPOINT, EPOCH_END
 from stepkeeper.stats import CPU, Series, StepStatsCollector, as_name, canonical_device
 
-OWN_RECORDS = frozenset(
-    {"step", "data", "data/replay", "restore", EPOCH_END, CHECKPOINT}
-    | {"checkpoint/hold", "checkpoint/wait", "checkpoint/write"}
-)
-_APART = " (span)"
-DATA_SPAN = "data" + _APART
+from ._ledger import OWN_RECORDS, SPAN_SUFFIX
 
 
 class UserSpans(StepStatsCollector):
@@ -20,7 +14,7 @@ class UserSpans(StepStatsCollector):
 
     def series(self, name: str, device: str = CPU) -> Series:
         if (text := as_name(name)) in self._taken and canonical_device(device) == CPU:
-            name = text + _APART
+            name = text + SPAN_SUFFIX
         return self._stats.series(name, device)
 
     def reserve(self, job: str) -> None:

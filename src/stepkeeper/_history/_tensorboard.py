@@ -6,7 +6,6 @@ So the events go through its `RecordWriter`.
 
 import bisect
 import io
-import logging
 import os
 import re
 import time
@@ -17,7 +16,8 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from stepkeeper._base import import_lock, log, storable, sync
-from stepkeeper._history._metrics_file import RESERVED, Row
+
+from ._metrics_file import RESERVED, Row
 
 # A record is its length and a checksum of that, the event, and another checksum.
 _HEAD_BYTES, _TAIL_BYTES = 12, 4
@@ -74,17 +74,15 @@ class EventFile:
         except Exception as error:
             self._is_usable = False
             if not (isinstance(error, ImportError) and (error.name or "").startswith("tensorboard")):
-                log(logging.WARNING, "tensorboard cannot be imported, so it gets no metrics", error=error)
+                log.warning("tensorboard cannot be imported, so it gets no metrics", error=error)
             return None
         return event_pb2, RecordWriter
 
     def _opening(self, protos: Any) -> list[Any]:
         # TensorBoard's Python loader purges at every START but the first, so the first file needs one too.
         start = protos.SessionLog(status=protos.SessionLog.START)
-        return [
-            protos.Event(wall_time=time.time(), file_version="brain.Event:2"),
-            protos.Event(wall_time=time.time(), step=self._first_step, session_log=start),
-        ]
+        version = protos.Event(wall_time=time.time(), file_version="brain.Event:2")
+        return [version, protos.Event(wall_time=time.time(), step=self._first_step, session_log=start)]
 
     def _new_path(self) -> Path:
         # Files are read in the order of their names, so ours sorts last whatever this machine's clock says.

@@ -1,20 +1,18 @@
 """`keep_best`: whether a value that was just logged deserves a checkpoint."""
 
-import logging
-import threading
 from typing import Any
 
 from stepkeeper._base import log
-from stepkeeper._loop._counters import StepCounters
-from stepkeeper._loop._proposal import RankProposal
 from stepkeeper.checkpoint import CheckpointManager, Score, is_better
+
+from ._context import RunContext
+from ._proposal import RankProposal
 
 
 class BestValue:
-    def __init__(self, counters: StepCounters, checkpoints: CheckpointManager) -> None:
-        self._counters, self._checkpoints = counters, checkpoints
+    def __init__(self, context: RunContext, checkpoints: CheckpointManager) -> None:
+        self._context, self._counters, self._checkpoints = context, context.counters, checkpoints
         self._rule = checkpoints.retention.best
-        self._training_thread = threading.current_thread()
         self._logged: Any = None
         self._accepted: Score | None = None  # the last value that beat the best
         self._committed_step = -1  # of the last checkpoint with such a value
@@ -24,7 +22,7 @@ class BestValue:
     def note(self, value: Any) -> None:
         """`value` may still be on a device, so it is read later."""
         self._logged = value
-        if threading.current_thread() is self._training_thread:
+        if self._context.on_training_thread():
             self.was_logged_in_training = True
         self._counters.alert()
 
@@ -45,7 +43,7 @@ class BestValue:
         self._logged = None
         if agreed.torn:
             why = "an error has cut a step or a job short, and the state may be half updated"
-            log(logging.WARNING, f"step {self._counters.step:,} is not kept as the best: {why}")
+            log.warning(f"step {self._counters.step:,} is not kept as the best: {why}")
             return False
         self._accepted = self._counters.step, agreed.best
         return True

@@ -11,29 +11,23 @@ Each decision rests on the counts or on a meeting, so all ranks take the same pa
 import contextlib
 
 from stepkeeper._data import Streams
-from stepkeeper._loop._breaks import OUT_OF_PASS, Breaks
-from stepkeeper._loop._checkpoint_job import CheckpointJob
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._counters import NEVER
-from stepkeeper._loop._job import UserJob
-from stepkeeper._loop._jobs import EPOCH_END, Jobs
-from stepkeeper._loop._meetings import AFTER_LOOP, Meetings
-from stepkeeper._loop._place import FINAL, Place
-from stepkeeper._loop._saver import JobsState
-from stepkeeper._loop._shutdown import Phase, Shutdown, ends_in_failure
 
-_FRESH_START: JobsState = {"finished": False, "break": None, "owed": [], "timers": {}}
+from ._checkpoint_job import CheckpointJob
+from ._context import NEVER, RunContext
+from ._exits import OUT_OF_PASS, Breaks
+from ._job import UserJob
+from ._jobs import EPOCH_END, Jobs
+from ._meetings import AFTER_LOOP, Meetings
+from ._proposal import FINAL, Place
+from ._saver import JobsState
+from ._shutdown import Phase, Shutdown, ends_in_failure
 
 
 class Boundary:
     def __init__(
-        self,
-        context: RunContext,
-        checkpoint: CheckpointJob | None,
-        streams: Streams,
-        resumed: JobsState | None,
+        self, context: RunContext, checkpoint: CheckpointJob | None, streams: Streams, saved: JobsState | None
     ) -> None:
-        resumed = resumed or _FRESH_START
+        resumed = saved or JobsState(finished=False, owed=[], timers={})
         self._context, self._streams, self.checkpoint = context, streams, checkpoint
         self.jobs = Jobs(context, checkpoint, resumed)
         self.shutdown = Shutdown(context, resumed["finished"])
@@ -55,12 +49,8 @@ class Boundary:
         counters.wake_ns = NEVER  # this comes before anything is read, so that no alert is lost
         self.note_going_on(is_leaving=place in FINAL)
         is_called, has_due_job = team.meeting_due(counters.boundaries), self.jobs.count()
-        if (
-            is_called
-            or has_due_job
-            or meetings.is_certain(place)
-            or (meetings.is_wanted() and team.call_meeting())
-        ):
+        all_meet = is_called or has_due_job or meetings.is_certain(place)
+        if all_meet or (meetings.is_wanted() and team.call_meeting()):
             self._settle(place, run_owed)
         counters.due_step, counters.wake_ns = self.jobs.next_due()
         # An alert that landed inside that line was overwritten, so look once more.
@@ -164,14 +154,9 @@ class Boundary:
                 with job.waits:
                     job.then.wait(until_overdue=is_first_wait)
             self._meetings.meet(place)
-            if (
-                self.checkpoint
-                and may_save
-                and is_first_wait
-                and job.put_off
-                and not self.shutdown.is_hurried
-            ):
-                self.checkpoint.owe()  # the `then` is overdue, and may never end
+            is_overdue = is_first_wait and job.put_off and not self.shutdown.is_hurried
+            if is_overdue and may_save and self.checkpoint:
+                self.checkpoint.owe()  # the `then` may never end
                 self._save_if_due(place, is_last=False)
             is_first_wait = False
 

@@ -1,11 +1,44 @@
 """The checkpoint's part in a boundary: whether a save is due, and taking its snapshot or one to hold."""
 
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._held_snapshot import HeldSnapshot
-from stepkeeper._loop._job import Job, Period
-from stepkeeper._loop._proposal import RankProposal
-from stepkeeper._loop._saver import CHECKPOINT, JobsState, Saver
+import threading
+
+from stepkeeper._ranks import Team
 from stepkeeper.checkpoint import Snapshot
+
+from ._context import RunContext
+from ._job import Job, Period
+from ._proposal import RankProposal, Request
+from ._saver import CHECKPOINT, JobsState, Saver
+
+
+class HeldSnapshot:
+    """It is written only if the alarm is raised before the training thread is back."""
+
+    def __init__(self, saver: Saver, team: Team) -> None:
+        self._saver, self._alarm = saver, team.alarm
+        self._lock = threading.Lock()
+        self._unwritten: Snapshot | None = None
+        self.is_open = False
+        team.on_alarm.subscribe(self._write)
+
+    def open(self, snapshot: Snapshot) -> None:
+        with self._lock:
+            self._unwritten, self.is_open = snapshot, True
+        if self._alarm.is_set:
+            self._write()
+
+    def close(self) -> tuple[Snapshot | None, bool]:
+        """The snapshot if it is still unwritten, and whether it has been written."""
+        with self._lock:
+            snapshot, was_open = self._unwritten, self.is_open
+            self._unwritten, self.is_open = None, False
+        return snapshot, was_open and snapshot is None
+
+    def _write(self) -> None:
+        with self._lock:
+            snapshot, self._unwritten = self._unwritten, None
+            if snapshot is not None:
+                self._saver.write(snapshot)
 
 
 class CheckpointJob(Job):
@@ -40,9 +73,9 @@ class CheckpointJob(Job):
             self.put_off = self._was_busy_here = True
             if unwritten is not None:
                 self.saver.write(unwritten)  # the other ranks' writers are waiting for this part
-        if agreed.save:
+        if is_requested := Request.SAVE in agreed.requests:
             self.saver.insist()
-        if self.saver.best.note_meeting(agreed) or agreed.save:
+        if self.saver.best.note_meeting(agreed) or is_requested:
             self.is_demanded = True
 
     def stay_due(self) -> None:

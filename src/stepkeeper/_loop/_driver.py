@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 from stepkeeper._base import Hook
 from stepkeeper._data import DataPosition
-from stepkeeper._loop._boundary import Boundary
-from stepkeeper._loop._breaks import OUT_OF_PASS
-from stepkeeper._loop._caller import Leaving, Loop
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._counters import NEVER
-from stepkeeper._loop._exits import LoopExit
-from stepkeeper._loop._place import FINAL, Place
 from stepkeeper.stats import BACKLOG, Laps
+
+from ._boundary import Boundary
+from ._caller import Leaving, Loop, stack_of
+from ._context import NEVER, RunContext
+from ._exits import OUT_OF_PASS, LoopExit
+from ._proposal import FINAL, Place
 
 Steps = Generator[Any, None, None]
 
@@ -114,7 +113,7 @@ class StepDriver:
     def catch_up(self) -> None:
         """Run what a checkpoint still owed, for a trainer that has no loop of ours to start."""
         self._cross(Place.RESUME)
-        self._laps.restart()
+        self.begin_step()
 
     def close(self, failed: bool) -> None:
         """Close any loop that the user's code still refers to."""
@@ -133,12 +132,12 @@ class StepDriver:
                     "another of this run's loops is still open. Only run.steps or run.batches inside "
                     "run.epochs can nest; iterate over a validation loader directly"
                 )
-            loop_exit = LoopExit(self._counters, self._shutdown)
+            # With no checkpoints nothing is saved, whole or not, so the caller need not be read.
+            begun_in = stack_of(sys._getframe().f_back) if self._boundary.checkpoint else {}
+            loop_exit = LoopExit(self._context, self._shutdown, begun_in)
             if not self._open:
                 self._outermost = loop_exit
             self._open[level] = _OpenLoop(reference, loop_exit)
-            if self._boundary.checkpoint:  # without one nothing is saved, whole or not
-                loop_exit.note_beginning(sys._getframe().f_back)
             try:
                 yield from body
             except GeneratorExit:
@@ -333,9 +332,8 @@ class StepDriver:
         except TypeError:  # a DataLoader over a dataset that has no length
             return
         epoch_start = self._counters.step - -(-self._position.taken // group)
-        self._counters.total_steps = epoch_start + per_epoch * (
-            (self._total_epochs or 1) - self._counters.epoch
-        )
+        epochs_left = (self._total_epochs or 1) - self._counters.epoch
+        self._counters.total_steps = epoch_start + per_epoch * epochs_left
 
     def _end_pass(self, whole: bool, has_code_below: bool) -> None:
         if whole and not self._shutdown.has_stopped:

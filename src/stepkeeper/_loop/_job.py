@@ -1,29 +1,32 @@
-"""Work that runs on the training thread between steps."""
+"""Work that runs on the training thread between steps, and its `then` in the background."""
 
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple
 
-from stepkeeper._base import Duration, to_seconds, whole_number
-from stepkeeper._loop._background_call import BackgroundCall
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._place import IN_TRAINING, Place
-from stepkeeper._loop._proposal import RankProposal
+from stepkeeper._base import Latch, Thread, log
+from stepkeeper.checkpoint import ResultCopier
+from stepkeeper.coordinator import report_error
 from stepkeeper.looper import Schedule
+
+from ._context import RunContext
+from ._proposal import IN_TRAINING, Place, RankProposal
 
 WAIT = "/wait"  # after a job's name, for the time that it waits for its own background work
 
+# A `then` is named once it has held things up for this long, or twice as long as its last call took.
+OVERDUE_SECS = 10.0
+# A run that is being ended waits this long for one, or again twice its last call. Launchers allow 30 s.
+LAST_CALL_SECS = 20.0
+_SILENT_WAIT_SECS = 1.0  # of those, before it says what it waits for
 
-class Period:
+
+class Period(NamedTuple):
     """How often a job is due. Given several measures, it is due by each of them."""
 
-    def __init__(
-        self, steps: int | None, seconds: Duration | None, epochs: int | None, prefix: str = ""
-    ) -> None:
-        self.steps = None if steps is None else whole_number(steps, f"{prefix}steps", 1)
-        self.epochs = None if epochs is None else whole_number(epochs, "epochs", 1)
-        name = f"{prefix}secs" if prefix else "seconds"
-        self.secs = None if seconds is None else to_seconds(seconds, name)
+    steps: int | None
+    secs: float | None
+    epochs: int | None = None
 
 
 class Job:
@@ -35,11 +38,9 @@ class Job:
 
     def __init__(self, name: str, period: Period, context: RunContext, milestones: int | None = None) -> None:
         """`milestones` is a second number of steps at whose multiples it is due."""
-        self.name, self.period = name, period
+        self.name = name
         self._counters = counters = context.counters
-        self.by_steps = [
-            Schedule.after(steps, counters.step) for steps in (period.steps, milestones) if steps
-        ]
+        self.by_steps = [Schedule.after(each, counters.step) for each in (period.steps, milestones) if each]
         self._by_epochs = [Schedule.after(period.epochs, counters.epoch)] if period.epochs else []
         self.timer = None if period.secs is None else Schedule.every(period.secs, monotonic_ns())
         self.tick = context.tick(name, self.timer)
@@ -90,6 +91,58 @@ class Job:
         """After `begin`, in place of the tick: there is nothing to do this time."""
         if self.timer and self.timer.due <= (now := monotonic_ns()):
             self.timer.advance(now)
+
+
+class BackgroundCall:
+    """Calls `then` on a thread, one call at a time."""
+
+    def __init__(
+        self, job: str, then: Callable[[Any], object], copy: ResultCopier, context: RunContext
+    ) -> None:
+        self._job, self._then, self._copy, self._context = job, then, copy, context
+        self._tick = context.tick(f"{job}/then")
+        context.stats.series(job).name_allocator(self._copy.allocator_name)
+        self.done = Latch(is_set=True)
+
+    def start(self, value: Any) -> int:
+        """Return the bytes copied."""
+        snapshot, nbytes = self._copy(value)
+        pending, done = [snapshot], Latch()
+
+        def call() -> None:
+            try:
+                with self._tick:
+                    self._copy.wait()
+                    self._then(pending.pop())
+            except BaseException as error:
+                report_error(self._context.coord, error, "job failed in the background", job=self._job)
+            finally:
+                done.set()
+                self._context.counters.alert()  # a job that was put off may go now
+
+        Thread(call, name=f"{self._job}/then").start()
+        self.done = done
+        return nbytes
+
+    def wait(self, until_overdue: bool) -> None:
+        """Wait for the last call, or for the alarm."""
+        alarm = self._context.team.alarm
+        secs = self._allowance_secs(OVERDUE_SECS) if until_overdue else None
+        # It waits a moment even after an alarm, since a nested run goes on through one.
+        if not (self.done.wait(0.01) or self.done.wait(secs, alarm) or alarm.is_set):
+            log.warning(f"the `then` of job {self._job!r} has held up the run for {secs:.0f} s")
+
+    def wait_at_exit(self, waited_secs: float) -> None:
+        """Give the last call a bounded time, of which the other jobs have used `waited_secs`."""
+        secs = self._allowance_secs(LAST_CALL_SECS) - waited_secs
+        if not self.done.wait(min(secs, _SILENT_WAIT_SECS)) and secs > _SILENT_WAIT_SECS:
+            log.warning(f"waiting up to {secs:.0f} s for the `then` of job {self._job!r}")
+            self.done.wait(secs - _SILENT_WAIT_SECS)
+        if not self.done.is_set:
+            log.error(f"the `then` of job {self._job!r} has not returned, and is left unfinished")
+
+    def _allowance_secs(self, least_secs: float) -> float:
+        return max(least_secs, 2 * (self._tick.last_ns or 0) / 1e9)
 
 
 class UserJob(Job):

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from time import monotonic_ns
 
-from stepkeeper._loop._checkpoint_job import CheckpointJob
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._counters import NEVER
-from stepkeeper._loop._job import Job, UserJob
-from stepkeeper._loop._saver import JobsState
+from ._checkpoint_job import CheckpointJob
+from ._context import NEVER, RunContext
+from ._job import Job, UserJob
+from ._saver import JobsState
 
 EPOCH_END = "epoch_end"  # the name of the code below the batch loop, in records and proposals
 

@@ -2,13 +2,12 @@
 
 from time import monotonic_ns
 
-from stepkeeper._loop._breaks import Breaks
-from stepkeeper._loop._context import RunContext
-from stepkeeper._loop._job import Job
-from stepkeeper._loop._jobs import EPOCH_END, Jobs
-from stepkeeper._loop._place import IN_TRAINING, Place
-from stepkeeper._loop._proposal import RankProposal, merge
-from stepkeeper._loop._shutdown import Shutdown, ends_in_failure
+from ._context import RunContext
+from ._exits import Breaks
+from ._job import Job
+from ._jobs import EPOCH_END, Jobs
+from ._proposal import IN_TRAINING, Place, RankProposal, merge
+from ._shutdown import Shutdown, ends_in_failure
 
 AFTER_LOOP = "after the loop"  # the name in proposals of the code after a `break` out of the outermost loop
 
@@ -29,20 +28,18 @@ class Meetings:
         is_routine = place in IN_TRAINING or place is Place.RESUME
         if not is_routine or not self._has_met or (self._held and self._held.is_open):
             return True
-        if self._context.requests.must_finish and not self._shutdown.finished:
+        if self._context.must_finish and not self._shutdown.finished:
             return True
         return self.follows_best_value(place) or (place is Place.EPOCH_END and not self._context.is_alone)
 
     def is_wanted(self) -> bool:
         """Whether this rank knows of something that the ranks must agree on."""
-        requests, saver, now = self._context.requests, self._saver, monotonic_ns()
-        return (
-            self._shutdown.has_graver_reason
-            or requests.save
-            or requests.finish
-            or any(job.is_due_by_time(now) for job in self._jobs)
-            or (saver is not None and (saver.failure is not None or saver.best.candidate() is not None))
-        )
+        saver, now = self._saver, monotonic_ns()
+        if self._shutdown.has_graver_reason or self._context.requests:
+            return True
+        if any(job.is_due_by_time(now) for job in self._jobs):
+            return True
+        return saver is not None and (saver.failure is not None or saver.best.candidate() is not None)
 
     def follows_best_value(self, place: Place) -> bool:
         """A value that a step logs is of these very weights, so it cannot wait for a meeting to be called."""
@@ -58,7 +55,8 @@ class Meetings:
         if unwritten is not None and self._is_last_whole_state():
             is_rescued = True
         own = self._propose(place.value)._replace(rescued=is_rescued)
-        self._context.requests.clear(own)
+        # Clear only the requests that this proposal includes; a later one waits for the next meeting.
+        self._context.requests.difference_update(own.requests)
         self.agreed, self._has_met = self._agree(own, prompt), True
         for job in self._jobs:
             job.note_meeting(self.agreed, own)
@@ -88,17 +86,15 @@ class Meetings:
         return self._breaks.is_after_last_loop and ends_in_failure(self._context.stop.reason)
 
     def _propose(self, place: str) -> RankProposal:
-        counters, requests, reason = self._context.counters, self._context.requests, self._context.stop.reason
-        now, jobs = monotonic_ns(), self._jobs
+        counters, reason = self._context.counters, self._context.stop.reason
+        now, jobs, saver = monotonic_ns(), self._jobs, self._saver
         times = {job.name: job.tick.last_ns for job in jobs.users.values()}
         times |= {EPOCH_END: jobs.epoch_end.last_ns, AFTER_LOOP: self._breaks.after_loop_ns}
-        saver = self._saver
         return RankProposal(
             place=f"{place} (step {counters.step}, epoch {counters.epoch})",
             jobs=" ".join([job.signature for job in jobs.users.values()]),
             reason=[reason.kind, reason.detail, reason.signum] if reason else None,
-            save=requests.save,
-            finish=requests.finish,
+            requests=list(self._context.requests),
             unsaved=saver is not None and saver.last_write_failed,
             failed=saver is not None and saver.failure is not None,
             torn=self._shutdown.errors.is_torn,

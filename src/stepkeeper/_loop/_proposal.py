@@ -1,9 +1,39 @@
-"""What each rank brings to a meeting, and what all of them take away."""
+"""What each rank brings to a meeting, where it stands included, and what all of them take away."""
 
 from collections.abc import Sequence
+from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
 from stepkeeper.coordinator import RankError, StopReason
+
+
+class Place(Enum):
+    """The value is for the error that tells of ranks at different places."""
+
+    RESUME = "a resume"  # of a trainer that owns the loop
+    STEPS_START = "the start of the steps"
+    EPOCHS_START = "the start of the epochs"
+    BATCHES_START = "the start of the batches"
+    STEP_END = "the end of a step"
+    BATCHES_END = "the end of the batches"
+    BREAK = "a break"
+    EPOCH_END = "the end of an epoch"
+    STEPS_END = "the end of the steps"
+    EPOCHS_END = "the end of the epochs"
+    RUN_END = "the end of the run"
+
+
+# Only here can a job be due by time. Elsewhere, as after the loop, the state may be put to other uses.
+IN_TRAINING = (Place.STEP_END, Place.EPOCH_END)
+# Here the state is saved, and the boundary returns only once that is durable.
+FINAL = (Place.STEPS_END, Place.EPOCHS_END, Place.RUN_END)
+
+
+class Request(StrEnum):
+    """What the program or a command may ask for, besides a stop."""
+
+    SAVE = auto()
+    FINISH = auto()
 
 
 class RankProposal(NamedTuple):
@@ -13,8 +43,7 @@ class RankProposal(NamedTuple):
     jobs: str = ""  # and so must this
     reason: list[Any] | None = None  # the fields of a StopReason
     best: float | None = None  # a value of the `keep_best` metric that beats the best so far
-    save: bool = False
-    finish: bool = False
+    requests: Sequence[str] = ()
     rescued: bool = False  # the held snapshot is being written
     unsaved: bool = False  # the last write failed, or was dropped
     failed: bool = False  # a write was given up, which ends the run
@@ -44,13 +73,11 @@ def merge(sent: list[Any]) -> RankProposal:
                 f"the ranks are out of step: rank 0 is at {first.place} and rank {rank} at {other.place}. "
                 "Every rank must take the same number of steps, and reach the same break or finish()"
             )
-    merged: dict[str, Any] = {
-        "reason": _gravest(proposals),
-        "best": next((each.best for each in proposals if each.best is not None), None),
-    }
-    for flag in ("save", "finish", "rescued", "unsaved", "failed", "torn"):
+    best = next((each.best for each in proposals if each.best is not None), None)
+    merged: dict[str, Any] = {"reason": _gravest(proposals), "best": best}
+    for flag in ("rescued", "unsaved", "failed", "torn"):
         merged[flag] = any(getattr(each, flag) for each in proposals)
-    for names in ("late", "busy", "slow", "untimed"):
+    for names in ("requests", "late", "busy", "slow", "untimed"):
         merged[names] = sorted({name for each in proposals for name in getattr(each, names)})
     return first._replace(**merged)
 
@@ -60,8 +87,6 @@ def _gravest(proposals: list[RankProposal]) -> list[Any] | None:
     if not reasons:
         return None
     # A rank that only heard of an error from another has nothing to add to that one's account.
-    reason, rank = max(
-        reasons, key=lambda each: (each[0].severity, not each[0].detail.startswith("RankError"))
-    )
+    reason, rank = max(reasons, key=lambda it: (it[0].severity, not it[0].detail.startswith("RankError")))
     detail = f"rank {rank} failed: {reason.detail}" if reason.kind == "error" else reason.detail
     return [reason.kind, detail, reason.signum]

@@ -1,15 +1,16 @@
-"""Taking a run's snapshots and having them written, and what that has cost or failed at."""
+"""Taking a run's snapshots and having them written, and what that has cost."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from time import monotonic_ns
-from typing import Any, NotRequired, Protocol, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-from stepkeeper._loop._best import BestValue
-from stepkeeper._loop._context import RunContext
-from stepkeeper.checkpoint import SLOW_DISK_BYTES_PER_SEC, CheckpointManager, Snapshot, WriteResult
+from stepkeeper._base import Hook
+from stepkeeper.checkpoint import CheckpointManager, Snapshot, WriteResult
 from stepkeeper.coordinator import StopReason
+
+from ._best import BestValue
+from ._context import RunContext
 
 CHECKPOINT = "checkpoint"  # the name of the job, and of its records
 _POLL_SECS = 0.05
@@ -26,53 +27,26 @@ JobsState = TypedDict(
 )
 
 
-class StateSource(Protocol):
-    def collect(self, jobs: JobsState, save_secs: float | None) -> Mapping[str, Any]:
-        """The user's state, and the run's own beside it. Called on the training thread."""
-
-    def before_commit(self) -> None:
-        """Make durable all else that the checkpoint will vouch for. Called on the writer's thread."""
-
-
-@dataclass
-class SaveCost:
-    """How long a save takes from snapshot to commit."""
-
-    nbytes: int
-    earlier_secs: float | None  # as the attempt before this one measured it
-    measured_secs: float | None = None  # the longest so far
-    stall_secs: float = 0
-
-    @property
-    def secs(self) -> float:
-        """As measured, or else a cautious guess."""
-        return self.measured_secs or self.earlier_secs or self.nbytes / SLOW_DISK_BYTES_PER_SEC
-
-    def note_snapshot(self, secs: float, nbytes: int) -> None:
-        self.stall_secs, self.nbytes = secs, nbytes
-
-    def note_write(self, secs: float) -> None:
-        self.measured_secs = max(self.measured_secs or 0, self.stall_secs + secs)
+# Given that and `Saver.save_secs`, it returns the user's state with the run's own beside it.
+Collect = Callable[[JobsState, float | None], Mapping[str, Any]]
 
 
 class Saver:
     def __init__(
-        self,
-        context: RunContext,
-        checkpoints: CheckpointManager,
-        source: StateSource,
-        cost: SaveCost,
-        deadline: float,
+        self, context: RunContext, checkpoints: CheckpointManager, collect: Collect, deadline: float
     ) -> None:
         """`deadline` is the time limit, on the monotonic clock."""
-        self._counters, self._checkpoints, self._source = context.counters, checkpoints, source
+        self._counters, self._checkpoints, self._collect = context.counters, checkpoints, collect
         self._deadline = deadline
+        # On the writer's thread: make durable all else that the checkpoint will vouch for.
+        self.before_commit: Hook[[]] = Hook()
         self._writes = context.stats.series("checkpoint/write")
         for name in (CHECKPOINT, f"{CHECKPOINT}/hold"):
             context.stats.series(name).name_allocator(checkpoints.allocator_name)
-        self.best = BestValue(context.counters, checkpoints)
+        self.best = BestValue(context, checkpoints)
         self.keep_every = checkpoints.retention.every
-        self.cost = cost
+        self.save_secs: float | None = None  # from snapshot to commit, the longest so far
+        self.nbytes, self._stall_secs = 0, 0.0  # of the last snapshot
         self.written_step = context.counters.step  # of the newest checkpoint that is durable or on its way
         self._is_writing_best = False
         self._saved_at = time.monotonic()  # when the snapshot of the newest durable one was taken
@@ -82,37 +56,36 @@ class Saver:
 
     def is_irreplaceable(self) -> bool:
         """Whether this step is the best or a milestone, so that no later save could stand in for it."""
-        return self.best.metrics() is not None or self._checkpoints.retention.is_milestone(
-            self._counters.step
-        )
+        return bool(self.best.metrics()) or self._checkpoints.retention.is_milestone(self._counters.step)
 
     def snapshot(self, jobs: JobsState) -> Snapshot:
         """Wait for the last write, then copy the state."""
         self._supersede()
         self.wait()
         start = time.monotonic()
-        state = self._source.collect(jobs, self.cost.measured_secs)
+        state = self._collect(jobs, self.save_secs)
         snapshot = self._checkpoints.snapshot(self._counters.step, state, self.best.metrics())
-        self.cost.note_snapshot(time.monotonic() - start, snapshot.nbytes)
+        self.nbytes, self._stall_secs = snapshot.nbytes, time.monotonic() - start
         return snapshot
 
     def write(self, snapshot: Snapshot) -> None:
         """Start writing in the background."""
         start, step, is_best = monotonic_ns(), snapshot.step, snapshot.metrics is not None
+        retry = self._checkpoints.retry
 
         def on_end(result: WriteResult) -> None:
             self._writes.record(start, monotonic_ns(), failed=not result.is_committed)
             self.last_write_failed = not result.is_committed
             if result.is_committed:
                 self._saved_at = start / 1e9
-                self.cost.note_write(self._checkpoints.retry.last_secs)
+                self.save_secs = max(self.save_secs or 0, self._stall_secs + retry.last_secs)
                 if is_best:
                     self.best.note_commit(step)
             elif self.failure is None and step != self._reported_step:
                 self.failure = result.failure
 
         self.written_step, self._is_writing_best, self.last_write_failed = step, is_best, False
-        self._checkpoints.write(snapshot, on_end, self._source.before_commit)
+        self._checkpoints.write(snapshot._replace(before_commit=self.before_commit), on_end)
         self._checkpoints.written.call_when_set(self._counters.alert)  # a save that was put off may go then
 
     def is_busy(self) -> bool:

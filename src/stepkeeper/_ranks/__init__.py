@@ -1,4 +1,4 @@
 """Agreeing between the processes of a run: the team, its channel and its heartbeat."""
 
-from stepkeeper._ranks._ranks import Ranks
-from stepkeeper._ranks._team import Team, TrainingThread
+from ._ranks import Ranks
+from ._team import Team, TrainingThread

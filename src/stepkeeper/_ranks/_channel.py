@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import logging
 import time
 import uuid
 from collections.abc import Callable
@@ -31,10 +30,13 @@ class Store(Protocol):
     def delete_key(self, key: str, /) -> bool: ...
 
 
+Connect = Callable[[], Store]  # each call gives a client of its own
+
+
 class Channel:
     """One rank's view. All keys lie under a name that is new with each attempt, so no old one is read."""
 
-    def __init__(self, connect: Callable[[], Store], attempt: str) -> None:
+    def __init__(self, connect: Connect, attempt: str) -> None:
         self._connect = connect  # this may be the only reference to the store's server
         self._store, self._listening = connect(), connect()
         self._prefix = f"stepkeeper/{attempt}/"
@@ -115,12 +117,10 @@ def name_attempt(store: Store, rank: int, size: int, timeout_secs: float) -> str
 
     def answer() -> list[int]:
         for other, answered in list(absent.items()):
+            hello = f"stepkeeper/hello/{other}"
             if store.delete_key(f"stepkeeper/{word}/here/{other}"):
                 del absent[other]
-            elif (
-                store.check([hello := f"stepkeeper/hello/{other}"])
-                and (heard := store.get(hello)) != answered
-            ):
+            elif store.check([hello]) and (heard := store.get(hello)) != answered:
                 store.set(f"stepkeeper/answer/{heard.decode()}", word.encode())
                 absent[other] = heard
         return list(absent)
@@ -139,7 +139,7 @@ def _poll(absent: Callable[[], list[int]], timeout_secs: float) -> None:
             raise RankError(f"waited {timeout_secs:g} s for {why}")
         if waited > _PATIENCE_SECS and not warned:
             warned = True
-            log(logging.WARNING, f"waiting for {why}")
+            log.warning(f"waiting for {why}")
         time.sleep(min(0.002 + waited / 10, 1))
 
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 
 from stepkeeper._base import Latch, Thread
-from stepkeeper._ranks._channel import Channel
+
+from ._channel import Channel
 
 # The timeout once a signal has come. Launchers kill 30 s after it, and the ranks should say why before then.
 HURRIED_SECS = 20.0
+
+_Told = Callable[[str], None]
 
 
 class Heartbeat:
@@ -16,13 +19,7 @@ class Heartbeat:
     """
 
     def __init__(
-        self,
-        channel: Channel,
-        rank: int,
-        size: int,
-        timeout_secs: float,
-        on_silence: Callable[[str], None],
-        on_lost: Callable[[str], None],
+        self, channel: Channel, rank: int, size: int, timeout_secs: float, on_silence: _Told, on_lost: _Told
     ) -> None:
         self._channel, self._rank, self._next = channel, rank, (rank + 1) % size
         self._on_silence, self._on_lost = on_silence, on_lost

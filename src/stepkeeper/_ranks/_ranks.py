@@ -16,14 +16,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stepkeeper._base import Latch, Thread, add_notes, describe
-from stepkeeper._ranks._channel import Channel, Store, name_attempt, name_ranks
-from stepkeeper._ranks._heartbeat import Heartbeat
-from stepkeeper._ranks._team import Team, TrainingThread
-from stepkeeper.coordinator import RankError
+from stepkeeper.coordinator import RankError, StopReason
+
+from ._channel import Channel, Connect, name_attempt, name_ranks
+from ._heartbeat import Heartbeat
+from ._team import Decide, Propose, Team, TrainingThread
 
 # After a failure: how long the ranks have to answer, and then to come out of their step by themselves.
 ROLL_CALL_SECS = 3.0
 UNWIND_SECS = 10.0
+# How long the ranks wait for one another to enter: as long as torch.distributed waits for a collective.
+ENTRY_SECS = 1800.0
 
 _YES, _NO = 1, 2
 
@@ -36,25 +39,17 @@ class _Slot(Latch):
 
 class Ranks(Team):
     def __init__(
-        self,
-        connect: Callable[[], Store],
-        rank: int,
-        size: int,
-        training: TrainingThread,
-        *,
-        entry_secs: float,
-        silence_secs: float,
+        self, connect: Connect, rank: int, size: int, training: TrainingThread, silence_secs: float
     ) -> None:
         super().__init__()
         self.rank, self.size, self._training = rank, size, training
-        self._channel = Channel(connect, name_attempt(connect(), rank, size, entry_secs))
+        self._channel = Channel(connect, name_attempt(connect(), rank, size, ENTRY_SECS))
         self._turns: Counter[str] = Counter()
         self._slots: dict[tuple[str, str], _Slot] = {}
         self._tidying = threading.Lock()
         self._round = 0  # of calling a meeting
         self._called_round = -1
-        self._released = Latch()  # unset while the training thread is to be paused
-        self._released.set()
+        self._released = Latch(is_set=True)  # unset while the training thread is to be paused
         self._meetings: list[int] = []
         self._failed, self._left = Latch(), Latch()
         self._heartbeat = Heartbeat(self._channel, rank, size, silence_secs, self._announce, self._lose_store)
@@ -62,13 +57,7 @@ class Ranks(Team):
         self._listener.start()
 
     def agree(
-        self,
-        topic: str,
-        propose: Callable[[], Any],
-        decide: Callable[[list[Any]], Any],
-        *,
-        scatter: bool = False,
-        prompt: bool = False,
+        self, topic: str, propose: Propose, decide: Decide, *, scatter: bool = False, prompt: bool = False
     ) -> Any:
         self._turns[topic] += 1
         name, channel = f"{topic}/{self._turns[topic]}", self._channel
@@ -148,9 +137,8 @@ class Ranks(Team):
         """On rank 0. Returns the error of `decide`, if it raised."""
         channel = self._channel
         with self._using_store():
-            read, proposals = zip(
-                *(channel.take(f"{name}/from/{rank}") for rank in range(self.size)), strict=True
-            )
+            parcels = [channel.take(f"{name}/from/{rank}") for rank in range(self.size)]
+            read, proposals = zip(*parcels, strict=True)
             channel.forget(name)
         decision, error = next((each for each in proposals if "error" in each), None), None
         if decision is None:
@@ -250,7 +238,7 @@ class Ranks(Team):
 
         def abandon() -> None:
             if not self._left.wait(UNWIND_SECS):  # training is stuck in a collective with the failed rank
-                self.on_abandon(why)
+                self.on_abandon(StopReason("error", why))
 
         Thread(abandon, name="stepkeeper-ranks").start()
 

@@ -4,6 +4,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from stepkeeper._base import Hook, Latch
+from stepkeeper.coordinator import StopReason
+
+Propose = Callable[[], Any]
+Decide = Callable[[list[Any]], Any]
 
 
 class TrainingThread(Protocol):
@@ -28,7 +32,7 @@ class Team:
         self.alarm = Latch()
         self.on_alarm: Hook[[]] = Hook()
         # Told why, if a rank has failed and this one's training thread does not come back.
-        self.on_abandon: Hook[[str]] = Hook()
+        self.on_abandon: Hook[[StopReason]] = Hook()
 
     @property
     def blames_another_rank(self) -> bool:
@@ -40,13 +44,7 @@ class Team:
         return self.agree(topic, lambda: None, lambda _: decide())
 
     def agree(
-        self,
-        topic: str,
-        propose: Callable[[], Any],
-        decide: Callable[[list[Any]], Any],
-        *,
-        scatter: bool = False,
-        prompt: bool = False,
+        self, topic: str, propose: Propose, decide: Decide, *, scatter: bool = False, prompt: bool = False
     ) -> Any:
         """Return, on every rank, what rank 0 decides from all ranks' proposals, which are JSON values.
 

@@ -2,34 +2,36 @@
 
 import contextlib
 import functools
-import logging
 import os
 import signal
-import threading
-from collections.abc import Callable, MutableMapping
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import NoReturn
 
 from stepkeeper._base import Latch, Thread, exit_now, log
 from stepkeeper._data import release_loaders
-from stepkeeper._frameworks import current_team
+from stepkeeper._frameworks import adapters
 from stepkeeper._history import Recorder
-from stepkeeper._loop import RunContext, Saver, StepCounters
-from stepkeeper._run._ending import ending_of
-from stepkeeper._run._limits import TimeLimit, print_all_stacks, wait_for_stall, wait_for_time_limit
-from stepkeeper._run._nesting import Nesting
-from stepkeeper._run._options import Options
-from stepkeeper._run._reporter import Reporter
-from stepkeeper._run._training import LAST_WRITE_SECS, Training
+from stepkeeper._loop import Request, RunContext, StepCounters
+from stepkeeper._ranks import Team
 from stepkeeper.coordinator import EXIT_STATUS, Coordinator, Preempted, StopReason, outrun_stuck_threads
+
+from ._ending import ending_of
+from ._limits import TimeLimit, print_all_stacks, wait_for_stall, wait_for_time_limit
+from ._nesting import Nesting
+from ._progress import Reporter
+from ._saved_state import State
+from ._training import LAST_WRITE_SECS, Options, Training
 
 # How long a process that is ending itself waits for its ending to be recorded.
 _LAST_WORDS_SECS = 20
+_INTERRUPTIONS = (Preempted, KeyboardInterrupt)
 
 
 class Attempt:
     def __init__(self, options: Options, counters: StepCounters, coord: Coordinator) -> None:
         self._options = options
-        self._context = context = RunContext(counters, coord, current_team(counters))
+        ranks = next(filter(None, (adapter.team(counters) for adapter in adapters())), None)
+        self._context = context = RunContext(counters, coord, ranks or Team())
         self._checkpoints = options.make_checkpoints(context.team) if options.make_checkpoints else None
         self._recorder = Recorder(context, options.folder, self._checkpoints)
         self._training: Training | None = None  # once the state is restored
@@ -39,32 +41,29 @@ class Attempt:
         self._over = Latch()
         self._watchers: list[Thread] = []
         self._pid = os.getpid()
-        self._nesting = Nesting(self)
+        self._nesting = Nesting(context)
 
-    def open(self, state: MutableMapping[str, Any]) -> Training:
+    def open(self, state: State) -> Training:
         context, recorder, options = self._context, self._recorder, self._options
         context.control.enter_block()  # so that a `join` of the user's leaves a signal to the run
-        if self._nesting.is_nested:
+        if self._nesting.outer:
             context.control.signal_listener(self._on_signal_while_nested)
         context.coord.stop_on_signals()
         recorder.open()
-        self._training = training = Training(context, options, state, self._checkpoints, recorder)
-        context.team.on_abandon.subscribe(self._abandon)
+        self._training = training = Training(context, options, state, recorder)
+        self._nesting.note_training(training.boundary.checkpoint)
+        context.team.on_abandon.subscribe(self._abort)
         self._stop.requested.call_when_set(self._on_stop)
         self._watch("alarm", self._raise_alarm_when_urgent)
-        resumed = training.resumed
-        metrics = resumed["companions"].get("metrics") if resumed else None
-        recorder.begin(resumed is not None, metrics, training.best.name if training.best else None)
-        if resumed and options.folder and context.leads:
-            ended = "; it has finished already" if training.shutdown.finished else ""
-            log(logging.WARNING, f"resumed {options.folder.path} at step {context.counters.step:,}{ended}")
-        self._reporter = Reporter(context, training, options.progress)
+        metrics = training.resumed["companions"].get("metrics") if training.resumed else None
+        recorder.begin(training.resumed is not None, metrics, training.best.name if training.best else None)
+        self._reporter = Reporter(training, options.progress)
         self._reporter.start()
         recorder.ledger.end_start_up()
         if options.time_limit:
-            self._watch("time-limit", self._keep_time_limit, options.time_limit, training.saver)
+            self._watch("time-limit", self._keep_time_limit, options.time_limit, training)
         if options.step_timeout_secs is not None:
-            self._watch("watchdog", self._keep_watch, options.step_timeout_secs, threading.get_native_id())
+            self._watch("watchdog", self._keep_watch, options.step_timeout_secs)
         return training
 
     def close(self, error: BaseException | None, on_training_end: Callable[[], object]) -> None:
@@ -83,37 +82,22 @@ class Attempt:
                     self._record_ending(error, in_order=True)
             finally:
                 late_signals.close()
-        if error is None and late_signals.interruption and not self._nesting.must_run_on:
+        if error is None and late_signals.interruption and not self._nesting.must_run_on():
             raise late_signals.interruption
-
-    @property
-    def has_unsaved_steps(self) -> bool:
-        training = self._training
-        if not (training and training.saver and training.is_unprotected) or self.ctrl_c_count > 1:
-            return False
-        return self._context.counters.step > training.saver.written_step
-
-    @property
-    def ctrl_c_count(self) -> int:
-        return self._context.stop.interrupts.handled
-
-    def save_after_step(self) -> None:
-        if self._training and self._training.is_unprotected:
-            self._context.requests.request_save()
 
     def _on_signal_while_nested(self, signum: int) -> bool:
         if self._runs_on_for_outer():
             return False
         if signum == signal.SIGINT:  # an outer run has counted this one, and any that we ran on through
-            self._context.stop.interrupts.count_earlier(self._nesting.outer_ctrl_c_count - 1)
+            self._context.stop.interrupts.count_earlier(self._nesting.outer_ctrl_c_count() - 1)
         return self._context.control.note_signal(signum)
 
     def _runs_on_for_outer(self) -> bool:
         """A stop has come that an outer run hears too. If that must end its step first, save and go on."""
-        if not self._nesting.must_run_on:
+        if not self._nesting.must_run_on():
             return False
         if self._training and self._checkpoints:
-            self._context.requests.request_save()
+            self._context.request(Request.SAVE)
             self._urgent.set()  # the alarm has a held snapshot written
         return True
 
@@ -134,31 +118,24 @@ class Attempt:
             with contextlib.suppress(Exception):  # the boundary will meet whatever is wrong
                 self._context.team.raise_alarm()
 
-    def _keep_time_limit(self, limit: TimeLimit, saver: Saver | None) -> None:
-        is_near = wait_for_time_limit(limit, self._context, saver, self._over)
+    def _keep_time_limit(self, limit: TimeLimit, training: Training) -> None:
+        is_near = wait_for_time_limit(limit, self._context, training.save_secs, self._over)
         if is_near and not (limit.is_slurms and self._runs_on_for_outer()):
             self._context.stop.request(StopReason("time_limit", "the time limit is near"))
 
-    def _keep_watch(self, timeout_secs: float, thread_id: int) -> None:
-        if wait_for_stall(timeout_secs, self._context, thread_id, self._over):
+    def _keep_watch(self, timeout_secs: float) -> None:
+        if wait_for_stall(timeout_secs, self._context, self._over):
             reason = StopReason("stalled", f"no step, job or span ended within {timeout_secs:g} s")
             print_all_stacks()
             self._await_last_write()
             self._context.team.leave(TimeoutError(reason.detail))
             self._abort(reason)
 
-    def _abandon(self, why: str) -> None:
-        self._abort(StopReason("error", why))
-
     def _abort(self, reason: StopReason) -> NoReturn:
         """End the process from another thread, because the training thread will not come back."""
         status = EXIT_STATUS[reason.kind]
         try:
-            log(
-                logging.ERROR,
-                f"{reason.detail}; exiting with status {status}",
-                step=self._context.counters.step,
-            )
+            log.error(f"{reason.detail}; exiting with status {status}", step=self._context.counters.step)
             self._await_last_write()
             # What stalled the run, a device or a disk, may stall this too, and the process has to end.
             thread = Thread(lambda: self._record_ending(reason, in_order=False), name="stepkeeper-ending")
@@ -174,13 +151,12 @@ class Attempt:
     def _end_training(self, error: BaseException | None) -> None:
         outcome, is_agreed = self._wind_down(error)
         self._release(failed=outcome is not None)
+        # Our own KeyboardInterrupt must not count as a second Ctrl-C.
+        is_own_interruption = is_agreed and isinstance(outcome, _INTERRUPTIONS)
         try:
-            # Our own KeyboardInterrupt must not count as a second Ctrl-C.
-            self._context.coord.__exit__(
-                None, None if is_agreed and _is_interruption(outcome) else outcome, None
-            )
+            self._context.coord.__exit__(None, None if is_own_interruption else outcome, None)
         except BaseException as raised:
-            if outcome is None or not _is_interruption(raised):
+            if outcome is None or not isinstance(raised, _INTERRUPTIONS):
                 outcome = raised
         if outcome is not error and outcome is not None:
             raise outcome
@@ -217,8 +193,8 @@ class Attempt:
             thread.join(1)  # if it were the one to free our tensors, that would abort an exiting process
         if self._checkpoints:
             self._checkpoints.free()
-        self._nesting.close(self)
-        if not self._nesting.is_nested:  # an outer run still needs its workers
+        self._nesting.close()
+        if not self._nesting.outer:  # an outer run still needs its workers
             release_loaders(end_workers=failed)
 
     def _record_ending(self, cause: BaseException | StopReason | None, in_order: bool) -> None:
@@ -230,11 +206,7 @@ class Attempt:
                 recorder.write_ending(ending)
             if reporter:
                 reporter.stop()
-            recorder.stop(
-                is_row_final=in_order and training is not None and training.stands_at_its_checkpoint
-            )
-            if reporter:
-                reporter.show_progress()
+            recorder.stop(is_row_final=bool(in_order and training and training.stands_at_its_checkpoint))
             if in_order:
                 recorder.write_ending(ending)
             has_folder = recorder.has_folder()
@@ -244,7 +216,3 @@ class Attempt:
                 reporter.close()
         if reporter and self._context.leads and in_order:
             reporter.announce(ending, has_folder)
-
-
-def _is_interruption(error: BaseException | None) -> bool:
-    return isinstance(error, Preempted | KeyboardInterrupt)

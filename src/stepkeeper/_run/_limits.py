@@ -1,16 +1,16 @@
 """The time limit and the step watchdog: two waits, each for a thread of its own."""
 
-import logging
 import math
 import os
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple
 
 from stepkeeper._base import Duration, Latch, log, to_seconds
-from stepkeeper._loop import RunContext, Saver
+from stepkeeper._loop import RunContext
 
 
 class TimeLimit(NamedTuple):
@@ -33,40 +33,40 @@ def _slurm_time_left() -> float | None:
     if not text:
         return None
     if not text.isdecimal() or int(text) <= time.time():
-        log(
-            logging.WARNING, "ignoring SLURM_JOB_END_TIME, which is not a Unix time in the future", value=text
-        )
+        log.warning("ignoring SLURM_JOB_END_TIME, which is not a Unix time in the future", value=text)
         return None
     return int(text) - time.time()
 
 
-def wait_for_time_limit(limit: TimeLimit, context: RunContext, saver: Saver | None, over: Latch) -> bool:
+def wait_for_time_limit(
+    limit: TimeLimit, context: RunContext, save_secs: Callable[[], float], over: Latch
+) -> bool:
     """Return True once the run must stop in order to be saved in time, or False when `over` is set."""
     # The need grows as steps and saves are measured, so never sleep the whole way.
-    while (left := limit.deadline - _secs_to_stop(limit, context, saver) - time.monotonic()) > 0:
+    while (left := limit.deadline - _secs_to_stop(limit, context, save_secs()) - time.monotonic()) > 0:
         if over.wait(max(left / 8, min(left, 0.02))):
             return False
     return True
 
 
-def _secs_to_stop(limit: TimeLimit, context: RunContext, saver: Saver | None) -> float:
+def _secs_to_stop(limit: TimeLimit, context: RunContext, save_secs: float) -> float:
     longest = {row.name: row.max_secs for row in context.stats.summary()}
     step = longest.get("step", 0) + longest.get("data", 0)
     # The step under way, those that agreeing takes, a write under way, the last one, and the exit.
     steps = 1.5 if context.is_alone else 3.5
-    needed = steps * step + 2.5 * (saver.cost.secs if saver else 0)
+    needed = steps * step + 2.5 * save_secs
     # A guess, or one slow save long ago, must not keep every attempt from training at all.
     if "checkpoint/write" not in longest:
         needed = min(needed, max(limit.secs / 2, steps * step))
     return needed + min(limit.secs / 20, 10)
 
 
-def wait_for_stall(timeout_secs: float, context: RunContext, thread_id: int, over: Latch) -> bool:
-    """Return True once that thread has ended nothing for `timeout_secs`, or False when `over` is set."""
+def wait_for_stall(timeout_secs: float, context: RunContext, over: Latch) -> bool:
+    """Return True once training has ended nothing for `timeout_secs`, or False when `over` is set."""
     since = time.monotonic()
     while True:
         waited_until_ns = min(context.counters.waited_until_ns, time.monotonic_ns())
-        last_progress = max(waited_until_ns, context.stats.last_end_ns(thread_id)) / 1e9
+        last_progress = max(waited_until_ns, context.stats.last_end_ns(context.training_thread_id)) / 1e9
         due, now = max(since, last_progress) + timeout_secs, time.monotonic()
         if due <= now:
             return True

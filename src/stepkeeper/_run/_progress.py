@@ -1,13 +1,18 @@
-"""How far the run is: a bar on a terminal, and now and then a plain line anywhere else."""
+"""What the user sees of a run: a bar or plain lines, what it waits for, and how it ended."""
 
 import contextlib
+import signal
 import sys
 from collections.abc import Mapping
+from time import monotonic_ns
 from typing import NamedTuple
 
-from stepkeeper._base import format_secs, import_lock, printable
-from stepkeeper._run._screen import Screen
-from stepkeeper.looper import Schedule
+from stepkeeper._base import format_secs, import_lock, log, printable
+from stepkeeper._history import Ending
+from stepkeeper.looper import Schedule, SlowingSchedule, Ticker
+
+from ._screen import Screen, is_terminal
+from ._training import Training
 
 LINE_EVERY_SECS = 60.0
 _BAR_COLUMNS = 20
@@ -35,7 +40,7 @@ class Progress(NamedTuple):
             details.append(f"{format_secs(self.secs_left)} left")
         if self.saved_step is not None:
             details.append(f"saved {self.saved_step:,}")
-        return details + [f"{printable(name)}={format_value(value)}" for name, value in self.latest.items()]
+        return details + format_metrics(self.latest)
 
 
 def format_rate(steps_per_sec: float) -> str:
@@ -44,8 +49,9 @@ def format_rate(steps_per_sec: float) -> str:
     return f"{steps_per_sec:,.0f} steps/s" if steps_per_sec >= 100 else f"{steps_per_sec:.3g} steps/s"
 
 
-def format_value(value: float | str) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
+def format_metrics(values: Mapping[str, float | str]) -> list[str]:
+    texts = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in values.items()}
+    return [printable(f"{name}={text}") for name, text in texts.items()]
 
 
 class Bar:
@@ -53,8 +59,7 @@ class Bar:
         with import_lock:
             import tqdm
 
-        self._tqdm = tqdm
-        self._screen = screen
+        self._screen, self._format_meter, self._width_of = screen, tqdm.tqdm.format_meter, tqdm.utils.disp_len
         self._shown: object = None
         self._is_ascii = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
 
@@ -69,11 +74,9 @@ class Bar:
         if progress.total_steps:
             done, columns = min(progress.step, progress.total_steps), min(width // 8, _BAR_COLUMNS)
             shape = f" |{{bar:{columns or 1}}}|"
-            line += self._tqdm.tqdm.format_meter(
-                done, progress.total_steps, 0, ascii=self._is_ascii, bar_format=shape
-            )
+            line += self._format_meter(done, progress.total_steps, 0, ascii=self._is_ascii, bar_format=shape)
         for detail in progress.details():
-            if self._tqdm.utils.disp_len(f"{line}  {detail}") <= width:
+            if self._width_of(f"{line}  {detail}") <= width:
                 line += f"  {detail}"
         self._screen.show(line[:width])
 
@@ -89,3 +92,70 @@ class Lines:
             with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed, or None
                 sys.stderr.write(f"stepkeeper: {line}\n")
                 sys.stderr.flush()
+
+
+class Reporter:
+    """It has its own thread, so that a slow disk does not freeze the bar, nor a stuck terminal the files."""
+
+    def __init__(self, training: Training, progress: bool | None) -> None:
+        self._context = context = training.context
+        self._training, self._recorder = training, training.recorder
+        if training.resumed and self._recorder.folder and context.leads:
+            ended = "; it has finished already" if training.shutdown.finished else ""
+            log.warning(f"resumed {self._recorder.folder.path} at step {context.counters.step:,}{ended}")
+        self._screen: Screen | None = None
+        self._display: Bar | Lines | None = None
+        if progress or (progress is None and is_terminal(sys.stderr)):
+            self._screen = Screen()  # the other ranks draw no bar, but must erase rank 0's
+            if context.leads:
+                self._display = Bar(self._screen)
+        elif progress is None and context.leads:
+            self._display = Lines(monotonic_ns())
+        self._ticks_since_signal = 0
+        self._ticker = Ticker("stepkeeper-progress")
+
+    def start(self) -> None:
+        self.show_progress()
+        self._ticker.start(SlowingSchedule(monotonic_ns(), 0.1, 0.2, growth=1 / 50), self._tick)
+
+    def stop(self) -> None:
+        self._ticker.stop()
+
+    def close(self) -> None:
+        self.show_progress()
+        if self._screen:
+            self._screen.close()
+
+    def show_progress(self) -> None:
+        counters, recorder = self._context.counters, self._recorder
+        with recorder.guard("show progress"):
+            rate, latest = recorder.measure_rate(), recorder.metrics.latest
+            if self._display:
+                progress = Progress(counters.step, counters.total_steps, rate, recorder.saved_step, latest)
+                self._display.show(progress, monotonic_ns())
+
+    def announce(self, ending: Ending, has_folder: bool) -> None:
+        line, saved = f"at step {self._context.counters.step:,}, {ending}", self._recorder.saved_step
+        if not has_folder:
+            line += "; the run's folder is gone"
+        elif self._recorder.folder:
+            line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
+        say = log.info if ending.kind == "finished" else log.warning
+        say(line)
+        best, logged = self._training.best, list(self._recorder.metrics.latest)
+        has_ended_well = ending.kind in ("finished", "requested")
+        if best and best.name not in (None, *logged) and not best.score_to_beat() and has_ended_well:
+            missing = f"keep_best names {best.name!r}, which was never logged"
+            log.warning(f"{missing}, so no best checkpoint was kept", logged=logged[:20])
+
+    def _tick(self) -> None:
+        self.show_progress()
+        if self._training.checkpoints:
+            self._training.checkpoints.retry.report_stall()
+        reason = self._context.stop.reason
+        if self._context.leads and reason and reason.kind == "signal" and not self._training.shutdown.reason:
+            self._ticks_since_signal += 1
+            if self._ticks_since_signal == 2:  # a quick step has ended by now, and needs no such line
+                then = "saving and stopping" if self._recorder.folder else "stopping"
+                again = "; a second Ctrl-C quits without saving" if reason.signum == signal.SIGINT else ""
+                log.warning(f"got {reason.detail}: {then} after this step{again}")

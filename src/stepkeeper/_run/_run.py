@@ -1,31 +1,25 @@
 """`Run`: the front door to checkpoints, jobs, signals and stats for a loop that stays the user's."""
 
-import functools
 import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from stepkeeper._base import Duration, to_seconds, warn_of_missing_apis, whole_number
+from stepkeeper._base import Duration, optional, to_seconds, warn_of_missing_apis, whole_number
 from stepkeeper._history import OWN_RECORDS, RunFolder, UserSpans
-from stepkeeper._loop import BackgroundCall, Period, StepCounters, StepDriver, UserJob
-from stepkeeper._run._attempt import Attempt
-from stepkeeper._run._limits import time_limit_from_now
-from stepkeeper._run._options import Options
-from stepkeeper._run._training import Training
-from stepkeeper.checkpoint import (
-    RUN_STATE_NAME,
-    Arena,
-    CheckpointManager,
-    FolderStorage,
-    Retention,
-    check_names,
-)
+from stepkeeper._loop import BackgroundCall, Period, Request, StepCounters, StepDriver, UserJob
+from stepkeeper.checkpoint import Arena, CheckpointManager, FolderStorage, ResultCopier, Retention
 from stepkeeper.coordinator import Coordinator
 from stepkeeper.looper import name_of
 from stepkeeper.stats import ScopedAllocatorOptions
+
+from ._attempt import Attempt
+from ._limits import time_limit_from_now
+from ._saved_state import check_state
+from ._training import Options, Training
 
 T = TypeVar("T")
 
@@ -78,13 +72,9 @@ class Run:
         coord: Coordinator | None = None,
     ) -> None:
         self.state: MutableMapping[str, Any] = {} if state is None else state
-        check_names(self.state)
-        if RUN_STATE_NAME in self.state:
-            raise ValueError(f"the name {RUN_STATE_NAME!r} holds the run's own state; choose another")
+        check_state(self.state)
         if directory is None and (self.state or keep_best or keep_every or not isinstance(resume, bool)):
-            raise ValueError(
-                "state, keep_best, keep_every and resume=<step> need a directory for checkpoints"
-            )
+            raise ValueError("state, keep_best, keep_every and resume=<step> need a directory to save in")
         if coord is not None and not isinstance(coord, Coordinator):
             raise TypeError(f"coord must be a stepkeeper Coordinator; got {coord!r}")
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
@@ -97,20 +87,13 @@ class Run:
             folder = RunFolder(self.directory)
             storage, retention = FolderStorage(folder.checkpoints), Retention(keep, keep_best, keep_every)
             arena = Arena("checkpoint", allocator)
-            make_checkpoints = functools.partial(
-                CheckpointManager, storage, retention, arena, is_training=True
-            )
-        if step_timeout_secs is not None:
-            step_timeout_secs = to_seconds(step_timeout_secs, "step_timeout_secs")
-        self._options = Options(
-            folder,
-            make_checkpoints,
-            Period(save_every_steps, save_every_secs, None, prefix="save_every_"),
-            resume if isinstance(resume, bool) else whole_number(resume, "resume", 0),
-            time_limit_from_now(time_limit_secs),
-            step_timeout_secs,
-            progress,
-        )
+            make_checkpoints = partial(CheckpointManager, storage, retention, arena, is_training=True)
+        save_steps = optional(whole_number, save_every_steps, "save_every_steps", 1)
+        save_every = Period(save_steps, optional(to_seconds, save_every_secs, "save_every_secs"))
+        resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
+        limit = time_limit_from_now(time_limit_secs)
+        timeout = optional(to_seconds, step_timeout_secs, "step_timeout_secs")
+        self._options = Options(folder, make_checkpoints, save_every, resume, limit, timeout, progress)
         self._allocator = allocator
         self._counters = StepCounters()
         self._open: Training | None = None
@@ -152,7 +135,7 @@ class Run:
             total: the loop ends when this many steps are finished, those before a resume included. With
                 None it goes on until the run is stopped.
         """
-        return self._driver_for_loop().steps(None if total is None else whole_number(total, "total", 0))
+        return self._driver_for_loop().steps(optional(whole_number, total, "total", 0))
 
     def epochs(self, total: int) -> Iterator[int]:
         """Yield `run.epoch`, `run.epoch + 1`, ... Inside, loop once over `batches` or `steps`.
@@ -174,8 +157,7 @@ class Run:
                 is read again up to there.
             group: yield lists of up to this many batches instead, as for gradient accumulation.
         """
-        driver = self._driver_for_loop()
-        return driver.batches(loader, None if group is None else whole_number(group, "group", 1))
+        return self._driver_for_loop().batches(loader, optional(whole_number, group, "group", 1))
 
     def end_step(self) -> None:
         """The boundary after a step, for a trainer that owns the loop. Jobs, saves and stops happen here."""
@@ -210,20 +192,20 @@ class Run:
         """
         training, name = self._training, name or name_of(job)
         context = training.context
-        for function in (job,) if then is None else (job, then):
-            if not callable(function) or inspect.iscoroutinefunction(function):
-                raise TypeError(
-                    f"a job and its `then` must be plain functions of one argument; got {function!r}"
-                )
+        for it in (job,) if then is None else (job, then):
+            if not callable(it) or inspect.iscoroutinefunction(it):
+                raise TypeError(f"a job and its `then` must be plain functions of one argument; got {it!r}")
         if steps is None and seconds is None and epochs is None:
             raise ValueError(f"say how often {name!r} is due: pass steps=, seconds= or epochs=")
         if rank is not None and whole_number(rank, "rank", 0) >= context.team.size:
             raise ValueError(f"rank must be below the number of ranks, {context.team.size}; got {rank}")
+        steps, epochs = optional(whole_number, steps, "steps", 1), optional(whole_number, epochs, "epochs", 1)
+        period = Period(steps, optional(to_seconds, seconds, "seconds"), epochs)
         name = self._free_name(name, is_chosen=name != name_of(job))
         self._spans.reserve(name)
         training.recorder.ledger.add_job(name)
-        background = then and BackgroundCall(name, then, self._allocator, context)
-        added = UserJob(name, Period(steps, seconds, epochs), context, job, background, rank)
+        background = then and BackgroundCall(name, then, ResultCopier(name, self._allocator), context)
+        added = UserJob(name, period, context, job, background, rank)
         training.boundary.add(added)
         if added.owed and training.resumed and not training.resumed["looped"]:
             training.driver.catch_up()
@@ -232,7 +214,7 @@ class Run:
         """Save at a coming boundary. Safe from any thread."""
         if self.directory is None:
             raise RuntimeError("this Run has no directory to save in")
-        self._training.context.requests.request_save()
+        self._training.context.request(Request.SAVE)
 
     def request_stop(self) -> None:
         """Save and end the loops at a coming boundary. The run goes on when it is restarted."""
@@ -244,7 +226,7 @@ class Run:
         From the training thread it ends them after this step, so every rank must call it. From another
         thread it takes effect at a coming boundary.
         """
-        self._training.context.requests.request_finish()
+        self._training.context.request(Request.FINISH)
 
     def should_stop(self) -> bool:
         """Whether the run is ending. With several ranks, all get the same answer at the same step."""
@@ -261,9 +243,8 @@ class Run:
         training = self._training
         if values is not None:
             if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
-                raise TypeError(
-                    f'log takes names, as in log(loss=x) or log({{"loss": x}}); got {values!r:.80}'
-                )
+                usage = 'log takes names, as in log(loss=x) or log({"loss": x})'
+                raise TypeError(f"{usage}; got {values!r:.80}")
             scalars = {**values, **scalars}
         training.recorder.metrics.log(scalars)
         if (best := training.best) and best.name in scalars:

@@ -1,12 +1,16 @@
-"""What a checkpoint stores of the run itself, under a name of its own beside the user's state."""
+"""What a checkpoint stores of the run itself, beside the user's state, and how a run resumes from it."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple, TypedDict
+from collections.abc import MutableMapping
+from typing import Any, TypedDict
 
+from stepkeeper._base import log
 from stepkeeper._data import DataPosition, PositionState
 from stepkeeper._history import MetricsState, Recorder
 from stepkeeper._loop import JobsState, RunContext
-from stepkeeper.checkpoint import RUN_STATE_NAME
+from stepkeeper._ranks import Team
+from stepkeeper.checkpoint import RUN_STATE_NAME, CheckpointError, CheckpointManager, Storage, check_names
+
+State = MutableMapping[str, Any]  # the user's: names, and what is saved under them
 
 
 class Companions(TypedDict, total=False):
@@ -24,24 +28,91 @@ class RunState(TypedDict):
     companions: Companions
 
 
-class StateCollector(NamedTuple):
-    """The saver's `StateSource`."""
+def collect_state(
+    state: State, position: DataPosition, recorder: Recorder, jobs: JobsState, save_secs: float | None
+) -> State:
+    """All that a checkpoint stores. Called on the training thread."""
+    own = RunState(
+        epoch=recorder.context.counters.epoch,
+        looped=position.has_looped,
+        save_secs=save_secs,
+        jobs=jobs,
+        position=position.state(),
+        companions={"metrics": recorder.state()} if recorder.context.leads else {},
+    )
+    return {**state, RUN_STATE_NAME: own}
 
-    state: Mapping[str, Any]
-    context: RunContext
-    position: DataPosition
-    recorder: Recorder
 
-    def collect(self, jobs: JobsState, save_secs: float | None) -> Mapping[str, Any]:
-        own = RunState(
-            epoch=self.context.counters.epoch,
-            looped=self.position.has_looped,
-            save_secs=save_secs,
-            jobs=jobs,
-            position=self.position.state(),
-            companions={"metrics": self.recorder.state()} if self.context.leads else {},
-        )
-        return {**self.state, RUN_STATE_NAME: own}
+def check_state(state: State) -> None:
+    check_names(state)
+    if RUN_STATE_NAME in state:
+        raise ValueError(f"the name {RUN_STATE_NAME!r} holds the run's own state; choose another")
 
-    def before_commit(self) -> None:
-        self.recorder.before_commit()
+
+def resume_run(
+    context: RunContext, checkpoints: CheckpointManager, state: State, position: DataPosition, resume: int
+) -> RunState | None:
+    """All ranks call it. Returns the run's own state, if there was a checkpoint."""
+    team = context.team
+    asked = team.decide("open", lambda: _step_to_restore(checkpoints.storage, resume))
+    if not context.is_alone:
+        _check_shared(checkpoints.storage, team)
+    everything: dict[str, Any] = {**state, RUN_STATE_NAME: None}
+    # The program may have added names to its state as it trained.
+    restored = checkpoints.restore(everything, asked, adds_missing_names=True)
+    if restored is None:
+        checkpoints.survey(0)
+        return None
+    team.decide("open", lambda: _go_on_from(checkpoints, restored.step, resume))
+    checkpoints.survey(restored.step)
+    own: RunState = everything.pop(RUN_STATE_NAME)
+    state.update(everything)
+    context.counters.resume(restored.step, own["epoch"])
+    if restored.saved_ranks == team.size:
+        position.resume(own["position"])
+    else:
+        position.resume_elsewhere(own["position"], own_streams=team.rank < restored.saved_ranks)
+        if context.leads:
+            _warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed)
+    return own
+
+
+def _step_to_restore(storage: Storage, resume: bool | int) -> int | None:
+    """None stands for the newest."""
+    steps = list(storage.committed())
+    if resume is False and steps:
+        why = f"resume=False, but {storage.location!r} has a checkpoint of step {steps[-1]}"
+        raise CheckpointError(f"{why}: choose another directory, or move that one away")
+    if isinstance(resume, bool):
+        return None
+    if steps and (marker := storage.rewind_marker(resume)):
+        if steps[-1] != resume:
+            again = f"to rewind once more, delete {marker}"
+            log.warning(f"resume={resume} has rewound this run before, so it goes on; {again}")
+        return None
+    return resume
+
+
+def _check_shared(storage: Storage, team: Team) -> None:
+    def judge(seen: list[bool]) -> None:
+        storage.recover()  # which clears the probe away
+        if blind := [rank for rank, sees in enumerate(seen) if not sees]:
+            advice = "all ranks need the same directory, on a file system that they share"
+            raise CheckpointError(f"ranks {blind} do not see rank 0's {storage.location!r}: {advice}")
+
+    probe = storage.files(team.decide("open", lambda: storage.stage(0).name))
+    team.agree("open", lambda: probe.identity() is not None, judge)
+
+
+def _go_on_from(checkpoints: CheckpointManager, step: int, resume: bool | int) -> None:
+    """Set the later checkpoints aside. The marker comes last, so a kill leaves the rewind to be done."""
+    if later := checkpoints.rewind(step):
+        log.warning(f"rewound to step {step} and set steps {later} aside")
+    checkpoints.storage.mark_rewind(None if isinstance(resume, bool) else resume)
+
+
+def _warn_of_other_ranks(saved_on: int, size: int, names_that_differed: list[str]) -> None:
+    text = "an unfinished epoch starts again from its first batch, and new ranks keep their own random state"
+    if differed := [name for name in names_that_differed if name != RUN_STATE_NAME]:
+        text += f". {differed} differed by rank: rank r gets rank r % {saved_on}'s"
+    log.warning(f"saved on {saved_on} ranks and resumed on {size}: {text}")

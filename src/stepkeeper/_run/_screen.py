@@ -10,11 +10,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from stepkeeper._base import fork_safe_lock
+from stepkeeper._base import cpython
 
 _ERASE = "\r\x1b[K"
 
-_lock = fork_safe_lock()
+_lock = cpython.fork_safe_lock()
 
 
 def is_terminal(stream: TextIO | None) -> bool:
@@ -36,11 +36,9 @@ class Screen:
         self._pid = os.getpid()
         self._is_mid_line = False  # someone's unfinished line is where ours would go
         self._is_open = True
-        self._detours = {
-            name: _Detour(stream, self)
-            for name in ("stdout", "stderr")
-            if is_terminal(stream := getattr(sys, name)) or stream is self._stream
-        }
+        streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+        shown = [name for name, stream in streams.items() if is_terminal(stream) or stream is self._stream]
+        self._detours = {name: _Detour(streams[name], self) for name in shown}
         for name, detour in self._detours.items():
             _reroute(name, detour.stream, detour)
 

@@ -1,56 +1,67 @@
 """The parts that train: they are built, once the state is restored, in the order of their layers."""
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import MutableMapping
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 from stepkeeper._base import add_notes, format_error
 from stepkeeper._data import DataPosition, Streams, generators_of_all_loaders
 from stepkeeper._frameworks import adapters
-from stepkeeper._history import Recorder
-from stepkeeper._loop import Boundary, CheckpointJob, Place, RunContext, SaveCost, Saver, StepDriver
-from stepkeeper._run._options import Options
-from stepkeeper._run._resume import resume_run
-from stepkeeper._run._saved_state import RunState, StateCollector
-from stepkeeper.checkpoint import RUN_STATE_NAME, CheckpointManager, measure
+from stepkeeper._history import Recorder, RunFolder
+from stepkeeper._loop import Boundary, CheckpointJob, Period, Place, RunContext, Saver, StepDriver
+from stepkeeper._ranks import Team
+from stepkeeper.checkpoint import RUN_STATE_NAME, SLOW_DISK_BYTES_PER_SEC, CheckpointManager, measure
 from stepkeeper.coordinator import EARLY_ENDS, Preempted
+
+from ._limits import TimeLimit
+from ._saved_state import RunState, State, collect_state, resume_run
 
 # How long a process that is ending itself still waits for a write under way.
 LAST_WRITE_SECS = 60
 
 
+class Options(NamedTuple):
+    """The arguments of a `Run`, checked."""
+
+    folder: RunFolder | None
+    make_checkpoints: Callable[[Team], CheckpointManager] | None  # the team is known only on entering
+    save_every: Period
+    resume: bool | int
+    time_limit: TimeLimit | None
+    step_timeout_secs: float | None
+    progress: bool | None
+
+
 class Training:
-    def __init__(
-        self,
-        context: RunContext,
-        options: Options,
-        state: MutableMapping[str, Any],
-        checkpoints: CheckpointManager | None,
-        recorder: Recorder,
-    ) -> None:
-        """Restores `state`."""
-        self.context, self.checkpoints, self.recorder = context, checkpoints, recorder
+    def __init__(self, context: RunContext, options: Options, state: State, recorder: Recorder) -> None:
+        """Restores the state."""
+        self.context, self.recorder = context, recorder
+        self.checkpoints = checkpoints = recorder.checkpoints
         streams = Streams({**state, RUN_STATE_NAME: generators_of_all_loaders() if checkpoints else None})
         self._position = position = DataPosition(streams, context.stats)
         self.resumed: RunState | None = None
-        self.saver: Saver | None = None
+        self.saver = self.best = checkpoint = None
         if checkpoints:
-            cost = self._restore(checkpoints, state, options.resume)
+            self._restore(checkpoints, state, options.resume)
             deadline = options.time_limit.deadline if options.time_limit else math.inf
-            collector = StateCollector(state, context, position, recorder)
-            self.saver = Saver(context, checkpoints, collector, cost, deadline)
-        self.best = self.saver.best if self.saver else None
-        checkpoint = CheckpointJob(self.saver, options.save_every, context) if self.saver else None
+            collect = functools.partial(collect_state, state, position, recorder)
+            self.saver = Saver(context, checkpoints, collect, deadline)
+            self.saver.before_commit.subscribe(recorder.before_commit)
+            self.best, checkpoint = self.saver.best, CheckpointJob(self.saver, options.save_every, context)
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
         self.driver = StepDriver(context, self.boundary, position)
 
-    @property
-    def is_unprotected(self) -> bool:
-        """Whether it saves checkpoints, and holds no snapshot now."""
-        return self.boundary.checkpoint is not None and not self.boundary.checkpoint.held.is_open
+    def save_secs(self) -> float:
+        """How long a save takes: as measured, or as the attempt before measured it, or a cautious guess."""
+        if not self.saver:
+            return 0
+        earlier_secs = self.resumed["save_secs"] if self.resumed else None
+        nbytes = self.saver.nbytes or self._entry_bytes
+        return self.saver.save_secs or earlier_secs or nbytes / SLOW_DISK_BYTES_PER_SEC
 
     @property
     def stands_at_its_checkpoint(self) -> bool:
@@ -97,9 +108,7 @@ class Training:
         self._position.close()
         self.shutdown.close()
 
-    def _restore(
-        self, checkpoints: CheckpointManager, state: MutableMapping[str, Any], resume: bool | int
-    ) -> SaveCost:
+    def _restore(self, checkpoints: CheckpointManager, state: State, resume: bool | int) -> None:
         context = self.context
         for adapter in () if context.is_alone else adapters():
             adapter.prepare_ranks(state)
@@ -107,9 +116,8 @@ class Training:
             for adapter in adapters() if context.leads else ():
                 watchers.enter_context(adapter.watching_restore(state))
             # Measuring refuses now, on every rank, whatever a save would.
-            nbytes = context.team.agree("open", lambda: measure(state), list, scatter=True)
+            self._entry_bytes: int = context.team.agree("open", lambda: measure(state), list, scatter=True)
             self.resumed = resume_run(context, checkpoints, state, self._position, resume)
-        return SaveCost(nbytes, self.resumed["save_secs"] if self.resumed else None)
 
     def _drop_held_snapshot(self) -> None:
         if self.boundary.checkpoint:

@@ -1,17 +1,10 @@
-"""What the checkpoints of a directory say of themselves, as far as keeping and deleting them needs."""
+"""What the stored checkpoints say of themselves, as far as keeping and deleting them needs."""
 
 from typing import NamedTuple
 
-from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format import (
-    CheckpointFiles,
-    Divergence,
-    KeepReason,
-    Manifest,
-    NotFinite,
-    read_head,
-)
-from stepkeeper.checkpoint._storage import Storage
+from ._errors import CheckpointError, DamagedCheckpointError
+from ._format import CheckpointFiles, Divergence, KeepReason, Manifest, NotFinite, read_head
+from ._storage import Storage
 
 
 class CheckpointInfo(NamedTuple):

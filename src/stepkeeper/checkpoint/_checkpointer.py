@@ -6,19 +6,20 @@ import threading
 from collections.abc import Mapping, MutableMapping
 from typing import Any, Self, cast
 
-from stepkeeper._base import LARGEST_COUNT, F, in_forked_child, warn_of_missing_apis, whole_number
+from stepkeeper._base import LARGEST_COUNT, F, in_forked_child, optional, warn_of_missing_apis, whole_number
 from stepkeeper._ranks import Team
-from stepkeeper.checkpoint._catalog import Catalog
-from stepkeeper.checkpoint._errors import CheckpointError
-from stepkeeper.checkpoint._format import RUN_STATE_NAME, Reader, read_manifest
-from stepkeeper.checkpoint._manager import CheckpointManager, WriteResult
-from stepkeeper.checkpoint._retention import Retention
-from stepkeeper.checkpoint._search import Search
-from stepkeeper.checkpoint._snapshot import Arena
-from stepkeeper.checkpoint._state import check_names
-from stepkeeper.checkpoint._storage import FolderStorage, Storage
 from stepkeeper.coordinator import claim_errors, report_at_exit
 from stepkeeper.stats import ScopedAllocatorOptions, StringTensorInfoMap
+
+from ._catalog import Catalog
+from ._errors import CheckpointError
+from ._format import Reader, read_manifest
+from ._manager import CheckpointManager, WriteResult
+from ._retention import Retention
+from ._search import Search
+from ._snapshot import Arena
+from ._state import RUN_STATE_NAME, check_names
+from ._storage import FolderStorage, Storage
 
 _STALL_POLL_SECS = 0.1
 
@@ -44,7 +45,7 @@ def _one_call_at_a_time(method: F) -> F:
 
 
 class Checkpointer:
-    """CheckpointJob and restores a state in `directory`.
+    """Saves and restores a state in `directory`.
 
     It becomes the directory's one writer at the first `save` or `rewind`; until then it only reads.
 
@@ -88,7 +89,7 @@ class Checkpointer:
             UnstorableError: the state holds a value that cannot be stored.
             OSError: the last write failed. `wait` and `close` raise that too, whichever comes first.
         """
-        step, numbers = _checked(step), None if metrics is None else _numbers(metrics)
+        step, numbers = _checked(step), optional(_numbers, metrics)
         self.wait()
         self._manager.write(self._manager.snapshot(step, state, numbers), self._note_end)
 
@@ -106,7 +107,7 @@ class Checkpointer:
         """
         check_names(state)
         self._await_write()
-        restored = self._manager.restore(state, None if step is None else _checked(step))
+        restored = self._manager.restore(state, optional(_checked, step))
         return restored.step if restored else None
 
     def steps(self) -> list[int]:
@@ -133,15 +134,13 @@ class Checkpointer:
         if any(tree.name == RUN_STATE_NAME for tree in read_manifest(checkpoints[scored[-1]].folder).state):
             return scored[-1]
         name = next(iter(checkpoints[scored[-1]].metrics))
-        raise CheckpointError(
-            f"the checkpoints in {self._storage.location!r} do not say which metric counts: "
-            f"pass one, as in Checkpointer(directory, keep_best=({name!r}, 'min'))"
-        )
+        why = f"the checkpoints in {self._storage.location!r} do not say which metric counts"
+        raise CheckpointError(f"{why}: pass one, as in Checkpointer(directory, keep_best=({name!r}, 'min'))")
 
     def signature(self, step: int | None = None) -> StringTensorInfoMap:
         """The dtype and shape of each array in the newest checkpoint, or in that of `step`."""
         self._await_write()
-        step = None if step is None else _checked(step)
+        step = optional(_checked, step)
         if (signature := Search(self._storage, Team()).newest(Reader.signature, step)) is None:
             raise CheckpointError(f"there is no checkpoint in {self._storage.location!r}")
         return signature

@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Container
 from typing import NamedTuple
 
 from stepkeeper._base import log
-from stepkeeper.checkpoint._catalog import Catalog, CheckpointInfo, Checkpoints, last_sound_step
-from stepkeeper.checkpoint._divergence import account_of, find_divergence
-from stepkeeper.checkpoint._errors import CheckpointError
-from stepkeeper.checkpoint._format import MANIFEST_NAME, CheckpointFiles, Divergence, Manifest
-from stepkeeper.checkpoint._retention import Retention, Score, metrics_of_a_resave
-from stepkeeper.checkpoint._storage import LeaseLostError, Storage
+
+from ._catalog import Catalog, CheckpointInfo, Checkpoints, last_sound_step
+from ._divergence import account_of, find_divergence
+from ._errors import CheckpointError
+from ._format import MANIFEST_NAME, CheckpointFiles, Divergence, Manifest
+from ._retention import Retention, Score, metrics_of_a_resave
+from ._storage import LeaseLostError, Storage
 
 
 class BestSoFar(NamedTuple):
@@ -48,9 +48,8 @@ class Committer:
         step, earlier = draft.step, self._read_earlier()
         names = {tree.name for tree in draft.state}
         diverged = find_divergence(step, draft.not_finite or [], names, earlier)
-        draft = dataclasses.replace(
-            draft, metrics=metrics_of_a_resave(step, metrics, earlier), diverged=diverged
-        )
+        metrics = metrics_of_a_resave(step, metrics, earlier)
+        draft = dataclasses.replace(draft, metrics=metrics, diverged=diverged)
         kept = self._retention.reasons_to_record(step, CheckpointInfo.of(staging, draft), earlier)
         manifest = dataclasses.replace(draft, kept=kept)
         staging.write(MANIFEST_NAME, 0, [[memoryview(manifest.to_bytes())]])
@@ -58,7 +57,7 @@ class Committer:
         if diverged and diverged.sound_step == step and step in earlier:  # it must not replace the sound one
             staging.sync(unsynced)
             aside = self._storage.set_aside(staging, step, "diverged").location
-            log(logging.WARNING, f"step {step:,} was saved again and had diverged, so that copy is {aside}")
+            log.warning(f"step {step:,} was saved again and had diverged, so that copy is {aside}")
             self._tell_of(diverged, earlier)
             return self._best_so_far(earlier)
         self._catalog.forget(step)  # a commit that fails may have replaced it all the same
@@ -80,7 +79,7 @@ class Committer:
             spare = self._retention.spare(checkpoints, is_lasting)
             if spare and self._delete(spare[0], checkpoints):
                 if is_lasting or not self._has_made_room:  # a tight disk must not warn at every save
-                    log(logging.WARNING, f"the disk is full, so step {spare[0]:,} was deleted to make room")
+                    log.warning(f"the disk is full, so step {spare[0]:,} was deleted to make room")
                 self._has_made_room = True
                 return True
         return False
@@ -100,7 +99,7 @@ class Committer:
             with self._storage.tidying():
                 if step not in checkpoints:  # a damaged one of this step has just been replaced
                     moved = self._storage.set_aside(folder, step, "damaged")
-                    log(logging.WARNING, error, moved_to=moved.name)
+                    log.warning(error, moved_to=moved.name)
         for step in self._retention.surplus(checkpoints):
             self._delete(step, checkpoints)
 
@@ -113,5 +112,5 @@ class Committer:
 
     def _tell_of(self, diverged: Divergence | None, steps: Container[int]) -> None:
         if diverged and diverged.sound_step != self._told_of:
-            log(logging.WARNING, f"training has diverged {account_of(diverged, steps, self._storage)}")
+            log.warning(f"training has diverged {account_of(diverged, steps, self._storage)}")
             self._told_of = diverged.sound_step

@@ -4,11 +4,11 @@ from collections.abc import Container, Iterable
 
 import numpy as np
 
-from stepkeeper.checkpoint._catalog import CheckpointInfo, Checkpoints, last_sound_step
-from stepkeeper.checkpoint._errors import DamagedCheckpointError
-from stepkeeper.checkpoint._format import CheckpointFiles, Divergence, NotFinite, read_file, read_manifest
-from stepkeeper.checkpoint._snapshot import FINITE, NAN, worst_values
-from stepkeeper.checkpoint._storage import Storage
+from ._catalog import CheckpointInfo, Checkpoints, last_sound_step
+from ._errors import DamagedCheckpointError
+from ._format import Divergence, NotFinite, read_file, read_manifest
+from ._snapshot import FINITE, NAN, worst_values
+from ._storage import Storage
 
 # How many checkpoints of release 0.1 are read, at most, in search of a sound one.
 _MOST_UNSCANNED = 10
@@ -64,28 +64,26 @@ def _first_worse(not_finite: list[NotFinite], sound: CheckpointInfo) -> NotFinit
     before = {(row.name, row.key): row.worst for row in sound.not_finite or ()}
     worse = [row for row in not_finite if row.worst > before.get((row.name, row.key), FINITE)]
     try:
-        return _first_that_was_better(worse, sound.folder, is_scanned=sound.not_finite is not None)
+        return _first_that_was_better(worse, sound)
     except DamagedCheckpointError:
         return worse[0]  # what cannot be compared must not pass for sound
 
 
-def _first_that_was_better(
-    rows: list[NotFinite], sound: CheckpointFiles, is_scanned: bool
-) -> NotFinite | None:
+def _first_that_was_better(rows: list[NotFinite], sound: CheckpointInfo) -> NotFinite | None:
     """An array that the sound checkpoint lacks, such as a mask that was built later, has not got worse."""
     if not rows:
         return None
-    files = read_manifest(sound).files
+    files = read_manifest(sound.folder).files
     homes = {(file.name, array[0]): file for file in files for array in file.arrays}
     loaded = None
     for row in rows:
         if (file := homes.get((row.name, row.key))) is None:
             continue
-        if is_scanned:
+        if sound.not_finite is not None:
             return row
         # Release 0.1 did not record what its arrays held.
         if loaded is None or loaded[0] is not file:
-            loaded = file, read_file(sound, file)
+            loaded = file, read_file(sound.folder, file)
         memory = loaded[1][row.key].reshape(-1).view(np.uint8)
         if not memory.size or worst_values(memory, np.zeros(1, np.intp), row.element)[0] < row.worst:
             return row

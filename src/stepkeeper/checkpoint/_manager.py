@@ -1,6 +1,5 @@
 """Restoring, taking a snapshot, writing it and hearing of its commit: what `Checkpointer` and `Run` share."""
 
-import logging
 import threading
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
@@ -9,18 +8,19 @@ import msgspec
 
 from stepkeeper._base import LARGEST_COUNT, Background, Latch, add_notes, describe, in_forked_child, log
 from stepkeeper._ranks import Team
-from stepkeeper.checkpoint import _retry
-from stepkeeper.checkpoint._committer import BestSoFar, Committer
-from stepkeeper.checkpoint._errors import CheckpointError
-from stepkeeper.checkpoint._format import Reader
-from stepkeeper.checkpoint._retention import Retention
-from stepkeeper.checkpoint._retry import Retry
-from stepkeeper.checkpoint._search import Fault, Search
-from stepkeeper.checkpoint._snapshot import Arena, Snapshot
-from stepkeeper.checkpoint._state import encode, plan_restore
-from stepkeeper.checkpoint._storage import Storage
-from stepkeeper.checkpoint._writer import Writer
 from stepkeeper.coordinator import arm_exit
+
+from . import _retry
+from ._committer import BestSoFar, Committer
+from ._errors import CheckpointError
+from ._format import Reader
+from ._retention import Retention
+from ._retry import Retry
+from ._search import Fault, Search
+from ._snapshot import Arena, Snapshot
+from ._state import encode, plan_restore
+from ._storage import Storage
+from ._writer import Writer
 
 
 class Restored(NamedTuple):
@@ -130,26 +130,30 @@ class CheckpointManager:
         trees = {name: entries[name].tree for name in state}
         return Snapshot(step, metrics, trees, self._arena.start_copy(entries), self._arena.wait)
 
-    def write(
-        self,
-        snapshot: Snapshot,
-        on_end: Callable[[WriteResult], object],
-        before_commit: Callable[[], object] = lambda: None,
-    ) -> None:
-        """Start writing the last snapshot. Both functions are called on the writer's thread.
+    def write(self, snapshot: Snapshot, on_end: Callable[[WriteResult], object]) -> None:
+        """Start writing the last snapshot.
 
-        `before_commit` makes durable whatever must be so before the checkpoint counts. `on_end` hears
-        how the write ended, before `written` is set, and takes over its failure.
+        `on_end` hears on the writer's thread how that ended, before `written` is set, and takes any failure.
         """
-        written, unstarted = Latch(), threading.Lock()
+        step, written, unstarted = snapshot.step, Latch(), threading.Lock()
         pending = [snapshot]  # popped, so that its memory is free before anyone is told of the end
 
         def write() -> None:
-            if unstarted.acquire(blocking=False):
-                try:
-                    self._write_now(pending, on_end, before_commit)
-                finally:
-                    written.set()
+            if not unstarted.acquire(blocking=False):
+                return
+            best = failure = None
+            try:
+                if best := self._writer.write(pending.pop()):
+                    self.best, self.saved_step = best, step
+            except BaseException as error:
+                failure = error
+                add_notes(error, [f"Writing step {step} to {self.storage.location!r} failed."])
+            try:
+                on_end(WriteResult(best is not None, failure))
+                if failure is not None:
+                    log.error("checkpoint failed", step=step, error=describe(failure))
+            finally:
+                written.set()
 
         arm_exit()
         self.retry.begin_write(snapshot.step)
@@ -168,31 +172,13 @@ class CheckpointManager:
         self._background.close()
         self._forget_write()
 
-    def _write_now(
-        self, pending: list[Snapshot], on_end: Callable[[WriteResult], object], before: Callable[[], object]
-    ) -> None:
-        step, best, failure = pending[0].step, None, None
-        try:
-            if best := self._writer.write(pending.pop(), before):
-                self.best, self.saved_step = best, step
-        except BaseException as error:
-            failure = error
-            add_notes(error, [f"Writing step {step} to {self.storage.location!r} failed."])
-        on_end(WriteResult(best is not None, failure))
-        if failure is not None:
-            log(logging.ERROR, "checkpoint failed", step=step, error=describe(failure))
-
     def _forget_write(self) -> None:
-        written = Latch()
-        written.set()
-        self.written, self._background = written, Background("stepkeeper-checkpoint")
+        self.written, self._background = Latch(is_set=True), Background("stepkeeper-checkpoint")
 
     def _refuse_a_lower(self, step: int) -> None:
         """The storage is listed only in doubt, so that a failing disk cannot stop the caller here."""
         in_doubt = self._team.rank == 0 and step < self._highest_step
         if in_doubt and (later := self.storage.committed(above=step)):
-            raise CheckpointError(
-                f"cannot save step {step}: {self.storage.location!r} has step {max(later)} already. "
-                f"Call rewind({step}) to set the later checkpoints aside"
-            )
+            why = f"cannot save step {step}: {self.storage.location!r} has step {max(later)} already"
+            raise CheckpointError(f"{why}. Call rewind({step}) to set the later checkpoints aside")
         self._highest_step = step

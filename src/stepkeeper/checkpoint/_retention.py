@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from stepkeeper._base import whole_number
-from stepkeeper.checkpoint._catalog import CheckpointInfo, Checkpoints, last_sound_step
-from stepkeeper.checkpoint._format import KeepReason
-from stepkeeper.checkpoint._snapshot import NAN
+from stepkeeper._base import optional, whole_number
+
+from ._catalog import CheckpointInfo, Checkpoints, last_sound_step
+from ._format import KeepReason
+from ._snapshot import NAN
 
 ALL, MILESTONE, BEST = "all", "milestone", "best"
 UNKNOWN = "unknown"  # release 0.1 recorded no reason, so any of its checkpoints may be an archive's
@@ -29,16 +30,15 @@ class Retention:
     """The last `keep`, or with None all; the best by `best`; and each step that is a multiple of `every`."""
 
     def __init__(self, keep: int | None, best: Rule | None, every: int | None) -> None:
-        self.keep = None if keep is None else whole_number(keep, "keep", 1, ", or None to keep all")
-        self.every = None if every is None else whole_number(every, "keep_every", 1)
+        self.keep = optional(whole_number, keep, "keep", 1, ", or None to keep all")
+        self.every = optional(whole_number, every, "keep_every", 1)
         self.best: Rule | None = None
         match best:
             case [str(name), "min" | "max" as mode]:  # also a list, from a configuration file
                 self.best = name, mode
             case _ if best is not None:
-                raise ValueError(
-                    f'keep_best must be like ("val_loss", "min") or ("accuracy", "max"); got {best!r}'
-                )
+                example = '("val_loss", "min") or ("accuracy", "max")'
+                raise ValueError(f"keep_best must be like {example}; got {best!r}")
 
     def is_milestone(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
@@ -70,9 +70,8 @@ class Retention:
             # The value that came with the first diverged checkpoint is of the weights before the update.
             onsets = {info.diverged.since for info in checkpoints.values() if info.diverged}
             rivals = [each for each in checkpoints if each not in onsets or not checkpoints[each].diverged]
-            reasons |= {
-                KeepReason(each, BEST, *self.best) for each in _chosen(self.best, rivals, checkpoints)
-            }
+            chosen = _chosen(self.best, rivals, checkpoints)
+            reasons |= {KeepReason(each, BEST, *self.best) for each in chosen}
         return sorted(row for row in reasons if row not in _own_reasons(row.step, checkpoints[row.step]))
 
     def surplus(self, checkpoints: Checkpoints) -> list[int]:
@@ -91,7 +90,7 @@ class Retention:
             return []
         reasons, older = _reasons(checkpoints), list(checkpoints)[:-1]
         if is_lasting:
-            reasons -= self._expendable_of_release_0_1(checkpoints, reasons)
+            reasons -= self._expendable_of_0_1(checkpoints, reasons)
         else:
             older = older[: max(len(checkpoints) - self.keep + 1, 0)]
         protected = _protected(checkpoints, reasons)
@@ -99,10 +98,8 @@ class Retention:
             protected.add(best[0])
         return [step for step in older if step not in protected and not self.is_milestone(step)]
 
-    def _expendable_of_release_0_1(
-        self, checkpoints: Checkpoints, reasons: set[KeepReason]
-    ) -> set[KeepReason]:
-        """Its checkpoints that look like no more than its last `keep`, once a newer one is free of NaN."""
+    def _expendable_of_0_1(self, checkpoints: Checkpoints, reasons: set[KeepReason]) -> set[KeepReason]:
+        """The checkpoints of release 0.1 that look like its last `keep`, once a newer one is free of NaN."""
         scanned = (each.not_finite for each in checkpoints.values() if not each.diverged)
         if not any(rows is not None and all(row.worst < NAN for row in rows) for rows in scanned):
             return set()

@@ -1,6 +1,5 @@
 """A disk that fails or stalls: for how long a write is tried again, and what the user is told."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -97,7 +96,7 @@ class Retry:
 
     def note_success(self) -> None:
         if self._has_warned and self._speaks:
-            log(logging.WARNING, f"step {self._step:,} is saved, so the disk works again")
+            log.warning(f"step {self._step:,} is saved, so the disk works again")
         self.last_secs = self._clock() - self._try[0] if self._try else 0
         self.note_end()
 
@@ -133,7 +132,7 @@ class Retry:
     def _warn(self, text: str) -> None:
         self._has_warned = True
         if self._speaks:
-            log(logging.WARNING, text)
+            log.warning(text)
 
 
 def _spell(secs: float) -> str:

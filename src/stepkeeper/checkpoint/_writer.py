@@ -4,8 +4,8 @@ import contextlib
 import errno
 import time
 import weakref
-from collections.abc import Callable
 from enum import StrEnum, auto
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,28 +14,17 @@ import xxhash
 from stepkeeper._base import describe, is_disk_full
 from stepkeeper._frameworks import Bytes
 from stepkeeper._ranks import Team
-from stepkeeper.checkpoint._committer import BestSoFar, Committer
-from stepkeeper.checkpoint._divergence import merge_ranks
-from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format import (
-    RUN_STATE_NAME,
-    Assignment,
-    CheckpointFiles,
-    File,
-    Inventory,
-    Manifest,
-    NotFinite,
-    Tree,
-    assign,
-    file_stems,
-    header_for,
-    merge_trees,
-    write_files,
-)
-from stepkeeper.checkpoint._retry import LASTING_SECS, Retry
-from stepkeeper.checkpoint._snapshot import Layout, Region, Snapshot, scan
-from stepkeeper.checkpoint._storage import Storage
 from stepkeeper.coordinator import RankError
+
+from ._committer import BestSoFar, Committer
+from ._divergence import merge_ranks
+from ._errors import CheckpointError, DamagedCheckpointError
+from ._format import CheckpointFiles, File, Manifest, NotFinite, Tree, header_for, write_files
+from ._retry import LASTING_SECS, Retry
+from ._sharing import Assignment, Inventory, assign, file_stems, merge_trees
+from ._snapshot import Layout, Region, Snapshot, scan
+from ._state import RUN_STATE_NAME
+from ._storage import Storage
 
 
 class _Verdict(StrEnum):
@@ -54,14 +43,14 @@ class Writer:
         # These are cached, because building them for thousands of arrays would hold the GIL.
         self._tables: weakref.WeakKeyDictionary[Layout, tuple[list[Any], bytes]] = weakref.WeakKeyDictionary()
 
-    def write(self, snapshot: Snapshot, before_commit: Callable[[], object]) -> BestSoFar | None:
+    def write(self, snapshot: Snapshot) -> BestSoFar | None:
         """Try until the checkpoint is committed. Returns None if it was dropped for a newer snapshot."""
         retry = self._retry
         try:
             while True:
                 retry.begin_try(snapshot.nbytes)
                 try:
-                    best_so_far = self._try(snapshot, before_commit)
+                    best_so_far = self._try(snapshot)
                 except Exception as error:
                     verdict, description = self._agree_on(error)
                     if verdict == _Verdict.GIVE_UP:
@@ -77,20 +66,13 @@ class Writer:
             retry.note_end()
             raise
 
-    def _try(self, snapshot: Snapshot, before_commit: Callable[[], object]) -> BestSoFar:
+    def _try(self, snapshot: Snapshot) -> BestSoFar:
         try:
-            name, assigned = self._team.agree(
-                "write",
-                lambda: [snapshot.step, self._inventory(snapshot)],
-                lambda each: self._begin(snapshot, each),
-                scatter=True,
-            )
+            take_stock, begin = partial(self._take_stock, snapshot), partial(self._begin, snapshot)
+            name, assigned = self._team.agree("write", take_stock, begin, scatter=True)
             staging, assignments = self._storage.files(name), [Assignment(*each) for each in assigned]
-            best_so_far = self._team.agree(
-                "write",
-                lambda: self._write_part(snapshot, staging, assignments, before_commit),
-                lambda parts: self._commit(snapshot, staging, parts),
-            )
+            write_part = partial(self._write_part, snapshot, staging, assignments)
+            best_so_far = self._team.agree("write", write_part, partial(self._commit, snapshot, staging))
         except BaseException:
             if self._team.rank == 0:
                 self._committer.abandon()
@@ -125,19 +107,18 @@ class Writer:
         text = next(account["text"] for account in accounts if account["is_disk"])
         return _Verdict.GIVE_UP if on_any_rank("is_out_of_time") else _Verdict.TRY_LATER, text
 
-    def _inventory(self, snapshot: Snapshot) -> Inventory | None:
+    def _take_stock(self, snapshot: Snapshot) -> tuple[int, Inventory]:
+        """The step, and what this rank has, unless it is alone."""
         snapshot.wait_for_gpus()  # inside the agreement, so that all ranks hear of a failure
-        if self._team.size == 1:
-            return None
         inventory: Inventory = {}
-        for name, region in snapshot.regions.items():
+        for name, region in snapshot.regions.items() if self._team.size > 1 else ():
             inventory[name] = []
             for at in region.layout.order:
                 data = region.memory[slice(*region.layout.spans[at])]
                 digest = xxhash.xxh3_128(ascii(region.layout.leaves[at][:4]).encode())
                 digest.update(data.data)
                 inventory[name].append((digest.hexdigest(), len(data)))
-        return inventory
+        return snapshot.step, inventory
 
     def _begin(self, snapshot: Snapshot, proposals: list[Any]) -> list[tuple[str, list[Assignment]]]:
         """For each rank, the name of the folder to write to and its files there."""
@@ -148,27 +129,21 @@ class Writer:
         if self._team.size > 1:
             return [(staging, own) for own in assign([inventory for _, inventory in proposals])]
         stems = file_stems(snapshot.regions)
-        return [
-            (staging, [Assignment(f"{stem}.safetensors", name, None, None) for name, stem in stems.items()])
-        ]
+        files = [Assignment(f"{stem}.safetensors", name, None, None) for name, stem in stems.items()]
+        return [(staging, files)]
 
     def _write_part(
-        self,
-        snapshot: Snapshot,
-        staging: CheckpointFiles,
-        assignments: list[Assignment],
-        before_commit: Callable[[], object],
+        self, snapshot: Snapshot, staging: CheckpointFiles, assignments: list[Assignment]
     ) -> dict[str, Any]:
         contents = [self._contents(snapshot.regions[each.name], each.positions) for each in assignments]
-        checksums = write_files(
-            staging, {each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
-        )
+        by_file = {each.file: pieces for each, (_, pieces) in zip(assignments, contents, strict=True)}
+        checksums = write_files(staging, by_file)
         # The scan comes before the sync, while the disk works. A NaN in a run's own state is a loader's data.
         names = [name for name in snapshot.regions if name != RUN_STATE_NAME]
         not_finite = [(name, *found) for name in names for found in scan(snapshot.regions[name])]
         if self._team.size > 1:  # a lone rank syncs its files together with the manifest
             staging.sync(each.file for each in assignments)
-        before_commit()
+        snapshot.before_commit()
         files = [
             vars(File(each.file, each.name, each.ranks, sum(map(len, pieces)), sums, rows))
             for each, (rows, pieces), sums in zip(assignments, contents, checksums, strict=True)

@@ -141,7 +141,10 @@ def test_a_writer_whose_folder_was_made_anew_writes_nothing_into_it(tmp_path, wh
         snapshot = old._manager.snapshot(5, {"count": 5}, None)
         if when == "before the save":
             start_afresh()
-        old._manager.write(snapshot, old._note_end, start_afresh if when == "during the write" else int)
+        old._manager.write(
+            snapshot._replace(before_commit=start_afresh if when == "during the write" else int),
+            old._note_end,
+        )
         with pytest.raises(CheckpointError, match="made anew, or taken over"):
             old.wait()
     assert contents(folder) == after

@@ -224,7 +224,7 @@ def test_a_forked_child_neither_drops_nor_shares_nor_keeps_the_lock(tmp_path, st
 
         checkpointer = Checkpointer("run")
         snapshot, gate = checkpointer._manager.snapshot(1, state_at(1), None), threading.Event()
-        checkpointer._manager.write(snapshot, checkpointer._note_end, gate.wait)
+        checkpointer._manager.write(snapshot._replace(before_commit=gate.wait), checkpointer._note_end)
         if not os.fork():  # in the middle of a write
             with checkpointer:
                 try:

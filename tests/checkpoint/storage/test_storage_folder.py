@@ -10,7 +10,7 @@ import pytest
 from checkpoint_support import contents, listing, restored_step, save, save_steps, state_at
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format import _manifest
+from stepkeeper.checkpoint._format import CHUNK_BYTES, _manifest
 
 
 def test_a_reader_of_an_unused_directory_finds_nothing_and_creates_nothing(tmp_path):
@@ -148,8 +148,8 @@ def test_damage_in_a_later_file_changes_nothing_and_raises_every_time(tmp_path):
 
 
 def test_damage_past_the_first_chunk_is_found(tmp_path):
-    save(tmp_path, {"w": np.zeros(3 * _manifest.CHUNK_BYTES, np.uint8)})
-    flip(tmp_path / "step-1/w.safetensors", 2 * _manifest.CHUNK_BYTES)
+    save(tmp_path, {"w": np.zeros(3 * CHUNK_BYTES, np.uint8)})
+    flip(tmp_path / "step-1/w.safetensors", 2 * CHUNK_BYTES)
     with pytest.raises(DamagedCheckpointError, match="checksum"):
         Checkpointer(tmp_path).restore({"w": None})
 

@@ -6,7 +6,7 @@ from gpu_support import is_busy, keep_busy, needs_gpu, torch
 
 from stepkeeper import Run, ScopedAllocatorOptions
 from stepkeeper._frameworks.torch import _from_gpu
-from stepkeeper._frameworks.torch._gpu_stage import Route
+from stepkeeper._frameworks.torch._from_gpu import Route
 from stepkeeper.checkpoint import Checkpointer
 from stepkeeper.checkpoint._state._encode import encode
 

@@ -8,7 +8,7 @@ import pytest
 from stepkeeper import Run, StepStatsCollector
 from stepkeeper.stats.gpu import _clock as _gpu_clock
 from stepkeeper.stats.gpu import _cuda
-from stepkeeper.stats.gpu import _memory as _gpu_memory
+from stepkeeper.stats.gpu import _usage as _gpu_memory
 
 MS = 1_000_000
 
@@ -115,10 +115,10 @@ def test_each_step_carries_the_first_memory_reading_after_it(step_ms, expected, 
 
 def test_a_stage_of_any_size_brings_each_piece_to_its_place_and_touches_nothing_else(monkeypatch):
     torch = pytest.importorskip("torch")
-    from stepkeeper._frameworks.torch import _gpu_stage
+    from stepkeeper._frameworks.torch import _from_gpu
     from stepkeeper.checkpoint._snapshot._arena import Piece
 
-    monkeypatch.setattr(_gpu_stage, "_PACKET_BYTES", 100)
+    monkeypatch.setattr(_from_gpu, "_PACKET_BYTES", 100)
     host = torch.zeros(640, dtype=torch.uint8)
     sources = {0: torch.ones(70), 280: torch.ones(9, 8).T, 600: torch.ones(3), 612: torch.ones(5).half()}
     pieces = [
@@ -126,7 +126,7 @@ def test_a_stage_of_any_size_brings_each_piece_to_its_place_and_touches_nothing_
         for at, each in (sources | {622: torch.ones(7, dtype=torch.int8)}).items()
     ]
     for room in range(0, 1400, 7):
-        route = _gpu_stage.Route(pieces, torch.zeros(room, dtype=torch.uint8), host)
+        route = _from_gpu.Route(pieces, torch.zeros(room, dtype=torch.uint8), host)
         route.stage.untyped_storage().resize_(0).resize_(room)
         for piece in pieces:
             piece.source.copy_(torch.randint(1, 99, piece.source.shape))

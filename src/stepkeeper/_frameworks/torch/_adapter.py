@@ -1,27 +1,60 @@
 """PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from numpy.typing import NDArray
 
 from stepkeeper._frameworks._adapter import Adapter, Described, GpuCopier, Node, Stateful, Stored, dense_order
 from stepkeeper._frameworks._dtypes import DTYPES
-from stepkeeper._frameworks.torch import _shards
-from stepkeeper._frameworks.torch._cuda_random import CudaGenerators
-from stepkeeper._frameworks.torch._ddp import settle_buckets
-from stepkeeper._frameworks.torch._from_gpu import Downloader
-from stepkeeper._frameworks.torch._loaders import finish_lazy_load, loader_generators
-from stepkeeper._frameworks.torch._objects import module_state, optimizer_state
-from stepkeeper._frameworks.torch._scalars import capture_tensor
-from stepkeeper._frameworks.torch._settings import reporting_overridden_settings
-from stepkeeper._frameworks.torch._team import distributed_team
-from stepkeeper._frameworks.torch._workers import shield_workers, unshield_workers
+from stepkeeper._frameworks._scalars import NotAScalarError, Number, Pending, plain_number
 from stepkeeper.stats import cuda
+
+from . import _shards
+from ._cuda_random import CudaGenerators
+from ._distributed import distributed_team, settle_buckets
+from ._from_gpu import Downloader
+from ._loaders import finish_lazy_load, loader_generators, shield_workers, unshield_workers
+from ._objects import module_state, optimizer_state, reporting_overridden_settings
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
+
+
+def capture_tensor(tensor: Any) -> SupportsFloat:
+    if tensor.numel() != 1:
+        raise NotAScalarError(f"one of shape {tuple(tensor.shape)}")
+    if tensor.is_cpu:
+        return plain_number(tensor.item())
+    if tensor.is_meta or tensor.is_complex():
+        raise NotAScalarError(f"{tensor.dtype} on {tensor.device}")
+    if tensor.is_cuda and cuda.running():
+        return _PendingOnGpu(tensor)
+    return Pending(tensor.detach().clone())
+
+
+class _PendingOnGpu(Pending):
+    """Read on a stream of its own, which waits for this value alone and is no part of a graph capture."""
+
+    __slots__ = ("_ready",)
+
+    def __init__(self, tensor: Any) -> None:
+        if cuda.is_capturing():
+            raise RuntimeError("a tensor has no value while a CUDA graph is captured; log it after a replay")
+        super().__init__(tensor.detach().clone())
+        stream = torch.cuda.current_stream(tensor.get_device())
+        self._ready = stream.record_event(torch.cuda.Event(blocking=True))
+
+    def read(self) -> Number:
+        gpu = self._copy.get_device()
+        with cuda.beside_captures(gpu), _reading_stream(gpu):
+            self._ready.synchronize()
+            return super().read()
+
+
+def _reading_stream(gpu: int) -> Any:
+    return torch.cuda.stream(cuda.private_stream(gpu, "scalars"))
 
 
 class TorchAdapter(Adapter):
@@ -157,9 +190,8 @@ def _plain(array: Any, details: Node) -> tuple[Any, Any]:
         details["sharded"] = True
         return _shards.local_part(array)
     if torch.nn.parameter.is_lazy(array):
-        raise TypeError(
-            "it belongs to a lazy module and has no shape yet; run one batch through the model first"
-        )
+        advice = "run one batch through the model first"
+        raise TypeError(f"it belongs to a lazy module and has no shape yet; {advice}")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"it is a {type(array).__name__}, a tensor subclass that keeps its data its own way")
     return array, None

@@ -1,13 +1,16 @@
 """Modules and optimizers: refusing a state before it is half loaded, and loading it exactly."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from stepkeeper._base import log
 from stepkeeper._frameworks._adapter import ShardedLike, Stateful
-from stepkeeper._frameworks.torch._shards import is_sharded
+
+from ._shards import is_sharded
 
 
 def module_state(module: Any) -> Stateful:
@@ -54,18 +57,14 @@ def optimizer_state(optimizer: Any) -> Stateful:
     def template() -> Any:
         state = dict(optimizer.state_dict())
         # Moments are replaced, not overwritten, so the live ones need not match: only the parameters must.
-        state["state"] = {
-            index: ShardedLike(each) for index, each in enumerate(parameters) if is_sharded(each)
-        }
+        state["state"] = {at: ShardedLike(each) for at, each in enumerate(parameters) if is_sharded(each)}
         return state
 
     def objection(state: Any) -> str | None:
         if not isinstance(state, dict) or "param_groups" not in state:
             return None  # a subclass with a layout of its own
-        saved, live = (
-            [len(group["params"]) for group in groups]
-            for groups in (state["param_groups"], optimizer.param_groups)
-        )
+        saved = [len(group["params"]) for group in state["param_groups"]]
+        live = [len(group["params"]) for group in optimizer.param_groups]
         if saved != live:
             return f"its groups hold {saved} parameters in the checkpoint and {live} in the state"
         # A newer torch only adds settings. Another optimizer has some more and some fewer.
@@ -99,9 +98,7 @@ _SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_
 
 def _tables(optimizer: Any) -> dict[int, dict[str, Any]]:
     """Each group's settings by its number, and each parameter's moments by its id."""
-    moments = {
-        id(parameter): table for parameter, table in optimizer.state.items() if isinstance(table, dict)
-    }
+    moments = {id(each): table for each, table in optimizer.state.items() if isinstance(table, dict)}
     return dict(enumerate(optimizer.param_groups)) | moments
 
 
@@ -136,3 +133,32 @@ _PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_av
 
 def _is_builtin(optimizer: Any) -> bool:
     return str(type(optimizer).__module__).startswith("torch.optim")
+
+
+@contextlib.contextmanager
+def reporting_overridden_settings(state: Any) -> Iterator[None]:
+    """Around a restore: say so if it undoes an edit to an optimizer's settings, such as a lower rate."""
+    optimizers = {name: value for name, value in state.items() if isinstance(value, torch.optim.Optimizer)}
+    written = {name: _settings(optimizer) for name, optimizer in optimizers.items()}
+    yield
+    for name, optimizer in optimizers.items():
+        changes = {
+            f"{setting} is {saved!r}, not {written[name][group, setting]!r}": None
+            for (group, setting), saved in _settings(optimizer).items()
+            if written[name].get((group, setting), saved) != saved
+        }
+        if changes:
+            advice = "To change a setting, do so inside the `with` block"
+            log.warning(f"{name!r} goes on as it was saved: {'; '.join(changes)}. {advice}")
+
+
+def _settings(optimizer: Any) -> dict[tuple[int, str], Any]:
+    """The plain settings of each group, less those that a scheduler moves."""
+    return {
+        (index, setting): value
+        for index, group in enumerate(optimizer.param_groups)
+        for setting, value in group.items()
+        if isinstance(value, int | float | tuple)
+        and not (setting == "lr" and "initial_lr" in group)
+        and not (setting in ("momentum", "betas") and "base_momentum" in group)
+    }

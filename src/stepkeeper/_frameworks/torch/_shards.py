@@ -30,9 +30,8 @@ def read(stored: Stored, like: Any, as_tensor: Callable[[NDArray[Any]], Any]) ->
 
     (chunk,) = like.__create_chunk_list__()
     local = as_tensor(_region(stored, chunk)).to(like.device)
-    return DTensor.from_local(
-        local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
-    )
+    mesh, placements = like.device_mesh, like.placements
+    return DTensor.from_local(local, mesh, placements, shape=like.shape, stride=like.stride())
 
 
 def assemble(stored: Stored) -> NDArray[Any]:

@@ -95,9 +95,8 @@ def _leaves_word(source: str, line: int) -> bool:
     """By the loop's `else`, by a value that it returns, or by a flag that is set beside the `break`."""
     if (loop := _around(_nodes_of(source), line, _LOOPS)) is None:
         return False
-    branches = [
-        block for node in ast.walk(loop) if isinstance(node, ast.If) for block in (node.body, node.orelse)
-    ]
+    conditions = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
+    branches = [block for node in conditions for block in (node.body, node.orelse)]
     exits = [block for block in branches if block and isinstance(block[-1], ast.Break | ast.Return)]
     sets_a_flag = any(isinstance(each, _ASSIGNMENTS) for block in exits for each in block)
     returns_a_value = any(isinstance(node, ast.Return) and node.value for node in ast.walk(loop))
@@ -111,9 +110,8 @@ def _binds_for_later(source: str, line: int) -> bool:
         return False
     scope = _around(nodes, line, ast.FunctionDef | ast.AsyncFunctionDef) or nodes[0]
     later = [node for node in ast.walk(scope) if getattr(node, "lineno", 0) > loop.end_lineno]
-    return bool(
-        _variables(ast.walk(loop), ast.Store) & (_variables(later, ast.Load) - _variables(later, ast.Store))
-    )
+    only_read_later = _variables(later, ast.Load) - _variables(later, ast.Store)
+    return bool(_variables(ast.walk(loop), ast.Store) & only_read_later)
 
 
 @functools.lru_cache(maxsize=16)

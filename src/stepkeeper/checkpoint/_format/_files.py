@@ -6,6 +6,11 @@ from typing import Protocol
 
 from stepkeeper.checkpoint._errors import DamagedCheckpointError
 
+MANIFEST_NAME = "manifest.json"
+# Each file has one checksum per this many bytes, so that all cores can share the work, and each
+# chunk is hashed while it is still in the cache.
+CHUNK_BYTES = 2 << 20
+
 Buffers = list[memoryview]
 
 

@@ -9,23 +9,16 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import xxhash
 
-from stepkeeper._base import LARGEST_COUNT, MALFORMED
+from stepkeeper._base import LARGEST_COUNT, MALFORMED, too_new
 from stepkeeper._frameworks import DTYPES, nbytes_of
 from stepkeeper.checkpoint._errors import CheckpointError
-from stepkeeper.checkpoint._format._files import CheckpointFiles, damaged, read_start
 
-MANIFEST_NAME = "manifest.json"
+from ._files import CHUNK_BYTES, MANIFEST_NAME, CheckpointFiles, damaged, read_start
+
 CHECKPOINT_FORMAT = "stepkeeper-checkpoint"
 VERSION = 1
 MAX_MANIFEST_BYTES = 1 << 30
 _MAX_AXES = 64
-
-# The name under which a checkpoint of a Run holds the run's own state.
-RUN_STATE_NAME = "stepkeeper"
-
-# Each file has one checksum per this many bytes, so that all cores can share the work, and each
-# chunk is hashed while it is still in the cache.
-CHUNK_BYTES = 2 << 20
 
 # The long lists come last, from here on, so that the head can be parsed without them.
 _LISTS = ',\n"files": ['
@@ -103,15 +96,12 @@ class Manifest:
     diverged: Divergence | None = None
 
     def to_bytes(self) -> bytes:
-        metrics = {
-            name: value if math.isfinite(value) else str(value) for name, value in self.metrics.items()
-        }
+        metrics = {name: each if math.isfinite(each) else str(each) for name, each in self.metrics.items()}
         head = {"step": self.step, "time": self.time, "ranks": self.ranks, "metrics": metrics}
         head |= {"kept": self.kept, "not_finite": self.not_finite, "diverged": self.diverged}
         # Each part is dumped by itself, since a call holds the GIL throughout.
-        files, state = (
-            ",\n".join(_dumps(vars(part)) for part in parts) for parts in (self.files, self.state)
-        )
+        files = ",\n".join(_dumps(vars(file)) for file in self.files)
+        state = ",\n".join(_dumps(vars(tree)) for tree in self.state)
         body = f'{json.dumps(head)[1:-1]}{_LISTS}\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
         data = _first_line(body) + body
         if len(data) > MAX_MANIFEST_BYTES:
@@ -150,10 +140,7 @@ def _read(files: CheckpointFiles, with_lists: bool) -> Manifest:
         content = json.loads(data)
         # The version comes before the checksum: a later format may be checked in another way.
         if content["format"] == CHECKPOINT_FORMAT and content["version"] > VERSION:
-            raise CheckpointError(
-                f"the checkpoint {files.location!r} has format version {content['version']}, and this "
-                f"stepkeeper reads up to version {VERSION}: upgrade stepkeeper"
-            )
+            raise CheckpointError(f"the checkpoint {files.location!r} {too_new(content['version'], VERSION)}")
         if not is_intact:
             raise damaged(files, f"{MANIFEST_NAME} does not match its checksum")
         return _parse(content)

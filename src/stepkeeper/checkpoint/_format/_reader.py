@@ -7,10 +7,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 from stepkeeper._frameworks import DTYPES, Shape
-from stepkeeper.checkpoint._format._files import CheckpointFiles
-from stepkeeper.checkpoint._format._manifest import File, read_manifest
-from stepkeeper.checkpoint._format._tensor_file import read_file, verify_file
-from stepkeeper.stats import DataType, StringTensorInfoMap, TensorInfo
+from stepkeeper.stats import DataType, StringTensorInfoMap, TensorInfo, TensorShapeProto
+
+from ._files import CheckpointFiles
+from ._manifest import File, read_manifest
+from ._tensor_file import read_file, verify_file
 
 _ReadFile = Callable[[File], dict[str, NDArray[Any]]]
 
@@ -31,20 +32,24 @@ class Reader:
     def array(self, name: str, key: str) -> "StoredArray":
         return self._arrays[name, key]
 
-    def signature(self) -> StringTensorInfoMap:
-        """The dtype and shape of each array, by its name and its key in the safetensors file."""
-        signature = StringTensorInfoMap()
+    def arrays_by_label(self) -> dict[str, "StoredArray"]:
+        """A label is the array's name in the state, and its key in the safetensors file."""
+        labelled: dict[str, StoredArray] = {}
         for (name, key), array in self._arrays.items():
-            info = TensorInfo(name=key, dtype=DataType.Value(DTYPES[array.dtype].proto))
-            info.tensor_shape.SetInParent()
-            for size in array.shape:
-                info.tensor_shape.dim.add(size=size)
             tree = self.trees.get(name)
             is_bare = name not in self.trees or (key == name and type(tree) is dict and "key" in tree)
             label = key if is_bare else f"{name}/{key}"
-            while label in signature:
+            while label in labelled:
                 label += "#"
-            signature[label] = info
+            labelled[label] = array
+        return labelled
+
+    def signature(self) -> StringTensorInfoMap:
+        signature = StringTensorInfoMap()
+        for label, array in self.arrays_by_label().items():
+            shape = TensorShapeProto(dim=[TensorShapeProto.Dim(size=size) for size in array.shape])
+            dtype = DataType.Value(DTYPES[array.dtype].proto)
+            signature[label] = TensorInfo(name=array.key, dtype=dtype, tensor_shape=shape)
         return signature
 
     def verify(self) -> None:
@@ -81,10 +86,10 @@ class Reader:
 
 
 class StoredArray:
-    __slots__ = ("_file", "_key", "_parts", "_read_file", "dtype", "shape")
+    __slots__ = ("_file", "_parts", "_read_file", "dtype", "key", "shape")
 
     def __init__(self, read: _ReadFile, file: File, row: Any, parts: list[tuple[File, Any]]) -> None:
-        self._read_file, self._file, self._key, self._parts = read, file, row[0], parts
+        self._read_file, self._file, self.key, self._parts = read, file, row[0], parts
         self.dtype: str = row[1]
         self.shape: Shape = tuple(row[3] if len(row) > 3 else row[2])
 
@@ -92,16 +97,13 @@ class StoredArray:
         return self._read_from(self._file)
 
     def _read_from(self, file: File) -> NDArray[Any]:
-        return self._read_file(file)[self._key]
+        return self._read_file(file)[self.key]
 
     def shards(self) -> list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]]:
         # This rank's own comes last, and so wins over another rank's at the same place.
         parts = sorted(self._parts, key=lambda part: part[0] is self._file)
-        return [
-            (
-                tuple(row[4]) if len(row) > 3 else (0,) * len(self.shape),
-                tuple(row[2]),
-                functools.partial(self._read_from, file),
-            )
-            for file, row in parts
-        ]
+        shards: list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]] = []
+        for file, row in parts:
+            offsets = tuple(row[4]) if len(row) > 3 else (0,) * len(self.shape)
+            shards.append((offsets, tuple(row[2]), functools.partial(self._read_from, file)))
+        return shards

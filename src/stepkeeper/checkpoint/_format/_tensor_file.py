@@ -5,6 +5,7 @@ package, so that bytes go straight between the file and our memory and are hashe
 """
 
 import contextlib
+import functools
 import itertools
 import json
 import mmap
@@ -20,14 +21,13 @@ from numpy.typing import NDArray
 
 from stepkeeper._base import CORES, in_parallel
 from stepkeeper._frameworks import DTYPES, Bytes, nbytes_of
-from stepkeeper.checkpoint._format._files import Buffers, CheckpointFiles, OpenFile, damaged, read_start
-from stepkeeper.checkpoint._format._manifest import CHUNK_BYTES, File, data_bytes
 from stepkeeper.checkpoint._snapshot import aligned_bytes
 
-# transformers wants to find "format". The other key tells our files from a user's.
-_METADATA = {"format": "pt", "stepkeeper": "1"}
-_HEADER_START = json.dumps({"__metadata__": _METADATA}, separators=(",", ":"))[:-1].encode()
+from ._files import CHUNK_BYTES, Buffers, CheckpointFiles, damaged
+from ._manifest import File, data_bytes
 
+# transformers wants to find "format". The other key tells our files from a user's.
+FILE_METADATA = {"format": "pt", "stepkeeper": "1"}
 # Writing leaves most cores to training.
 _WRITERS = min(max(CORES // 2, 2), 8)
 # Chunks written per opening of a file, since closing one flushes it on a network file system.
@@ -37,7 +37,7 @@ _SMALL_FILE = 16 << 20
 
 
 def header_for(arrays: Sequence[Any]) -> bytes:
-    table: dict[str, Any] = {"__metadata__": _METADATA}
+    table: dict[str, Any] = {"__metadata__": FILE_METADATA}
     end = 0
     for key, dtype, shape, *_ in arrays:
         start, end = end, end + nbytes_of(dtype, shape)
@@ -45,10 +45,6 @@ def header_for(arrays: Sequence[Any]) -> bytes:
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     return struct.pack("<Q", len(text)) + text
-
-
-def starts_as_ours(opened: OpenFile) -> bool:
-    return read_start(opened, 8 + len(_HEADER_START))[8:] == _HEADER_START
 
 
 def write_files(files: CheckpointFiles, contents: dict[str, list[bytes | Bytes]]) -> list[list[str]]:
@@ -68,10 +64,8 @@ def read_file(files: CheckpointFiles, file: File) -> dict[str, NDArray[Any]]:
         chunks = _chunks([np.empty(file.size - data_bytes(file), np.uint8), *memories])
         readers = min(1 + file.size // _SMALL_FILE, CORES, 8)
         in_parallel(lambda at: read_chunk(at, chunks[at]), range(len(chunks)), readers)
-    return {
-        key: np.ndarray(shape, DTYPES[dtype].carrier, memory)
-        for (key, dtype, shape, *_), memory in zip(file.arrays, memories, strict=True)
-    }
+    rows = zip(file.arrays, memories, strict=True)
+    return {key: np.ndarray(shape, DTYPES[dtype].carrier, memory) for (key, dtype, shape, *_), memory in rows}
 
 
 def verify_file(files: CheckpointFiles, file: File) -> None:
@@ -98,12 +92,8 @@ def _allocate(sizes: list[int]) -> list[Bytes]:
         block = aligned_bytes(total)
         return [block[start : start + size] for start, size in zip(starts, sizes, strict=True)]
     # For a large array numpy would ask for huge pages, and waiting for many can take longer than the read.
-    return [
-        aligned_bytes(size)
-        if size < CHUNK_BYTES
-        else np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-        for size in sizes
-    ]
+    pages = functools.partial(mmap.mmap, -1, flags=mmap.MAP_PRIVATE)
+    return [aligned_bytes(n) if n < CHUNK_BYTES else np.frombuffer(pages(n), np.uint8) for n in sizes]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The scoped allocator: one contiguous buffer that a job's arrays are copied into."""
 
 import contextlib
-import itertools
 import mmap
 import sys
 from collections import defaultdict
@@ -11,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks import DTYPES, Adapter, Bytes, GpuCopier, Piece, nbytes_of
-from stepkeeper.checkpoint._state import Entry, Leaf
+from stepkeeper._frameworks import DTYPES, Adapter, Bytes, GpuCopier, Leaf, Piece, nbytes_of
+from stepkeeper.checkpoint._state import Entry, encode
 from stepkeeper.stats import ScopedAllocatorOptions
 
 DEFAULT_JOBS = ("checkpoint",)
@@ -78,6 +77,11 @@ class Region(NamedTuple):
     targets: dict[Adapter, list[Any]]
 
 
+def measure(state: Mapping[str, Any]) -> int:
+    """The bytes that a snapshot of `state` would take. Refuses whatever a save would."""
+    return sum(Layout(entry.leaves).nbytes for entry in encode(state).values())
+
+
 class Snapshot(NamedTuple):
     """A copy of the state at one step, which training can no longer change."""
 
@@ -86,6 +90,8 @@ class Snapshot(NamedTuple):
     trees: dict[str, Any]
     regions: dict[str, Region]
     wait_for_gpus: Callable[[], None]  # until then the regions lack what is on its way from a GPU
+    # Called on the writer's thread, to make durable whatever must be so before the checkpoint counts.
+    before_commit: Callable[[], object] = lambda: None
 
     @property
     def nbytes(self) -> int:
@@ -179,16 +185,11 @@ def _copies(
         for adapter, indices in region.layout.by_adapter.items():
             sources, targets = [entries[name].sources[at] for at in indices], region.targets[adapter]
             if copier := adapter.gpu_copier():
-                is_on_gpu = list(map(copier.takes, sources))
-                for at, source, target in itertools.compress(
-                    zip(indices, sources, targets, strict=True), is_on_gpu
-                ):
-                    start, end = region.layout.spans[at]
-                    if end > start:
-                        on_gpus[copier].append(
-                            Piece(region.start + start, region.start + end, source, target)
-                        )
-                staying = [n for n, goes in enumerate(is_on_gpu) if not goes]
+                staying = [n for n, source in enumerate(sources) if not copier.takes(source)]
+                for at, source, target in zip(indices, sources, targets, strict=True):
+                    start, end = (region.start + offset for offset in region.layout.spans[at])
+                    if copier.takes(source) and end > start:
+                        on_gpus[copier].append(Piece(start, end, source, target))
                 sources, targets = [sources[n] for n in staying], [targets[n] for n in staying]
             if sources:
                 on_host.append((adapter, sources, targets))

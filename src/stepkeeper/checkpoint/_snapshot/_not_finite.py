@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stepkeeper._frameworks import Bytes, named_dtype
-from stepkeeper.checkpoint._snapshot._arena import Layout, Region
+
+from ._arena import Layout, Region
 
 # The worst that an array holds.
 FINITE, INFINITY, NAN = range(3)

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from stepkeeper._frameworks import Adapter, Described, array_adapter
-from stepkeeper.checkpoint._snapshot._arena import Arena
-from stepkeeper.checkpoint._state import Entry, Leaf, contents_of, walk
+from stepkeeper._frameworks import Adapter, Described, Leaf, array_adapter
+from stepkeeper.checkpoint._state import Entry, contents_of, walk
 from stepkeeper.stats import ScopedAllocatorOptions
+
+from ._arena import Arena
 
 
 class ResultCopier:

@@ -5,40 +5,15 @@ import copy
 import enum
 import functools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
-from stepkeeper._frameworks import (
-    LIBRARIES,
-    Node,
-    ShardedLike,
-    Stateful,
-    Stored,
-    adapter,
-    registration_of,
-    stateful,
-)
+from stepkeeper._frameworks import LIBRARIES, Node, ShardedLike, Stored, adapter, registered, stateful
 from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
-from stepkeeper.checkpoint._state._classes import (
-    ClassFinder,
-    blank_record,
-    fields_of,
-    is_frozen,
-    is_record,
-    set_fields,
-)
-from stepkeeper.checkpoint._state._decode_arrays import ArrayDecoder, Mode
-from stepkeeper.checkpoint._state._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
-from stepkeeper.checkpoint._state._plain import CODECS
-from stepkeeper.checkpoint._state._plan import Plan
 
-
-class StoredState(Protocol):
-    """One checkpoint, as the decoder reads it."""
-
-    location: str
-    trees: dict[str, Any]
-
-    def array(self, name: str, key: str) -> Stored: ...
+from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
+from ._plain import CODECS
+from ._plan import ArrayDecoder, Mode, Plan, StoredState
+from ._walk import ClassFinder, blank_record, fields_of, is_frozen, is_record, set_fields
 
 
 def plan_restore(reader: StoredState, state: MutableMapping[str, Any]) -> Callable[[], None]:
@@ -77,9 +52,8 @@ class _Decoder:
     def entry(self, name: str, live: Any) -> Any:
         self._name = name
         if name not in self._reader.trees:
-            return self._plan.differ(
-                (name,), f"not in the checkpoint, which has {list(self._reader.trees)!s:.500}"
-            )
+            names = list(self._reader.trees)
+            return self._plan.differ((name,), f"not in the checkpoint, which has {names!s:.500}")
         return self._value(self._reader.trees[name], live, (name,))
 
     def _value(self, node: Any, live: Any, path: KeyPath) -> Any:
@@ -107,20 +81,18 @@ class _Decoder:
     def _stateful(self, node: Node, live: Any, path: KeyPath) -> Any:
         found = stateful(live)
         if live is None:
-            return self._plan.differ(
-                path, "the checkpoint has an object's state here, and there is no object"
-            )
+            difference = "the checkpoint has an object's state here, and there is no object"
+            return self._plan.differ(path, difference)
         if not found or found.kind != node["kind"]:
             have = found.kind if found and found.kind != "state_dict" else type(live).__name__
-            return self._plan.differ(
-                path, f"the checkpoint has the state of a {node['kind']} object; the state has a {have}"
-            )
+            stored = f"the checkpoint has the state of a {node['kind']} object"
+            return self._plan.differ(path, f"{stored}; the state has a {have}")
         outer, self._mode = self._mode, Mode(in_place=False, places_arrays=not found.places_arrays)
         value = self._value(node["state"], (found.template or found.get)(), path)
         self._mode = outer
         if found.objection and (objection := found.objection(value)):
             self._plan.differ(path, objection)
-        self._plan.changes.append(functools.partial(_load, found, value, path))
+        self._plan.changes.append(functools.partial(_load, found.set, value, path))
         return live
 
     def _mapping(self, node: Node, live: Any, path: KeyPath) -> Any:
@@ -189,8 +161,8 @@ class _Decoder:
             return self._plan.differ(path, str(error))
 
     def _registered(self, node: Node, live: Any, path: KeyPath) -> Any:
-        kind = self._classes.find(node["class"], live, lambda it: registration_of(it) is not None)
-        registration = kind and registration_of(kind)
+        kind = self._classes.find(node["class"], live, lambda it: registered(it) is not None)
+        registration = kind and registered(kind)
         if not (registration and registration.from_state):
             advice = "call stepkeeper.register_adapter for it, with from_state="
             return self._plan.differ(path, f"the checkpoint has a {node['class']}: {advice}")
@@ -261,13 +233,12 @@ def _guide(live: Mapping[Any, Any], key: Any, node: Any) -> Any:
     return factory() if factory and type(node) is dict and node.get("factory") == "other" else None
 
 
-def _load(target: Stateful, state: Any, path: KeyPath) -> None:
+def _load(set_state: Callable[[Any], object], state: Any, path: KeyPath) -> None:
     try:
-        target.set(state)
+        set_state(state)
     except Exception as error:
-        raise CheckpointError(
-            f"{spell(path)} refused its saved state, so the state is only partly restored: {error!r:.1000}"
-        ) from error
+        refusal = f"{spell(path)} refused its saved state, so the state is only partly restored"
+        raise CheckpointError(f"{refusal}: {error!r:.1000}") from error
 
 
 def _take_items(container: Any, source: Any) -> None:

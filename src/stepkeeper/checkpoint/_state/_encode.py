@@ -1,39 +1,27 @@
 """From a state to JSON trees, and the list of arrays that those trees refer to."""
 
-import collections
 import enum
 import math
 import re
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stepkeeper._base import storable
-from stepkeeper._frameworks import (
-    Adapter,
-    Node,
-    Registration,
-    Shape,
-    Shard,
-    adapters,
-    array_adapter,
-    nbytes_of,
-    registration_of,
-    stateful,
-)
+from stepkeeper._frameworks import Adapter, Leaf, Node, adapters, array_adapter, registered, stateful
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
-from stepkeeper.checkpoint._state._classes import class_name, fields_of
-from stepkeeper.checkpoint._state._plain import CODEC_NAMES, CODECS
-from stepkeeper.checkpoint._state._walk import contents_of, walk
 
+from ._plain import CODEC_NAMES, CODECS
+from ._walk import class_name, contents_of, fields_of, walk
+
+# The name under which a checkpoint of a Run holds the run's own state.
+RUN_STATE_NAME = "stepkeeper"
 MAX_DEPTH = 100
-MAPPINGS = {
-    kind.__name__: kind
-    for kind in (dict, collections.OrderedDict, collections.Counter, collections.defaultdict)
-}
-COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, collections.deque)}
-FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, collections.Counter)}
+MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter, defaultdict)}
+COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset, deque)}
+FACTORIES = {kind.__name__: kind for kind in (int, float, str, list, dict, set, Counter)}
 
 # A torch module's state_dict carries the version of each submodule in this attribute, and loading needs it.
 METADATA = "_metadata"
@@ -46,17 +34,6 @@ _MANY = 16
 
 # JSON would read these two code points back as one.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
-
-
-class Leaf(NamedTuple):
-    """An array to be stored, less its data: usually the same from one save to the next."""
-
-    key: str
-    dtype: str
-    shape: Shape
-    shard: Shard | None
-    adapter: Adapter
-    element: str | None = None  # the real dtype, also of one stored as bytes; None for plain values
 
 
 class Entry(NamedTuple):
@@ -81,16 +58,10 @@ def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
     return entries | encoder.pool(pool, bare)
 
 
-def measure(state: Mapping[str, Any]) -> int:
-    """The bytes of the arrays in `state`. Refuses whatever a save would."""
-    return sum(nbytes_of(leaf.dtype, leaf.shape) for entry in encode(state).values() for leaf in entry.leaves)
-
-
 def check_names(state: object) -> None:
     if not isinstance(state, Mapping):
-        raise TypeError(
-            f'state must map names to values, as in {{"model": model}}; got a {type(state).__name__}'
-        )
+        usage = 'state must map names to values, as in {"model": model}'
+        raise TypeError(f"{usage}; got a {type(state).__name__}")
     for name in state:
         if not isinstance(name, str):
             raise UnstorableError(f"the names in a state must be strings; got {name!r}")
@@ -131,9 +102,7 @@ class _Encoder:
                 return self._array(adapter, value, path)
             if len(path) > MAX_DEPTH:
                 raise UnstorableError(f"{spell(path[:4])}... contains itself, or nests over {MAX_DEPTH} deep")
-            if registration := registration_of(kind):
-                return self._registered(registration, value, path)
-            node = self._builtin(value, kind, path)
+            node = self._registered(value, kind, path) or self._builtin(value, kind, path)
             return self._object(value, kind, path) if node is None else node
         except _Refusal as refusal:
             raise UnstorableError(f"{spell(path)} cannot be stored: {refusal}") from None
@@ -146,7 +115,7 @@ class _Encoder:
             return self._items(value, path)
         if COLLECTIONS.get(name) is kind:
             node = {"type": name, "items": self._items(list(value), path)}
-            if kind is collections.deque:
+            if kind is deque:
                 node["maxlen"] = value.maxlen
             return node
         if kind is bytearray or (kind is bytes and len(value) > _LONG):
@@ -155,9 +124,11 @@ class _Encoder:
             return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
         return None
 
-    def _registered(self, registration: Registration, value: Any, path: KeyPath) -> Node:
+    def _registered(self, value: Any, kind: type, path: KeyPath) -> Node | None:
+        if not (registration := registered(kind)):
+            return None
         state = registration.get_state(value)
-        if registration_of(type(state)) is registration:
+        if registered(type(state)) is registration:
             raise _Refusal(f"its adapter's get_state returned another {type(state).__name__}")
         if registration.set_state:
             return {"type": "stateful", "kind": "state_dict", "state": self._node(state, path)}
@@ -165,7 +136,7 @@ class _Encoder:
         for _, part in walk(state, contents_of):
             if stateful(part):
                 raise _Refusal(f"its adapter's state holds a {type(part).__name__}, which needs set_state=")
-        return {"type": "registered", "class": class_name(type(value)), "state": self._node(state, path)}
+        return {"type": "registered", "class": class_name(kind), "state": self._node(state, path)}
 
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if found := stateful(value):
@@ -203,18 +174,13 @@ class _Encoder:
         self._leaves[-1] = self._leaves[-1]._replace(element=None)
         return node
 
-    def _mapping(self, mapping: Any, path: KeyPath) -> Node:
-        node: Node = {
-            "type": type(mapping).__name__,
-            "keys": [
-                key if type(key) is str and key.isascii() else self._node(key, (*path, key))
-                for key in mapping
-            ],
-            "values": [self._node(value, (*path, key)) for key, value in mapping.items()],
-        }
-        if factory := getattr(mapping, "default_factory", None):
+    def _mapping(self, items: Any, path: KeyPath) -> Node:
+        keys = [key if type(key) is str and key.isascii() else self._node(key, (*path, key)) for key in items]
+        values = [self._node(value, (*path, key)) for key, value in items.items()]
+        node: Node = {"type": type(items).__name__, "keys": keys, "values": values}
+        if factory := getattr(items, "default_factory", None):
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is factory), "other")
-        if metadata := getattr(mapping, METADATA, None):
+        if metadata := getattr(items, METADATA, None):
             node["metadata"] = self._node(metadata, (*path, METADATA))
         return node
 

@@ -1,13 +1,24 @@
-"""What a restore would change, and the differences that forbid it."""
+"""What a restore would change, array by array, and the differences that forbid it."""
 
-from collections.abc import Callable
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
-from stepkeeper._frameworks import array_adapter, stateful
+from stepkeeper._frameworks import Adapter, Node, ShardedLike, Stored, adapter, array_adapter, stateful
 from stepkeeper.checkpoint._errors import KeyPath, SignatureMismatchError, spell
-from stepkeeper.checkpoint._state._walk import PLAIN_TYPES, items_of, walk
+
+from ._walk import PLAIN_TYPES, items_of, walk
 
 MAX_DIFFERENCES_SHOWN = 20
+
+
+class StoredState(Protocol):
+    """One checkpoint, as the decoder reads it."""
+
+    location: str
+    trees: dict[str, Any]
+
+    def array(self, name: str, key: str) -> Stored: ...
 
 
 class Plan:
@@ -41,3 +52,78 @@ class Plan:
     def apply(self) -> None:
         for change in self.changes:
             change()
+
+
+class Mode(NamedTuple):
+    """How values are restored in one part of the state."""
+
+    in_place: bool  # False inside an object's `state_dict`, where the live values are only a guide
+    places_arrays: bool  # False where the object's `load_state_dict` moves arrays to their devices
+
+
+class ArrayDecoder:
+    def __init__(self, plan: Plan, homes: dict[Hashable, Any]) -> None:
+        """`homes` gathers the live arrays that are written in place, for all that is tied to them."""
+        self._plan = plan
+        self._homes = homes
+        self.missed_a_home = False  # a tied array was built anew before its live one was met
+        self._built: dict[Hashable, Any] = dict(homes)
+        self._ties: dict[Hashable, tuple[Stored, KeyPath, Any]] = {}
+
+    def decode(self, stored: Stored, node: Node, live: Any, path: KeyPath, mode: Mode) -> Any:
+        library = adapter(node["type"])
+        like = None
+        if type(live) is ShardedLike:
+            like = live.array if tuple(live.array.shape) == stored.shape else None
+        elif owner := array_adapter(type(live)):
+            if difference := self._difference(stored, node, owner, live, path, mode):
+                self._plan.differ(path, difference)
+            like = live if owner is library else None
+        else:
+            self._plan.lacks(live, path, "an array")
+        if self._plan.differences:
+            return None  # nothing will be restored, so nothing more is read
+        in_place = mode.in_place and like is not None and library.is_writable(like)
+        place = mode.places_arrays and not in_place
+        # Tied arrays are built once, and so come back as one object.
+        key = stored, node.get("parameter"), place
+        if key not in self._built:
+            try:
+                self._built[key] = library.build(stored, node, like, place)
+            except LookupError as error:
+                return self._plan.differ(path, str(error))
+        if not in_place:
+            return self._built[key]
+        self._plan.changes.append(functools.partial(library.write, live, self._built[key]))
+        home = stored, node.get("parameter"), True
+        if home in self._built and home not in self._homes:
+            self.missed_a_home = True
+        self._built[home] = self._homes.setdefault(home, live)
+        return live
+
+    def _difference(
+        self, stored: Stored, node: Node, owner: Adapter, live: Any, path: KeyPath, mode: Mode
+    ) -> str | None:
+        try:
+            dtype, shape, _, identity, details, shard = owner.describe(live)
+        except TypeError as error:
+            return str(error)
+        have = (details or {}).get("dtype", dtype), shard[0] if shard else shape
+        want = node.get("dtype", stored.dtype), stored.shape
+        # A numpy scalar is a number like any other, and a string's length is part of its dtype.
+        if have != want and not (node.get("scalar") and (details or {}).get("scalar")):
+            if not mode.in_place and 0 in have[1]:
+                return None  # an object's empty array, which its `load_state_dict` will replace
+            return f"{want[0]}{list(want[1])} in the checkpoint, {have[0]}{list(have[1])} in the state"
+        if not owner.is_writable(live):
+            return None
+        # A JAX program often starts from numpy arrays, which its first step turns into JAX's.
+        saved_by = adapter(node["type"])
+        if saved_by is not owner and not saved_by.is_immutable and live.shape != ():
+            return f"a {node['type']} array in the checkpoint, a {owner.library} one in the state"
+        if shard is None and (mode.in_place or not mode.places_arrays):
+            # `live` is kept, so that no other array can come to have its address.
+            first, first_path, _ = self._ties.setdefault(identity, (stored, path, live))
+            if first is not stored:
+                return f"tied to {spell(first_path)} in the state but not in the checkpoint"
+        return None

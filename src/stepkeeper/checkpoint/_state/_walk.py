@@ -1,15 +1,77 @@
-"""The one walk over the objects inside a value, for whoever searches it."""
+"""Looking inside values: the fields of the user's classes, and the one walk for whoever searches a state."""
 
+import argparse
+import dataclasses
+import sys
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from stepkeeper.checkpoint._errors import KeyPath
-from stepkeeper.checkpoint._state._classes import fields_of
+
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 Children = Callable[[Any], Iterable[tuple[Any, Any]]]  # gives each key, and the child under it
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def is_record(kind: type) -> bool:
+    return kind in _NAMESPACES or dataclasses.is_dataclass(kind)
+
+
+def is_frozen(kind: Any) -> bool:
+    return kind not in _NAMESPACES and kind.__dataclass_params__.frozen
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The attributes of a dataclass or a namespace."""
+    if not is_record(type(value)):
+        return None
+    declared = () if type(value) in _NAMESPACES else dataclasses.fields(value)
+    present = {field.name: getattr(value, field.name) for field in declared if hasattr(value, field.name)}
+    return present | getattr(value, "__dict__", {})
+
+
+def blank_record(kind: type) -> Any:
+    return kind() if kind in _NAMESPACES else object.__new__(kind)
+
+
+def set_fields(record: Any, fields: dict[str, Any]) -> None:
+    """Set attributes without running any property or `__setattr__`."""
+    for name, field in fields.items():
+        if isinstance(getattr(type(record), name, None), types.MemberDescriptorType):
+            object.__setattr__(record, name, field)
+        else:
+            vars(record)[name] = field
+
+
+class ClassFinder:
+    """Finds a stored class in the live state, or among those that are loaded. Nothing is imported."""
+
+    def __init__(self) -> None:
+        self._in_state: dict[str, type] = {}
+
+    def find(self, name: str, live: Any, fits: Callable[[type], bool]) -> Any:
+        module, _, qualified = name.partition(":")
+        # By its last name, so that a class may move between modules.
+        if type(live).__name__ == qualified.rpartition(".")[2] and fits(type(live)):
+            self._in_state[name] = type(live)
+        found = self._in_state.get(name) or _loaded(module, qualified)
+        return found if found is not None and fits(found) else None
+
+
+def _loaded(module: str, qualified: str) -> type | None:
+    found: Any = sys.modules.get(module)
+    for part in qualified.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    # A finalizer would run on whatever attributes the checkpoint chose.
+    return found if isinstance(found, type) and not hasattr(found, "__del__") else None
 
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]]:

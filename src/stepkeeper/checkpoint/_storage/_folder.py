@@ -8,29 +8,21 @@ damaged-step-N, diverged-step-N, rewound-step-N   set aside, and never deleted
 rewound-to-N         an empty file: a Run has obeyed `resume=N`
 """
 
-import contextlib
 import itertools
-import logging
 import os
 import re
 import shutil
 import uuid
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from stepkeeper._base import describe, log, sync
+from stepkeeper._base import Guard, sync
 from stepkeeper.checkpoint._errors import CheckpointError
 from stepkeeper.checkpoint._format import MANIFEST_NAME, CheckpointFiles, damaged, read_head
-from stepkeeper.checkpoint._storage._lease import LOCK_NAME, Lease
-from stepkeeper.checkpoint._storage._local_files import (
-    LocalFiles,
-    has_foreign_manifest,
-    holds_a_checkpoint,
-    is_a_checkpoint,
-    is_our_tensor_file,
-    our_files,
-    refuse_to_write_inside,
-)
+
+from ._lease import LOCK_NAME, Lease, is_locked
+from ._local_files import LocalFiles
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+]+:")
 _FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)(\.[0-9a-f]{32})?")
@@ -51,7 +43,7 @@ class FolderStorage:
             )
         self.location = str(self.path)
         self._lease = Lease(self.path)
-        self._has_warned = False
+        self._guard = Guard(OSError, "the next save tries again")
 
     def committed(self, above: int = -1, vouched_for: Container[str] = ()) -> dict[int, CheckpointFiles]:
         """The one definition of "committed"."""
@@ -61,7 +53,7 @@ class FolderStorage:
                 if step > above and (prefix == "" or (prefix == ".replaced-" and step not in found)):
                     files = self.files(folder.name)
                     identity = None if folder.name in vouched_for else files.identity()
-                    if folder.name in vouched_for or holds_a_checkpoint(folder):
+                    if folder.name in vouched_for or files.holds_a_checkpoint():
                         found[step] = files
                     elif identity is None or identity != files.identity():
                         break  # the writer has moved it, and this listing may lack its successor
@@ -73,20 +65,19 @@ class FolderStorage:
         path, inner, itself = self.path, self.path / RUN_SUBFOLDER, LocalFiles(self.path)
         if (committed := self.committed()) or self.is_claimed:
             return committed
-        if is_a_checkpoint(path):
+        if itself.is_one_checkpoint():
             return {read_head(itself).step: itself}
         if inner.is_dir() and ((inner / LOCK_NAME).exists() or FolderStorage(inner).committed()):
-            raise CheckpointError(
-                f"{str(path)!r} is the folder of a run: pass {str(inner)!r} for its checkpoints"
-            )
+            advice = f"pass {str(inner)!r} for its checkpoints"
+            raise CheckpointError(f"{str(path)!r} is the folder of a run: {advice}")
         if re.fullmatch(r"step-[0-9]+", path.name) and (steps := FolderStorage(path.parent).committed()):
             advice = f"pass {str(path.parent)!r}, which has the steps {list(steps)}"
             raise CheckpointError(f"{str(path)!r} holds no checkpoint: {advice}")
-        if not (path / LOCK_NAME).exists() and any(map(is_our_tensor_file, path.glob("*.safetensors"))):
+        if path.is_dir() and not (path / LOCK_NAME).exists() and itself.our_tensor_files():
             raise damaged(itself, f"{MANIFEST_NAME} is missing")
         return {}
 
-    def files(self, name: str) -> CheckpointFiles:
+    def files(self, name: str) -> LocalFiles:
         return LocalFiles(self.path, name)
 
     def being_written(self) -> list[tuple[int, Path]]:
@@ -100,11 +91,9 @@ class FolderStorage:
         return self._lease.is_owned
 
     def claim(self) -> None:
-        refuse_to_write_inside(self.path)
+        LocalFiles(self.path).refuse_to_write_inside()
         try:
-            missing = list(
-                itertools.takewhile(lambda each: not each.exists(), [self.path, *self.path.parents])
-            )
+            missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
             self.path.mkdir(parents=True, exist_ok=True)
             sync(*(folder.parent for folder in missing))
             self._lease.acquire(self._discard_partial)
@@ -118,6 +107,10 @@ class FolderStorage:
     def check_claim(self) -> None:
         self._lease.check()
 
+    def is_locked(self) -> bool:
+        """Whether a process has claimed it. Not every file system shows this to other machines."""
+        return is_locked(self.path)
+
     def release(self) -> None:
         self._lease.release()
 
@@ -128,28 +121,28 @@ class FolderStorage:
         return self.files(staging.name)
 
     def commit(self, staging: CheckpointFiles, step: int, unsynced: Iterable[str]) -> CheckpointFiles:
-        final, replaced = self.path / f"step-{step}", self.path / f".replaced-step-{step}"
+        final, replaced = self.files(f"step-{step}"), self.path / f".replaced-step-{step}"
         staging.sync(unsynced)
-        if has_foreign_manifest(final) and not holds_a_checkpoint(final):
-            raise CheckpointError(f"{str(final)!r} belongs to another program: move it away")
+        if os.path.lexists(final.path / MANIFEST_NAME) and not final.holds_a_checkpoint():
+            raise CheckpointError(f"{final.location!r} belongs to another program: move it away")
         # The old files are listed first, since a checkpoint of a later format is refused, not replaced.
-        old_files = our_files(final) if final.is_dir() else None
+        old_files = final.our_files() if final.path.is_dir() else None
         self._lease.check()
         if old_files is not None:
             if os.path.lexists(replaced):  # an earlier one that could not be deleted
                 replaced = replaced.with_name(f"{replaced.name}.{uuid.uuid4().hex}")
-            final.rename(replaced)
-        (self.path / staging.name).rename(final)
+            final.path.rename(replaced)
+        (self.path / staging.name).rename(final.path)
         sync(self.path)
         if old_files is not None:
             self.delete(self.files(replaced.name), step, old_files)
-        return self.files(final.name)
+        return final
 
     def delete(self, checkpoint: CheckpointFiles, step: int, files: Iterable[str] | None) -> bool:
         """If it fails, `recover` tries again."""
         folder = self.path / checkpoint.name
         with self.tidying():
-            names = our_files(folder) if files is None else files
+            names = LocalFiles(folder).our_files() if files is None else files
             self._lease.check()
             trash = folder.rename(self.path / f".deleting-step-{step}.{uuid.uuid4().hex}")
             sync(self.path)  # without this, a power cut could bring the folder back without its files
@@ -189,21 +182,14 @@ class FolderStorage:
                 if prefix == ".partial-":
                     shutil.rmtree(folder, ignore_errors=True)
                 elif prefix == ".deleting-":
-                    self._empty(folder, step, our_files(folder))
+                    self._empty(folder, step, LocalFiles(folder).our_files())
                 elif (self.path / f"step-{step}").exists():
                     self.delete(self.files(folder.name), step, None)
                 else:
                     folder.rename(self.path / f"step-{step}")
 
-    @contextlib.contextmanager
-    def tidying(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                event = f"could not tidy {str(self.path)!r}; the next save tries again"
-                log(logging.WARNING, event, error=describe(error))
+    def tidying(self) -> AbstractContextManager[None]:
+        return self._guard(f"tidy {self.location!r}")
 
     def _discard_partial(self) -> None:
         for _, folder in self.being_written():
@@ -215,9 +201,8 @@ class FolderStorage:
         except FileNotFoundError:
             return []
         matches = filter(None, map(_FOLDER.fullmatch, names))
-        return [
-            (match[1], int(match[2]), self.path / match[0]) for match in matches if match[1] or not match[3]
-        ]
+        ours = [match for match in matches if match[1] or not match[3]]
+        return [(match[1], int(match[2]), self.path / match[0]) for match in ours]
 
     def _empty(self, trash: Path, step: int, files: Iterable[str]) -> None:
         """Delete our files in `trash`. Any of the user's end up in step-N again."""
@@ -241,11 +226,11 @@ class FolderStorage:
 
 def refuse_as_run_folder(folder: Path) -> None:
     """Raise if `folder`, which was given to Run, is one checkpoint or a directory of them."""
-    refuse_to_write_inside(folder)
+    LocalFiles(folder).refuse_to_write_inside()
     steps = list(folder.glob("step-*"))
-    are_copies = any(map(is_a_checkpoint, steps)) and not FolderStorage(folder / RUN_SUBFOLDER).committed()
+    has_copies = any(LocalFiles(step).is_one_checkpoint() for step in steps)
+    are_copies = has_copies and not FolderStorage(folder / RUN_SUBFOLDER).committed()
     if are_copies or (steps and (folder / LOCK_NAME).exists()):
         rename = "" if folder.name == RUN_SUBFOLDER else f", and name this one {RUN_SUBFOLDER}"
-        raise CheckpointError(
-            f"{str(folder)!r} holds checkpoints itself: give Run the folder above it{rename}"
-        )
+        advice = f"give Run the folder above it{rename}"
+        raise CheckpointError(f"{str(folder)!r} holds checkpoints itself: {advice}")

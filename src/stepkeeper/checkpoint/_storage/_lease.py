@@ -1,6 +1,6 @@
 """The lease that makes one process the writer of a folder, also where `flock` is missing or node-local.
 
-The owner rewrites a file of its own every few seconds. A newcomer deletes the file of a owner that is dead
+The owner rewrites a file of its own every few seconds. A newcomer deletes the file of an owner that is dead
 or has gone quiet, makes its own, and owns the lease if no other has appeared meanwhile. The owner looks for
 its file before each change, so one that was frozen, or whose folder was deleted, changes nothing more.
 """
@@ -9,7 +9,6 @@ import contextlib
 import errno
 import fcntl
 import json
-import logging
 import os
 import random
 import socket
@@ -153,7 +152,7 @@ class Lease:
         if seen is not None and not (owner and _is_dead(owner, me)):
             quiet_secs = max(time.time() - owner.renewed, 0) if owner else 0
             secs = max(EXPIRY_SECS - quiet_secs, LEAST_WATCH_SECS)
-            log(logging.WARNING, f"waiting up to {secs:.0f} s to see if {_name(owner)} still writes here")
+            log.warning(f"waiting up to {secs:.0f} s to see if {_name(owner)} still writes here")
             deadline = time.monotonic() + secs
             while (now := _read(file)) == seen and time.monotonic() < deadline:
                 time.sleep(_POLL_SECS)
@@ -162,10 +161,8 @@ class Lease:
         file.unlink(missing_ok=True)
 
     def _refusal(self, who: str = "") -> CheckpointError:
-        return CheckpointError(
-            f"another run{who} is writing to {str(self._folder)!r}: "
-            "stop it, or give this one its own directory"
-        )
+        advice = "stop it, or give this one its own directory"
+        return CheckpointError(f"another run{who} is writing to {str(self._folder)!r}: {advice}")
 
 
 class _Term:

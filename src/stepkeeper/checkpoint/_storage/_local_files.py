@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import json
 import os
 import stat
 from collections.abc import Hashable, Iterable, Iterator
@@ -11,18 +10,17 @@ from pathlib import Path
 from stepkeeper._base import sync
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
 from stepkeeper.checkpoint._format import (
-    CHECKPOINT_FORMAT,
     CHUNK_BYTES,
     MANIFEST_NAME,
-    MAX_MANIFEST_BYTES,
     Buffers,
     OpenFile,
     damaged,
+    has_foreign_manifest,
+    is_our_tensor_file,
     read_manifest,
-    read_start,
-    starts_as_ours,
 )
-from stepkeeper.checkpoint._storage._lease import LOCK_NAME
+
+from ._lease import LOCK_NAME
 
 _MAX_VECTORS = 1024  # what one `preadv` takes
 
@@ -49,9 +47,8 @@ class LocalFiles:
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 raise  # a fault of the machine, such as a permission, is no reason to give a checkpoint up
-            raise damaged(
-                self, f"{file} is {'a link' if error.errno == errno.ELOOP else 'missing'}"
-            ) from None
+            fault = "a link" if error.errno == errno.ELOOP else "missing"
+            raise damaged(self, f"{file} is {fault}") from None
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
@@ -78,6 +75,36 @@ class LocalFiles:
     def sync(self, files: Iterable[str]) -> None:
         sync(*(self.path / file for file in files), self.path)
 
+    def our_tensor_files(self) -> list[str]:
+        return [name for name in os.listdir(self.path) if is_our_tensor_file(self, name)]
+
+    def our_files(self) -> list[str]:
+        try:
+            return [file.file for file in read_manifest(self).files]
+        except DamagedCheckpointError:
+            return self.our_tensor_files()
+
+    def holds_a_checkpoint(self) -> bool:
+        """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
+        try:
+            if os.path.lexists(self.path / MANIFEST_NAME) and not has_foreign_manifest(self):
+                return True
+            return not os.listdir(self.path) or bool(self.our_tensor_files())
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            return True  # whoever needs this one meets the error again, and the others are not delayed by it
+
+    def is_one_checkpoint(self) -> bool:
+        """A directory of checkpoints may hold a user's manifest.json, or weights copied out of one."""
+        is_directory = not os.path.lexists(self.path / MANIFEST_NAME) or (self.path / LOCK_NAME).exists()
+        return not is_directory and self.holds_a_checkpoint()
+
+    def refuse_to_write_inside(self) -> None:
+        if self.is_one_checkpoint():
+            advice = "can only be restored: to save, pass another folder"
+            raise CheckpointError(f"{self.location!r} is one checkpoint, which {advice}")
+
 
 class _OpenFile:
     def __init__(self, descriptor: int, size: int) -> None:
@@ -95,59 +122,3 @@ class _OpenFile:
             if count:
                 views[-1] = views[-1][count:]
         return True
-
-
-def is_our_tensor_file(path: Path) -> bool:
-    if path.suffix != ".safetensors":
-        return False
-    try:
-        with LocalFiles(path.parent).open(path.name) as opened:
-            return starts_as_ours(opened)
-    except DamagedCheckpointError:  # it is gone, or is no regular file
-        return False
-
-
-def our_files(folder: Path) -> list[str]:
-    try:
-        return [file.file for file in read_manifest(LocalFiles(folder)).files]
-    except DamagedCheckpointError:
-        return [path.name for path in folder.iterdir() if is_our_tensor_file(path)]
-
-
-def has_foreign_manifest(folder: Path) -> bool:
-    """Whole JSON that is nothing like ours. Damage cuts a manifest short, or changes a little of it."""
-    try:
-        with LocalFiles(folder).open(MANIFEST_NAME) as opened:
-            if CHECKPOINT_FORMAT.encode() in read_start(opened, 100) or opened.size > MAX_MANIFEST_BYTES:
-                return False
-            content = json.loads(read_start(opened, opened.size))
-    except (DamagedCheckpointError, ValueError, RecursionError):
-        return False
-    return isinstance(content, dict) and bool(content) and not {"checksum", "state"} <= content.keys()
-
-
-def holds_a_checkpoint(folder: Path) -> bool:
-    """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
-    try:
-        if os.path.lexists(folder / MANIFEST_NAME) and not has_foreign_manifest(folder):
-            return True
-        paths = list(folder.iterdir())
-        return not paths or any(map(is_our_tensor_file, paths))
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except OSError:
-        return True  # whoever needs this one meets the error again, and the others are not delayed by it
-
-
-def is_a_checkpoint(path: Path) -> bool:
-    """A directory may hold a user's manifest.json, or weights that were copied out of a checkpoint."""
-    if not os.path.lexists(path / MANIFEST_NAME) or (path / LOCK_NAME).exists():
-        return False
-    return holds_a_checkpoint(path)
-
-
-def refuse_to_write_inside(path: Path) -> None:
-    if is_a_checkpoint(path):
-        raise CheckpointError(
-            f"{str(path)!r} is one checkpoint, which can only be restored: to save, pass another folder"
-        )

@@ -9,21 +9,12 @@ from pathlib import Path
 from typing import Literal
 
 from stepkeeper._base import format_secs, pid_space, process_exists
-from stepkeeper._history import (
-    KILLED,
-    RANK_ERROR,
-    STOP_COMMAND,
-    TRAINING,
-    AttemptRecord,
-    Ending,
-    History,
-    RankRecord,
-    RunFolder,
-    RunFolderError,
-    is_asked_to_stop,
-    read_json,
-)
 from stepkeeper.checkpoint import STALL_SECS, CheckpointError, Divergence, FolderStorage, read_head
+
+from ._attempts import KILLED, History
+from ._folder import RunFolder, RunFolderError, read_json, require_folder
+from ._records import RANK_ERROR, AttemptRecord, Ending, Part, RankRecord
+from ._requests import STOP_COMMAND, is_asked_to_stop
 
 # Far longer than the time between two heartbeats, to allow for cached files and clocks that differ.
 SILENT_SECS = 90
@@ -38,14 +29,13 @@ State = Literal["running", "silent", "killed", "ended"]
 class Overview:
     def __init__(self, path: Path) -> None:
         self.folder = folder = RunFolder(path)
-        if not path.is_dir():
-            raise RunFolderError(f"{str(path)!r} {'is not a folder' if path.exists() else 'does not exist'}")
+        require_folder(path)
+        self.storage = FolderStorage(folder.checkpoints)
         is_locked = self._read()
         if self.state == "killed":
             is_locked = self._read()  # it may have recorded its ending, and gone, since the first reading
         if self.state == "killed":
             self.last.ending = KILLED
-        self.storage = FolderStorage(folder.checkpoints)
         self._committed = self.storage.committed()
         self.checkpoints = list(self._committed)
         # What was saved is not lost by moving the checkpoints elsewhere.
@@ -161,22 +151,22 @@ class Overview:
 
     def parts(self) -> list[tuple[str, float, float]]:
         """Each part of the wall time with its seconds and its share: training, then the largest first."""
-        parts = sorted(self.account.parts.items(), key=lambda part: (part[0] != TRAINING, -part[1]))
+        parts = sorted(self.account.parts.items(), key=lambda part: (part[0] != Part.TRAINING, -part[1]))
         return [(name, secs, secs / self.account.secs) for name, secs in parts if secs > 0]
 
     def largest_loss(self) -> tuple[str, float, float] | None:
-        return next((part for part in self.parts() if part[0] != TRAINING), None)
+        return next((part for part in self.parts() if part[0] != Part.TRAINING), None)
 
     def _read(self) -> bool:
         """Return whether the folder is locked."""
         # Before and after, or a run that starts or ends meanwhile would pass for killed.
-        was_locked = self.folder.is_locked()
+        was_locked = self.storage.is_locked()
         self.history = history = History.read(self.folder)
         if not history.attempts:
             unknown = f"{str(self.folder.path)!r} is not the folder of a run"
             raise RunFolderError(next(iter(history.faults), unknown))
         self.last = history.attempts[-1]
-        is_locked = was_locked or self.folder.is_locked()
+        is_locked = was_locked or self.storage.is_locked()
         self.state: State = self._judge(is_locked)
         return is_locked
 

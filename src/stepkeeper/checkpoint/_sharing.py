@@ -81,7 +81,5 @@ def merge_trees(trees: list[dict[str, Any]]) -> list[tuple[str, list[int] | None
         for name, tree in own.items():
             # By repr, since 1, 1.0 and True are equal.
             merged.setdefault((name, repr(tree)), ([], tree))[0].append(rank)
-    return [
-        (name, None if len(ranks) == len(trees) else ranks, tree)
-        for (name, _), (ranks, tree) in merged.items()
-    ]
+    everyone = list(range(len(trees)))
+    return [(name, None if ranks == everyone else ranks, tree) for (name, _), (ranks, tree) in merged.items()]

@@ -1,9 +1,29 @@
-"""Durations: the one reading of those that a user gives, and their spelling."""
+"""Counts and durations: the one reading of those that a user gives, and their spelling."""
 
+import operator
+from collections.abc import Callable
 from datetime import timedelta
 from numbers import Real
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+LARGEST_COUNT = 2**63 - 1
 
 Duration = float | timedelta
+
+
+class NotAWholeNumberError(TypeError, ValueError):
+    """2.5 steps is as much the wrong value as the wrong type, and callers catch either."""
+
+
+def whole_number(value: Any, name: str, least: int, hint: str = "") -> int:
+    """`value` as an int of `least` or more. `name` and `hint` go into the error for anything else."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise NotAWholeNumberError(f"{name} must be a whole number{hint}; got {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be {least} or more{hint}; got {value!r}")
+    return operator.index(value)
 
 
 def to_seconds(value: Duration, name: str, hint: str = "") -> float:
@@ -16,6 +36,11 @@ def to_seconds(value: Duration, name: str, hint: str = "") -> float:
     if not secs >= 0:
         raise ValueError(f"{name} must be 0 or more{hint}; got {value!r}")
     return secs
+
+
+def optional(read: Callable[..., T], value: Any, *args: Any) -> T | None:
+    """`read(value, *args)`, for an argument that may be None."""
+    return None if value is None else read(value, *args)
 
 
 def nanoseconds(secs: float) -> int:

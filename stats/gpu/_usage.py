@@ -1,10 +1,12 @@
-"""The bytes that torch's GPU allocator holds, read between steps."""
+"""How much of a GPU is in use: the bytes that torch has allocated, and the time in which kernels run."""
 
+import ctypes
 from contextlib import suppress
 from time import monotonic_ns
 
 from stepkeeper.stats._series import Series
-from stepkeeper.stats.gpu import _cuda
+
+from . import _cuda
 
 # With cold caches a reading takes a good tenth of a millisecond, so steps quicker than this share one.
 READING_NS = 250_000_000
@@ -35,3 +37,22 @@ class GpuMemory:
                     self._series.name_allocator(f"cuda:{index}")
                     self._series.note_memory(nbytes, peak_bytes)
         return self._stride
+
+
+class GpuLoad:
+    """Raises OSError where NVIDIA's management library is missing."""
+
+    def __init__(self, index: int) -> None:
+        properties = _cuda.running().get_device_properties(index)
+        self.name: str = properties.name
+        self._nvml, self._handle = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_void_p()
+        self._nvml.nvmlInit_v2()
+        # By UUID, since the library numbers the GPUs without regard to CUDA_VISIBLE_DEVICES.
+        self._nvml.nvmlDeviceGetHandleByUUID(f"GPU-{properties.uuid}".encode(), ctypes.byref(self._handle))
+
+    def read(self) -> float | None:
+        """The share of the last fraction of a second, or None if this GPU does not tell."""
+        percents = (ctypes.c_uint * 2)()  # kernels, memory
+        if not self._handle or self._nvml.nvmlDeviceGetUtilizationRates(self._handle, percents):
+            return None
+        return int(percents[0]) / 100
