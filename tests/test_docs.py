@@ -44,3 +44,17 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_the_architecture_page_names_every_folder_and_nothing_that_is_gone():
+    package, text = ROOT / "src/stepkeeper", (ROOT / "docs/architecture.md").read_text()
+    for folder in package.iterdir():
+        if folder.is_dir() and folder.name != "__pycache__":
+            assert f"| `{folder.resolve().name}/` |" in text
+    for path in re.findall(r"`(\w+/[\w./]*)`", text):
+        assert any((place / path).exists() for place in (ROOT, package, package / "_loop", ROOT / "stats")), (
+            path
+        )
+    source = "".join(path.read_text() for folder in package.iterdir() for path in folder.rglob("*.py"))
+    for name in re.findall(r"`([A-Z]\w+)[`.]", text):
+        assert re.search(rf"^(class {name}\b|    {name} = )", source, re.MULTILINE), name
