@@ -75,6 +75,7 @@ def _end_threads() -> None:
         calls.put(None)
 
 
-if not call_when_exit_begins(_end_threads):  # which a multiprocessing child does too
+# Not `atexit`, which comes too late, and in a multiprocessing child never.
+if not call_when_exit_begins(_end_threads):
     _is_exiting = True
 os.register_at_fork(after_in_child=_queues.clear)

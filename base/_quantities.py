@@ -19,11 +19,13 @@ class NotAWholeNumberError(TypeError, ValueError):
 
 def whole_number(value: Any, name: str, least: int, hint: str = "") -> int:
     """`value` as an int of `least` or more. `name` and `hint` go into the error for anything else."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise NotAWholeNumberError(f"{name} must be a whole number{hint}; got {value!r}")
-    if value < least:
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise NotAWholeNumberError(f"{name} must be a whole number{hint}; got {value!r}") from None
+    if number < least:
         raise ValueError(f"{name} must be {least} or more{hint}; got {value!r}")
-    return operator.index(value)
+    return number
 
 
 def to_seconds(value: Duration, name: str, hint: str = "") -> float:

@@ -295,7 +295,7 @@ class Coordinator:
 
     def _leave(self, error: BaseException | None) -> bool:
         """Request the stop that leaving a `with` block calls for, and return whether to join."""
-        self._control.leave_block()
+        self._control.block = Block.LEAVING
         stop = self._stop
         if interrupt := interrupt_in(error):
             return not stop.interrupts.note_raised(interrupt)

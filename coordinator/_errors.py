@@ -1,7 +1,7 @@
 """Telling errors from clean stops and cancellation, and keeping every one in sight."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ._reasons import OutOfRangeError
 
@@ -60,16 +60,17 @@ def exits_well(error: BaseException | None) -> bool:
 
 def consists_of(error: BaseException, kinds: tuple[type[BaseException], ...]) -> bool:
     """Whether `error` is one of `kinds`, or a group of nothing else, as a task group raises."""
-    if isinstance(error, kinds):
-        return True
-    parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    return bool(parts) and all(consists_of(part, kinds) for part in parts)
+    return _is_made_of(error, lambda part: isinstance(part, kinds))
 
 
 def only_wraps(error: BaseException, known: list[BaseException]) -> bool:
     """Whether `error` is a group of nothing but errors in `known`."""
+    return _is_made_of(error, lambda part: part is not error and id(part) in map(id, known))
+
+
+def _is_made_of(error: BaseException, fits: Callable[[BaseException], bool]) -> bool:
     parts = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    return bool(parts) and all(id(part) in map(id, known) or only_wraps(part, known) for part in parts)
+    return fits(error) or (bool(parts) and all(_is_made_of(part, fits) for part in parts))
 
 
 def unwrapped(error: BaseException | None, known: BaseException | None) -> BaseException | None:

@@ -170,9 +170,6 @@ class Control:
     def enter_block(self) -> None:
         self.block = Block.INSIDE
 
-    def leave_block(self) -> None:
-        self.block = Block.LEAVING
-
     def end_block(self) -> None:
         self.block, self.stop.signal_is_unraised = Block.OUTSIDE, False
         self.release_signals()

@@ -176,15 +176,16 @@ class StepStatsCollector:
         """By device. Names have equal shares of `room`, and what a rare one leaves goes to the others."""
         read_gpu_clocks()
         with series_lock:
-            rarest_first = sorted(self._folded(), key=lambda series: series.count)
-        by_device: dict[str, list[RecentRecords]] = {}
-        for done, series in enumerate(rarest_first):
+            recorded = self._folded()
+        recent = {}
+        # One at a time, so that no copy of all records exists before they are cut.
+        for done, series in enumerate(sorted(recorded, key=lambda series: series.count)):
             with series_lock:
                 records, count = series.newest_with_memory(), series.count
-            share = max(room // (len(rarest_first) - done), 1)
+            share = max(room // (len(recorded) - done), 1)
             if records.shape[1] > share:
                 records = records[:, records[END].argsort(kind="stable")[-share:]]
             room -= records.shape[1]
-            recent = RecentRecords(series, records, dropped=count - records.shape[1])
-            by_device.setdefault(series.device, []).append(recent)
-        return by_device
+            recent[series] = RecentRecords(series, records, dropped=count - records.shape[1])
+        devices = {series.device for series in recorded}
+        return {device: [recent[each] for each in recorded if each.device == device] for device in devices}

@@ -7,6 +7,7 @@ import re
 import stat
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
@@ -104,16 +105,12 @@ def _from_binary(data: bytes) -> StepStats:
 
 def _is_plausible(step_stats: StepStats) -> bool:
     devices = step_stats.dev_stats
-    return (
-        any(device.device or device.node_stats for device in devices)
-        and not any(map(UnknownFieldSet, (step_stats, *devices)))
-        # A nested message that was taken for a name starts with its tag, which reads as a newline.
-        and not any(device.device.startswith("\n") for device in devices)
-        # A later TensorFlow may add fields to a record, but a known number never changes its type.
-        and not any(
-            field.field_number in NodeExecStats.DESCRIPTOR.fields_by_number
-            for device in devices
-            for node in device.node_stats[:1]
-            for field in UnknownFieldSet(node)  # type: ignore[attr-defined]
-        )
-    )
+    if not any(device.device or device.node_stats for device in devices):
+        return False
+    # A nested message that was taken for a name starts with its tag, which reads as a newline.
+    if any(map(UnknownFieldSet, (step_stats, *devices))) or any(each.device[:1] == "\n" for each in devices):
+        return False
+    # A later TensorFlow may add fields to a record, but a known number never changes its type.
+    firsts: list[Any] = [UnknownFieldSet(node) for device in devices for node in device.node_stats[:1]]
+    unknown = {field.field_number for fields in firsts for field in fields}
+    return unknown.isdisjoint(NodeExecStats.DESCRIPTOR.fields_by_number)

@@ -99,7 +99,7 @@ class Series:
             self.fold()
 
     def name_allocator(self, name: str) -> None:
-        """Of the bytes in this series' records."""
+        """Say where the bytes in this series' records were allocated."""
         self.allocator = name
 
     def note_memory(self, nbytes: int, peak_bytes: int) -> None:

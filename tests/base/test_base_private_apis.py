@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import stepkeeper
-from stepkeeper._base._private_apis import is_present, listed_apis
+from stepkeeper._base._private_apis import is_present
 
-ENTRIES = [entry for entry, _ in listed_apis()]
 PACKAGE = Path(stepkeeper.__file__).parent
+ENTRIES = re.findall(r"^\w\S+$", (PACKAGE / "_base/private_apis.txt").read_text(), re.MULTILINE)
 # Documented in spite of their underscores.
 PUBLIC = {"_replace", "_asdict", "_fields", "_exit", "_current_frames"}
 
@@ -19,6 +19,7 @@ PUBLIC = {"_replace", "_asdict", "_fields", "_exit", "_current_frames"}
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_each_listed_name_exists(entry):
     library = pytest.importorskip(re.split(r"[.:]", entry)[0])
+    importlib.import_module(entry.partition(":" if ":" in entry else ".")[0])
     if "._cuda_" in entry and not library.version.cuda:
         # A build without CUDA still ships the compiler's list of the functions of one with it.
         known = Path(library.__file__).with_name("_dynamo").joinpath("trace_rules.py").read_text()
@@ -63,16 +64,48 @@ def test_every_private_name_that_the_source_uses_is_listed():
     assert private - own - listed - PUBLIC == set()
 
 
-def test_nothing_is_said_when_nothing_is_missing(run_program):
-    libraries = [name for name in ("anyio", "torch", "torchdata") if importlib.util.find_spec(name)]
+def test_every_entry_is_checked_and_nothing_is_said_when_nothing_is_missing(run_program):
+    pytest.importorskip("torchdata")
+    modules = {entry.partition(":")[0] for entry in ENTRIES}
     source = f"""
-        import asyncio, stepkeeper, {", ".join(libraries)}
-        with stepkeeper.Run(progress=False):
-            pass
+        import stepkeeper, {", ".join(sorted(modules))}
+        stepkeeper.Coordinator()
+        print(dict(stepkeeper._base._private_apis.unchecked))
     """
     result = run_program(source)
-    assert result.returncode == 0, result.stderr
+    assert result.stdout == "{}\n", result.stderr
     assert "lacks" not in result.stderr
+
+
+TORCH_IN_MID_IMPORT = """
+    import pathlib, threading
+    entered = threading.Event()
+    pathlib.Path("torch.py").write_text("import __main__, time; __main__.entered.set(); time.sleep(600)")
+    threading.Thread(target=__import__, args=["torch"], daemon=True).start()
+    entered.wait()
+"""
+STUB_OF_TORCH = """
+    import sys, types
+    sys.modules["torch"] = types.ModuleType("torch")
+"""
+LAZY_TORCH = """
+    import importlib.util, pathlib, sys
+    pathlib.Path("torch.py").write_text("print('loaded')")
+    spec = importlib.util.find_spec("torch")
+    sys.modules["torch"] = importlib.util.module_from_spec(spec)
+    importlib.util.LazyLoader(spec.loader).exec_module(sys.modules["torch"])
+"""
+THREADS_AS_IN_JUPYTER = """
+    import threading
+    plain = threading.Thread.__init__
+    threading.Thread.__init__ = lambda *args, **kwargs: plain(*args, **kwargs)
+"""
+
+
+@pytest.mark.parametrize("setup", [TORCH_IN_MID_IMPORT, STUB_OF_TORCH, LAZY_TORCH, THREADS_AS_IN_JUPYTER])
+def test_the_check_neither_waits_nor_loads_nor_warns_falsely(run_program, setup):
+    result = run_program(setup + "    import stepkeeper\n    stepkeeper.Coordinator()\n")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
 def test_a_user_whose_asyncio_lacks_a_name_is_told_once_what_depends_on_it(run_program):

@@ -17,7 +17,7 @@ def test_every_count_is_read_alike(tmp_path, name):
     take = TAKERS[name]
     take(tmp_path / "plain", 2)
     take(tmp_path / "numpy", np.int64(2))
-    for wrong in (2.5, "2", True):
+    for wrong in (2.5, "2", True, np.array(2.0), np.array([1, 2])):
         with pytest.raises(TypeError, match=f"^{name} must be a whole number"):
             take(tmp_path, wrong)
     with pytest.raises(ValueError, match=f"^{name} must be [01] or more"):

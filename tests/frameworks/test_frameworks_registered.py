@@ -1,5 +1,6 @@
 """Adapters that users register for their own types."""
 
+import collections
 import datetime
 import uuid
 import zoneinfo
@@ -16,14 +17,13 @@ from stepkeeper import (
     UnstorableError,
     register_adapter,
 )
-from stepkeeper._frameworks import _registry
+from stepkeeper._frameworks import registrations
 
 
 @pytest.fixture(autouse=True)
 def forget_adapters():
     yield
-    _registry._registrations.clear()
-    _registry._array_adapter.cache_clear()
+    registrations.clear()
 
 
 class Simulator:
@@ -96,9 +96,9 @@ def test_a_restore_without_the_adapter_or_with_a_failing_one_changes_nothing(tmp
     save(tmp_path, {"w": np.ones(2), "id": uuid.uuid4()})
     state = {"w": np.zeros(2), "id": None}
     register_adapter(uuid.UUID, str, from_state=int)
-    with pytest.raises(CheckpointError, match="cannot be restored: ValueError"):
+    with pytest.raises(CheckpointError, match=r"from_state of state\['id'\] raised ValueError"):
         Checkpointer(tmp_path).restore(state)
-    _registry._registrations.clear()
+    registrations.clear()
     with pytest.raises(SignatureMismatchError, match=r"state\['id'\].*uuid:UUID.*register_adapter"):
         Checkpointer(tmp_path).restore(state)
     assert exact(state) == exact({"w": np.zeros(2), "id": None})
@@ -106,7 +106,11 @@ def test_a_restore_without_the_adapter_or_with_a_failing_one_changes_nothing(tmp
 
 @pytest.mark.parametrize(
     ("get_state", "why"),
-    [(vars, "holds a Generator, which needs set_state"), (lambda x: x, "another Simulator")],
+    [
+        (vars, r"\['rng'\].*a Generator is restored in place, so the adapter needs set_state"),
+        (lambda simulator: collections.deque([simulator.rng]), "needs set_state"),
+        (lambda x: x, "another Simulator"),
+    ],
 )
 def test_a_state_that_could_not_be_restored_is_refused_at_the_save(tmp_path, get_state, why):
     register_adapter(Simulator, get_state, from_state=dict)
@@ -119,6 +123,7 @@ def test_a_state_that_could_not_be_restored_is_refused_at_the_save(tmp_path, get
     [
         (Table([]), {"from_state": Table}, "takes a class"),
         (dict, {"from_state": dict}, "dict cannot have an adapter"),
+        (collections.OrderedDict, {"from_state": dict}, "OrderedDict cannot have an adapter"),
         (np.ndarray, {"from_state": np.array}, "ndarray cannot have an adapter"),
         (Table, {}, "pass either"),
         (Table, {"from_state": Table, "set_state": setattr}, "pass either"),
@@ -128,3 +133,62 @@ def test_a_state_that_could_not_be_restored_is_refused_at_the_save(tmp_path, get
 def test_a_wrong_registration_is_refused(kind, options, why):
     with pytest.raises(TypeError, match=why):
         register_adapter(kind, vars, **options)
+
+
+def test_a_class_that_no_module_holds_and_a_rare_builtin_come_back_where_there_was_none():
+    class Local(Table):
+        pass
+
+    register_adapter(Local, lambda table: table.rows, from_state=Local)
+    register_adapter(slice, lambda part: [part.start, part.stop], from_state=lambda ends: slice(*ends))
+    table, part = round_trip([Local([1]), slice(1, 2)], [])
+    assert (type(table), table.rows, part) == (Local, [1], slice(1, 2))
+
+
+def test_a_subclass_with_a_state_dict_keeps_what_the_adapter_of_its_base_would_lose():
+    class Damped(Simulator):
+        damping = 0
+
+        def state_dict(self):
+            return {"damping": self.damping}
+
+        def load_state_dict(self, state):
+            self.damping = state["damping"]
+
+    register_adapter(Simulator, lambda simulator: None, set_state=lambda simulator, state: None)
+    saved = Damped()
+    saved.damping = 3
+    assert round_trip(saved, Damped()).damping == 3
+
+
+def test_a_registered_tensor_subclass_is_still_a_tensor_to_logs_and_jobs():
+    torch = pytest.importorskip("torch")
+    scaled, results = type("Scaled", (torch.Tensor,), {}), []
+    register_adapter(scaled, lambda t: t.tolist(), from_state=torch.tensor)
+    loss = (torch.ones(1, requires_grad=True) * 2).as_subclass(scaled)
+    with Run() as run:
+        run.every(lambda step: loss, steps=1, then=lambda copy: results.append(copy.item()))
+        for _ in run.steps(1):
+            run.log(loss=loss)
+    assert results == [2]
+
+
+def test_many_registered_arrays_are_not_pooled_as_bare_ones(tmp_path):
+    register_adapter(np.memmap, np.asarray, from_state=lambda array: array.view(np.memmap))
+    save(tmp_path, {f"w{index}": np.ones(2).view(np.memmap) for index in range(20)})
+    Checkpointer(tmp_path).restore(state := {"w7": None})
+    assert (type(state["w7"]), state["w7"].tolist()) == (np.memmap, [1, 1])
+
+
+def test_a_rebuilt_value_does_not_take_the_place_of_an_array():
+    register_adapter(uuid.UUID, str, from_state=uuid.UUID)
+    with pytest.raises(SignatureMismatchError, match="has a ndarray and the checkpoint has a uuid:UUID"):
+        round_trip(uuid.uuid4(), np.ones(2))
+
+
+def test_a_forgotten_set_state_adapter_is_named(tmp_path):
+    register_simulator()
+    save(tmp_path, {"simulator": Simulator()})
+    registrations.clear()
+    with pytest.raises(SignatureMismatchError, match=r"has a Simulator.*register_adapter"):
+        Checkpointer(tmp_path).restore({"simulator": Simulator()})

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from stepkeeper import CheckpointError, Coordinator, Run, SignatureMismatchError, StepStatsCollector
 from stepkeeper._history import _attempts as history
-from stepkeeper._history._attempts import KILLED, History
+from stepkeeper._history._attempts import KILLED, Account, History
 from stepkeeper._history._binned_curve import BinnedCurve
 from stepkeeper._history._ledger import Ledger
 from stepkeeper._history._records import AttemptRecord, Ending, TimeSplit
@@ -136,7 +136,7 @@ def test_time_past_the_checkpoint_that_the_run_went_on_from_is_lost():
         attempt(2, 130, 100, (120, 30)),
         attempt(3, 160, 100, (200, 50), saves=[(200, 50)], ending=Ending("finished")),
     ]
-    first, second, third = History(attempts).accounts(200)
+    first, second, third = History(attempts, Account()).accounts(200)
     assert first.parts == {"start-up": 10, "training": 20, "job x": 10, "other": 10, "lost steps": 50}
     assert (second.parts["start-up"], second.parts["lost steps"], second.secs) == (10, 20, 30)
     assert third.parts == {"start-up": 10, "training": 20, "job x": 10, "other": 10}
@@ -146,7 +146,7 @@ def test_time_past_the_checkpoint_that_the_run_went_on_from_is_lost():
         (0, 0),
     ]
 
-    rewound = History([*attempts, attempt(4, 300, 50, (50, 10))]).accounts(None)
+    rewound = History([*attempts, attempt(4, 300, 50, (50, 10))], Account()).accounts(None)
     assert [each.parts.get("lost steps") for each in rewound] == [70, 20, 40, None]
     assert sum(each.lost_steps for each in rewound) == 100 + 20 + 100
 

@@ -321,3 +321,10 @@ def test_a_signal_handler_may_record_and_read_while_its_thread_does(run_program)
         assert stats.summary()[0].count == looped + 300
     """)
     assert result.returncode == 0, result.stderr
+
+
+def test_records_of_one_instant_come_in_the_order_of_their_names_first_use():
+    stats = StepStatsCollector()
+    for name, start in [("often", 1), ("rare", 1), ("often", 5)]:
+        stats.series(name).record(start, start + 1)
+    assert [node.node_name for node in stats.device_step_stats().node_stats] == ["often", "rare", "often"]

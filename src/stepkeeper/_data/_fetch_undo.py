@@ -69,10 +69,9 @@ class FetchUndo:
     def _settle_doubt(self, drawn_from: set[str]) -> None:
         """The fetch that failed has been made again. What it draws now, it may have drawn then too."""
         if twice := sorted(drawn_from.intersection(self.in_doubt)):
-            log.warning(
-                f"the loader may have drawn from {twice} before it failed, so the resume may not be bit for "
-                "bit. For one that is, pass resume= with an earlier step",
-            )
+            why = f"the loader may have drawn from {twice} before it failed"
+            advice = "For one that is, pass resume= with an earlier step"
+            log.warning(f"{why}, so the resume may not be bit for bit. {advice}")
         self.in_doubt = []
 
 

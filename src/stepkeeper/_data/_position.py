@@ -19,6 +19,8 @@ from ._fetch_undo import FetchUndo
 from ._loader import Loader, fingerprint, guard_loaders
 from ._streams import States, Streams, rewound, same, set_states, states_of
 
+_Ask = Callable[[], bool]
+
 
 class Phase(StrEnum):
     """Of an epoch: before, during and after its pass over the data."""
@@ -82,7 +84,7 @@ class DataPosition:
         self._loader_mark: tuple[Any, int] | None = None  # a state of the loader, and `taken` at that time
         self._before_pass: LoaderState | None = None  # `_loader_state()`, while a pass is being opened
         self._undone: PositionState | None = None
-        guard_loaders()  # torchdata's loader, if it is in the state, starts them as soon as that is read
+        guard_loaders()  # torchdata's loader, if it is in the state, starts workers as soon as that is read
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -179,7 +181,7 @@ class DataPosition:
     def end_pass(self) -> None:
         self._phase = Phase.DONE
 
-    def begin_pass(self, loader: Iterable[Any], epoch: int, interrupted: Callable[[], bool]) -> Iterator[Any]:
+    def begin_pass(self, loader: Iterable[Any], epoch: int, interrupted: _Ask) -> Iterator[Any]:
         """The batches of this epoch that are still to come."""
         guard_loaders()
         opened = Loader(loader, self._streams.generators().values())
@@ -257,9 +259,7 @@ class DataPosition:
 
         return itertools.chain(first(), batches)
 
-    def _replay(
-        self, loader: Loader, resumed: PositionState, interrupted: Callable[[], bool]
-    ) -> Iterator[Any] | None:
+    def _replay(self, loader: Loader, resumed: PositionState, interrupted: _Ask) -> Iterator[Any] | None:
         known = self._of_loader
         self._at_pass = resumed["at_pass"]
         self._streams.restore(self._at_pass or {})

@@ -3,5 +3,5 @@
 from ._adapter import Adapter, Bytes, Described, GpuCopier, Leaf, Node, Piece, Shape, ShardedLike, Stored
 from ._dtypes import DTYPES, nbytes_of
 from ._numpy import named_dtype
-from ._registry import LIBRARIES, adapter, adapters, array_adapter, register_adapter, registered, stateful
+from ._registry import adapter, adapters, array_adapter, register_adapter, registered, registrations, stateful
 from ._scalars import Number, Pending, capture_scalar

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,12 +14,12 @@ from ._adapter import Adapter, Stateful
 T = TypeVar("T")
 
 _MODULES = {"random": "._random", "numpy": "._numpy", "torch": ".torch._adapter", "jax": "._jax"}
-LIBRARIES = tuple(_MODULES)
+_BUILDING_BLOCKS = (object, type(None), bool, int, float, str, list, tuple, dict, OrderedDict)
 
 
 @functools.cache
 def adapter(library: str) -> Adapter:
-    if library not in LIBRARIES:
+    if library not in _MODULES:
         raise ValueError(f"unknown kind of value {library!r}")
     warn_of_missing_apis()
     found: Adapter = importlib.import_module(_MODULES[library], __package__).ADAPTER
@@ -27,7 +28,7 @@ def adapter(library: str) -> Adapter:
 
 def adapters() -> list[Adapter]:
     """The adapters of the libraries that the program has imported."""
-    return [adapter(library) for library in LIBRARIES if sys.modules.get(library)]
+    return [adapter(library) for library in _MODULES if sys.modules.get(library)]
 
 
 class Registration(NamedTuple):
@@ -38,7 +39,7 @@ class Registration(NamedTuple):
     from_state: Callable[[Any], Any] | None
 
 
-_registrations: dict[type, Registration] = {}
+registrations: dict[type, Registration] = {}
 
 
 def register_adapter(
@@ -56,42 +57,39 @@ def register_adapter(
 
     Args:
         kind: the class. A later call for it replaces this one.
-        get_state: returns what to store of an instance: arrays, numbers, strings, lists and dicts.
+        get_state: returns what to store of an instance: arrays, numbers, strings, lists and dicts. It is
+            also called on the instance that the program starts with.
         set_state: called with the live instance and the stored state, to restore it in place. It serves
-            subclasses too.
+            subclasses too, unless they have a `state_dict`.
         from_state: builds a new instance from the stored state, which replaces the live one.
     """
     if not isinstance(kind, type):
         raise TypeError(f"register_adapter takes a class, not an instance of one; got {kind!r:.80}")
-    is_plain_array = _library_of(kind) and not any(map(_library_of, kind.__bases__))
-    if kind.__module__ == "builtins" or is_plain_array:
+    is_plain_array = array_adapter(kind) and not any(map(array_adapter, kind.__bases__))
+    if kind in _BUILDING_BLOCKS or is_plain_array:
         raise TypeError(f"{kind.__name__} cannot have an adapter, since states are made of it")
     if (set_state is None) == (from_state is None):
         raise TypeError("pass either set_state=, to restore in place, or from_state=, to build anew")
     if not callable(get_state) or not callable(set_state or from_state):
         raise TypeError("get_state, set_state and from_state must be functions")
-    _registrations[kind] = Registration(get_state, set_state, from_state)
-    _array_adapter.cache_clear()
+    registrations[kind] = Registration(get_state, set_state, from_state)
 
 
 def registered(kind: type) -> Registration | None:
-    for base in kind.__mro__ if _registrations else ():
-        found = _registrations.get(base)
+    for base in kind.__mro__ if registrations else ():
+        found = registrations.get(base)
         if found and (found.set_state or base is kind):  # `from_state` would turn a subclass into its base
             return found
+        if "state_dict" in vars(base):  # it knows more of itself than the adapter of a base does
+            break
     return None
 
 
-def _library_of(kind: type) -> Adapter | None:
+def _array_adapter(kind: type) -> Adapter | None:
     return next((each for each in adapters() if each.is_array(kind)), None)
 
 
-@functools.lru_cache(maxsize=1024)
-def _array_adapter(kind: type) -> Adapter | None:
-    return None if registered(kind) else _library_of(kind)
-
-
-array_adapter: Callable[[type], Adapter | None] = _array_adapter  # mypy takes no class for hashable
+array_adapter: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_array_adapter)
 
 
 def stateful(value: Any) -> Stateful | None:

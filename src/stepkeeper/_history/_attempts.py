@@ -33,21 +33,21 @@ class Account:
 
 @dataclass
 class History:
-    attempts: list[AttemptRecord] = field(default_factory=list)
-    earlier: Account = field(default_factory=Account)
+    attempts: list[AttemptRecord]
+    earlier: Account
     faults: list[str] = field(default_factory=list)  # files that could not be read
 
     @classmethod
     def read(cls, folder: RunFolder) -> Self:
         """Damage costs only the damaged file. All attempts but the last have an ending."""
-        history = cls()
+        history = cls([], Account())
         # The folders are listed first, since a new attempt stores the history and then deletes some.
         numbers = folder.attempt_numbers()
-        with _noting_faults(history.faults):
+        with noting_faults(history.faults):
             history = read_json(folder.history, cls)
         for number in numbers:
             if not history.attempts or number > history.attempts[-1].number:
-                with _noting_faults(history.faults):
+                with noting_faults(history.faults):
                     history.attempts.append(read_json(folder.totals(number, 0), RankRecord).attempt)
         for attempt in history.attempts[:-1]:
             attempt.ending = attempt.ending or KILLED
@@ -77,7 +77,7 @@ class History:
 
 
 @contextlib.contextmanager
-def _noting_faults(faults: list[str]) -> Iterator[None]:
+def noting_faults(faults: list[str]) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:

@@ -11,7 +11,7 @@ from typing import Literal
 from stepkeeper._base import format_secs, pid_space, process_exists
 from stepkeeper.checkpoint import STALL_SECS, CheckpointError, Divergence, FolderStorage, read_head
 
-from ._attempts import KILLED, History
+from ._attempts import KILLED, History, noting_faults
 from ._folder import RunFolder, RunFolderError, read_json, require_folder
 from ._records import RANK_ERROR, AttemptRecord, Ending, Part, RankRecord
 from ._requests import STOP_COMMAND, is_asked_to_stop
@@ -122,11 +122,8 @@ class Overview:
         """The records of the `detailed` attempt, from those ranks that left one."""
         ranks = {}
         for rank in range(self.detailed.ranks):
-            with contextlib.suppress(FileNotFoundError):
-                try:
-                    ranks[rank] = read_json(self.folder.totals(self.detailed.number, rank), RankRecord)
-                except RunFolderError as error:
-                    self.history.faults.append(str(error))
+            with noting_faults(self.history.faults):
+                ranks[rank] = read_json(self.folder.totals(self.detailed.number, rank), RankRecord)
         return ranks
 
     @property

@@ -55,6 +55,9 @@ class CheckpointJob(Job):
     def is_busy(self) -> bool:
         return self.saver.is_busy()
 
+    def close(self) -> None:
+        self.saver.close()
+
     def note_saved(self, finished: bool) -> None:
         self._saved = self._counters.step, self._counters.epoch, finished
 

@@ -128,10 +128,9 @@ class StepDriver:
     def _tracked(self, level: Level, body: Steps) -> Loop:
         def track() -> Steps:
             if Level.STEPS in self._open or level in self._open:
-                raise RuntimeError(
-                    "another of this run's loops is still open. Only run.steps or run.batches inside "
-                    "run.epochs can nest; iterate over a validation loader directly"
-                )
+                rule = "Only run.steps or run.batches inside run.epochs can nest"
+                advice = "iterate over a validation loader directly"
+                raise RuntimeError(f"another of this run's loops is still open. {rule}; {advice}")
             # With no checkpoints nothing is saved, whole or not, so the caller need not be read.
             begun_in = stack_of(sys._getframe().f_back) if self._boundary.checkpoint else {}
             loop_exit = LoopExit(self._context, self._shutdown, begun_in)
@@ -296,10 +295,9 @@ class StepDriver:
 
     def _begin_pass(self, loader: Iterable[Any], group: int | None) -> Iterator[Any]:
         if self._pass_state is not _Pass.NOT_BEGUN:
-            raise RuntimeError(
-                "an epoch has one pass of run.batches or run.steps, or it could not be resumed. "
-                "Chain the training loaders into one, and iterate over a validation loader directly"
-            )
+            why = "an epoch has one pass of run.batches or run.steps, or it could not be resumed"
+            advice = "Chain the training loaders into one, and iterate over a validation loader directly"
+            raise RuntimeError(f"{why}. {advice}")
         self._pass_state = _Pass.PARTIAL
         try:
             batches = self._position.begin_pass(loader, self._counters.epoch, self._is_interrupted)

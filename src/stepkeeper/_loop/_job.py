@@ -21,12 +21,16 @@ LAST_CALL_SECS = 20.0
 _SILENT_WAIT_SECS = 1.0  # of those, before it says what it waits for
 
 
+_Work = Callable[[Any], object]  # a job, or its `then`
+
+
 class Period(NamedTuple):
     """How often a job is due. Given several measures, it is due by each of them."""
 
     steps: int | None
     secs: float | None
     epochs: int | None = None
+    rank: int | None = None  # the only one that runs it
 
 
 class Job:
@@ -52,6 +56,9 @@ class Job:
     def is_busy(self) -> bool:
         """Whether the background work of its last run is still going on."""
         return False
+
+    def close(self) -> None:
+        """Let go of the user's objects."""
 
     def is_ready(self, place: Place) -> bool:
         return self.owed or (self.late and not self.put_off and place in IN_TRAINING)
@@ -96,9 +103,7 @@ class Job:
 class BackgroundCall:
     """Calls `then` on a thread, one call at a time."""
 
-    def __init__(
-        self, job: str, then: Callable[[Any], object], copy: ResultCopier, context: RunContext
-    ) -> None:
+    def __init__(self, job: str, then: _Work, copy: ResultCopier, context: RunContext) -> None:
         self._job, self._then, self._copy, self._context = job, then, copy, context
         self._tick = context.tick(f"{job}/then")
         context.stats.series(job).name_allocator(self._copy.allocator_name)
@@ -149,21 +154,18 @@ class UserJob(Job):
     """A job given to `Run.every`."""
 
     def __init__(
-        self,
-        name: str,
-        period: Period,
-        context: RunContext,
-        work: Callable[[int], Any],
-        then: BackgroundCall | None = None,
-        rank: int | None = None,
+        self, name: str, period: Period, context: RunContext, work: _Work, then: BackgroundCall | None = None
     ) -> None:
         super().__init__(name, period, context)
-        self._work = work if rank in (None, context.team.rank) else None
+        self._work = work if period.rank in (None, context.team.rank) else None
         self.then = then
-        self.signature = f"{name}({period.steps}, {period.secs}, {period.epochs}, {rank})"
+        self.signature = f"{name}{tuple(period)}"
 
     def is_busy(self) -> bool:
         return self.then is not None and not self.then.done.is_set
+
+    def close(self) -> None:
+        self._work = self.then = None
 
     def run(self) -> None:
         self.begin()

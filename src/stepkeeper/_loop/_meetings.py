@@ -80,7 +80,7 @@ class Meetings:
             return self._context.team.all_reach(f"{point}/{self._context.counters.boundaries}")
 
     def _is_last_whole_state(self) -> bool:
-        """Whether the held snapshot is: an error has come since, or the run ends before any other."""
+        """Whether no whole state will follow the held snapshot: an error has come, or the run ends first."""
         if self._shutdown.errors.is_torn:
             return True
         return self._breaks.is_after_last_loop and ends_in_failure(self._context.stop.reason)

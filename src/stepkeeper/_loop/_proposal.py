@@ -23,7 +23,7 @@ class Place(Enum):
     RUN_END = "the end of the run"
 
 
-# Only here can a job be due by time. Elsewhere, as after the loop, the state may be put to other uses.
+# Only here does a job run that is due by time. After the loop, say, the state may be put to other uses.
 IN_TRAINING = (Place.STEP_END, Place.EPOCH_END)
 # Here the state is saved, and the boundary returns only once that is durable.
 FINAL = (Place.STEPS_END, Place.EPOCHS_END, Place.RUN_END)
@@ -64,15 +64,13 @@ def merge(sent: list[Any]) -> RankProposal:
     first = proposals[0]
     for rank, other in enumerate(proposals):
         if other.jobs != first.jobs:
-            raise RankError(
-                f"the ranks' jobs differ: rank 0 has [{first.jobs}] and rank {rank} has [{other.jobs}]. "
-                "Call run.every alike on all ranks, with rank=0 for a job that only one should run"
-            )
+            why = f"the ranks' jobs differ: rank 0 has [{first.jobs}] and rank {rank} has [{other.jobs}]"
+            advice = "Call run.every alike on all ranks, with rank=0 for a job that only one should run"
+            raise RankError(f"{why}. {advice}")
         if other.place != first.place:
-            raise RankError(
-                f"the ranks are out of step: rank 0 is at {first.place} and rank {rank} at {other.place}. "
-                "Every rank must take the same number of steps, and reach the same break or finish()"
-            )
+            places = f"rank 0 is at {first.place} and rank {rank} at {other.place}"
+            advice = "Every rank must take the same number of steps, and reach the same break or finish()"
+            raise RankError(f"the ranks are out of step: {places}. {advice}")
     best = next((each.best for each in proposals if each.best is not None), None)
     merged: dict[str, Any] = {"reason": _gravest(proposals), "best": best}
     for flag in ("rescued", "unsaved", "failed", "torn"):

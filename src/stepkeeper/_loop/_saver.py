@@ -27,7 +27,7 @@ JobsState = TypedDict(
 )
 
 
-# Given that and `Saver.save_secs`, it returns the user's state with the run's own beside it.
+# Given a `JobsState` and `Saver.save_secs`, it returns the user's state with the run's own beside it.
 Collect = Callable[[JobsState, float | None], Mapping[str, Any]]
 
 
@@ -120,6 +120,9 @@ class Saver:
     def insist(self) -> None:
         """The user asks for a save, and so wants to hear of its failure, whatever they handled before."""
         self._reported_step = None
+
+    def close(self) -> None:
+        del self._collect
 
     def _supersede(self) -> bool:
         """Let a save of this step stand in for a write that keeps failing, if it can."""

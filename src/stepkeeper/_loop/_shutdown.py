@@ -119,7 +119,7 @@ class Shutdown:
         return own is not None and (self.reason is None or own.severity > self.reason.severity)
 
     def tell_program(self) -> bool:
-        """The answer to `run.should_stop()`. Among several ranks it waits for their agreement."""
+        """The answer to `run.should_stop()`. Among several ranks it is no until they have agreed."""
         is_stopping_alone = self._context.is_alone and self._context.coord.should_stop()
         if is_ending := self.ends_loops or self._context.must_finish or is_stopping_alone:
             self.has_told_program = True

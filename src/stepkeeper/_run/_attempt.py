@@ -191,7 +191,7 @@ class Attempt:
         self._stop.requested.forget(self._on_stop)
         for thread in self._watchers:
             thread.join(1)  # if it were the one to free our tensors, that would abort an exiting process
-        if self._checkpoints:
+        if self._checkpoints and self._checkpoints.written.is_set:  # a Ctrl-C may have ended the wait for it
             self._checkpoints.free()
         self._nesting.close()
         if not self._nesting.outer:  # an outer run still needs its workers
@@ -208,6 +208,7 @@ class Attempt:
                 reporter.stop()
             recorder.stop(is_row_final=bool(in_order and training and training.stands_at_its_checkpoint))
             if in_order:
+                recorder.measure_rate()
                 recorder.write_ending(ending)
             has_folder = recorder.has_folder()
         finally:

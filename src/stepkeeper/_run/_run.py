@@ -200,12 +200,12 @@ class Run:
         if rank is not None and whole_number(rank, "rank", 0) >= context.team.size:
             raise ValueError(f"rank must be below the number of ranks, {context.team.size}; got {rank}")
         steps, epochs = optional(whole_number, steps, "steps", 1), optional(whole_number, epochs, "epochs", 1)
-        period = Period(steps, optional(to_seconds, seconds, "seconds"), epochs)
+        period = Period(steps, optional(to_seconds, seconds, "seconds"), epochs, rank)
         name = self._free_name(name, is_chosen=name != name_of(job))
         self._spans.reserve(name)
         training.recorder.ledger.add_job(name)
         background = then and BackgroundCall(name, then, ResultCopier(name, self._allocator), context)
-        added = UserJob(name, period, context, job, background, rank)
+        added = UserJob(name, period, context, job, background)
         training.boundary.add(added)
         if added.owed and training.resumed and not training.resumed["looped"]:
             training.driver.catch_up()

@@ -105,8 +105,11 @@ class Training:
             self._report_write_failure(surprise)
 
     def close(self) -> None:
+        """Let go of the user's objects: a traceback refers to our frames, and may be kept for long."""
         self._position.close()
         self.shutdown.close()
+        for job in self.boundary.jobs:
+            job.close()
 
     def _restore(self, checkpoints: CheckpointManager, state: State, resume: bool | int) -> None:
         context = self.context

@@ -39,7 +39,7 @@ class WriteResult(NamedTuple):
 class CheckpointManager:
     """One writer's checkpoints. Every rank of `team` has one, and all make the same calls.
 
-    One thread at a time calls it. Any thread may read its attributes, `wait`, and ask `retry`.
+    One thread at a time calls it. Any thread may read its attributes, wait on `written`, and ask `retry`.
     """
 
     written: Latch  # set when the last write has ended

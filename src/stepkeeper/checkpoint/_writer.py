@@ -144,10 +144,9 @@ class Writer:
         if self._team.size > 1:  # a lone rank syncs its files together with the manifest
             staging.sync(each.file for each in assignments)
         snapshot.before_commit()
-        files = [
-            vars(File(each.file, each.name, each.ranks, sum(map(len, pieces)), sums, rows))
-            for each, (rows, pieces), sums in zip(assignments, contents, checksums, strict=True)
-        ]
+        files = []
+        for each, (rows, pieces), sums in zip(assignments, contents, checksums, strict=True):
+            files.append(vars(File(each.file, each.name, each.ranks, sum(map(len, pieces)), sums, rows)))
         return {"files": files, "trees": snapshot.trees, "not_finite": not_finite}
 
     def _contents(self, region: Region, positions: list[int] | None) -> tuple[list[Any], list[bytes | Bytes]]:

@@ -1,7 +1,7 @@
 """The bytes of one checkpoint: its manifest and its safetensors files."""
 
-from ._files import CHUNK_BYTES, MANIFEST_NAME, Buffers, CheckpointFiles, OpenFile, damaged
-from ._foreign import has_foreign_manifest, is_our_tensor_file
+from ._files import CHUNK_BYTES, MANIFEST_NAME, CheckpointFiles, damaged
+from ._foreign import is_ours
 from ._manifest import Divergence, File, KeepReason, Manifest, NotFinite, Tree, read_head, read_manifest
 from ._reader import Reader
 from ._tensor_file import header_for, read_file, write_files

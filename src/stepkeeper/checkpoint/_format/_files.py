@@ -23,7 +23,7 @@ class OpenFile(Protocol):
 
 class CheckpointFiles(Protocol):
     name: str  # what `Storage.files` takes, on any rank
-    location: str  # for messages
+    location: str  # a path or a URL
 
     def identity(self) -> Hashable | None:
         """Changes when the checkpoint is replaced, and is None once it is deleted."""

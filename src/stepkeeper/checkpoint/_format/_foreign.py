@@ -12,7 +12,17 @@ from ._tensor_file import FILE_METADATA
 _HEADER_START = json.dumps({"__metadata__": FILE_METADATA}, separators=(",", ":"))[:-1].encode()
 
 
-def has_foreign_manifest(files: CheckpointFiles) -> bool:
+def is_ours(files: CheckpointFiles, name: str) -> bool:
+    """A manifest counts as ours unless it is plainly another's, and a tensor file only if it says so."""
+    if name == MANIFEST_NAME:
+        return not _has_foreign_manifest(files)
+    if name.endswith(".safetensors"):
+        with contextlib.suppress(DamagedCheckpointError), files.open(name) as opened:
+            return read_start(opened, 8 + len(_HEADER_START))[8:] == _HEADER_START
+    return False
+
+
+def _has_foreign_manifest(files: CheckpointFiles) -> bool:
     """Whole JSON that is nothing like ours. Damage cuts a manifest short, or changes a little of it."""
     try:
         with files.open(MANIFEST_NAME) as opened:
@@ -22,10 +32,3 @@ def has_foreign_manifest(files: CheckpointFiles) -> bool:
     except (DamagedCheckpointError, ValueError, RecursionError):
         return False
     return isinstance(content, dict) and bool(content) and not {"checksum", "state"} <= content.keys()
-
-
-def is_our_tensor_file(files: CheckpointFiles, name: str) -> bool:
-    if name.endswith(".safetensors"):
-        with contextlib.suppress(DamagedCheckpointError), files.open(name) as opened:
-            return read_start(opened, 8 + len(_HEADER_START))[8:] == _HEADER_START
-    return False

@@ -7,13 +7,13 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, ClassVar
 
-from stepkeeper._frameworks import LIBRARIES, Node, ShardedLike, Stored, adapter, registered, stateful
+from stepkeeper._frameworks import Node, ShardedLike, Stored, adapter, registrations, stateful
 from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
 
 from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
 from ._plain import CODECS
 from ._plan import ArrayDecoder, Mode, Plan, StoredState
-from ._walk import ClassFinder, blank_record, fields_of, is_frozen, is_record, set_fields
+from ._walk import ClassFinder, blank_record, class_name, fields_of, is_frozen, is_record, set_fields
 
 
 def plan_restore(reader: StoredState, state: MutableMapping[str, Any]) -> Callable[[], None]:
@@ -61,8 +61,10 @@ class _Decoder:
             raise ValueError("its tree nests too deeply")
         if type(node) is list:
             return self._sequence(node, live, path)
-        if type(node) is dict and node["type"] not in CODECS:
+        if type(node) is dict and node["type"] in self._BY_TYPE:
             return self._BY_TYPE[node["type"]](self, node, live, path)
+        if type(node) is dict and node["type"] not in CODECS:  # it is the name of an array's library
+            return self._arrays.decode(self._stored(node), node, live, path, self._mode)
         self._plan.lacks(live, path, "a plain value")
         return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
 
@@ -75,9 +77,6 @@ class _Decoder:
     def _stored(self, node: Node) -> Stored:
         return self._reader.array(node.get("of", self._name), node["key"])
 
-    def _array(self, node: Node, live: Any, path: KeyPath) -> Any:
-        return self._arrays.decode(self._stored(node), node, live, path, self._mode)
-
     def _stateful(self, node: Node, live: Any, path: KeyPath) -> Any:
         found = stateful(live)
         if live is None:
@@ -86,10 +85,10 @@ class _Decoder:
         if not found or found.kind != node["kind"]:
             have = found.kind if found and found.kind != "state_dict" else type(live).__name__
             stored = f"the checkpoint has the state of a {node['kind']} object"
-            return self._plan.differ(path, f"{stored}; the state has a {have}")
-        outer, self._mode = self._mode, Mode(in_place=False, places_arrays=not found.places_arrays)
-        value = self._value(node["state"], (found.template or found.get)(), path)
-        self._mode = outer
+            advice = "" if found else " (if it had an adapter, call stepkeeper.register_adapter first)"
+            return self._plan.differ(path, f"{stored}; the state has a {have}{advice}")
+        mode = Mode(in_place=False, places_arrays=not found.places_arrays)
+        value = self._in_mode(mode, node["state"], (found.template or found.get)(), path)
         if found.objection and (objection := found.objection(value)):
             self._plan.differ(path, objection)
         self._plan.changes.append(functools.partial(_load, found.set, value, path))
@@ -161,15 +160,25 @@ class _Decoder:
             return self._plan.differ(path, str(error))
 
     def _registered(self, node: Node, live: Any, path: KeyPath) -> Any:
-        kind = self._classes.find(node["class"], live, lambda it: registered(it) is not None)
-        registration = kind and registered(kind)
-        if not (registration and registration.from_state):
+        # By its full name or else by its last, so that a class may move between modules.
+        named = [kind for kind in registrations if class_name(kind) == node["class"]]
+        kind = named[-1] if named else self._classes.find(node["class"], live, registrations.__contains__)
+        if not (kind and (from_state := registrations[kind].from_state)):
             advice = "call stepkeeper.register_adapter for it, with from_state="
             return self._plan.differ(path, f"the checkpoint has a {node['class']}: {advice}")
-        outer, self._mode = self._mode, Mode(in_place=False, places_arrays=True)
-        state = self._value(node["state"], None, path)
+        if not isinstance(live, kind):
+            self._plan.lacks(live, path, f"a {node['class']}")
+        state = self._in_mode(Mode(in_place=False, places_arrays=True), node["state"], None, path)
+        try:
+            return None if self._plan.differences else from_state(state)
+        except Exception as error:
+            raise CheckpointError(f"the from_state of {spell(path)} raised {error!r:.1000}") from error
+
+    def _in_mode(self, mode: Mode, node: Any, live: Any, path: KeyPath) -> Any:
+        outer, self._mode = self._mode, mode
+        value = self._value(node, live, path)
         self._mode = outer
-        return None if self._plan.differences else registration.from_state(state)
+        return value
 
     def _enum(self, node: Node, live: Any, path: KeyPath) -> Any:
         name = node["name"]
@@ -212,7 +221,6 @@ class _Decoder:
         return kind
 
     _BY_TYPE: ClassVar[dict[str, Callable[..., Any]]] = {
-        **dict.fromkeys(LIBRARIES, _array),
         **dict.fromkeys(MAPPINGS, _mapping),
         **dict.fromkeys(COLLECTIONS, _sequence),
         "stateful": _stateful,

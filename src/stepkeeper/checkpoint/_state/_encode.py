@@ -14,7 +14,7 @@ from stepkeeper._frameworks import Adapter, Leaf, Node, adapters, array_adapter,
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 
 from ._plain import CODEC_NAMES, CODECS
-from ._walk import class_name, contents_of, fields_of, walk
+from ._walk import class_name, fields_of
 
 # The name under which a checkpoint of a Run holds the run's own state.
 RUN_STATE_NAME = "stepkeeper"
@@ -48,7 +48,8 @@ def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
     """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go."""
     check_names(state)
     encoder = _Encoder()
-    bare = {name: value for name, value in state.items() if array_adapter(type(value))}
+    arrays = {name: value for name, value in state.items() if array_adapter(type(value))}
+    bare = {name: value for name, value in arrays.items() if not registered(type(value))}
     if len(bare) <= _MANY:
         return {name: encoder.entry(name, value) for name, value in state.items()}
     entries = {name: encoder.entry(name, value) for name, value in state.items() if name not in bare}
@@ -71,6 +72,7 @@ class _Encoder:
     def __init__(self) -> None:
         # Each array is kept, so that no other can come to have its address.
         self._tied: dict[Hashable, tuple[str, str, Any]] = {}
+        self._rebuilding = 0  # how many `from_state` adapters the walk is inside
 
     def entry(self, name: str, value: Any) -> Entry:
         self._begin(name)
@@ -98,7 +100,7 @@ class _Encoder:
         if (kind is int and abs(value) < 2**53) or (kind is float and math.isfinite(value)):
             return value
         try:
-            if adapter := array_adapter(kind):
+            if (adapter := array_adapter(kind)) and not registered(kind):
                 return self._array(adapter, value, path)
             if len(path) > MAX_DEPTH:
                 raise UnstorableError(f"{spell(path[:4])}... contains itself, or nests over {MAX_DEPTH} deep")
@@ -131,16 +133,20 @@ class _Encoder:
         if registered(type(state)) is registration:
             raise _Refusal(f"its adapter's get_state returned another {type(state).__name__}")
         if registration.set_state:
-            return {"type": "stateful", "kind": "state_dict", "state": self._node(state, path)}
-        # These are restored into a live object, and `from_state` is given none.
-        for _, part in walk(state, contents_of):
-            if stateful(part):
-                raise _Refusal(f"its adapter's state holds a {type(part).__name__}, which needs set_state=")
-        return {"type": "registered", "class": class_name(kind), "state": self._node(state, path)}
+            return self._stateful(kind, "state_dict", state, path)
+        self._rebuilding += 1
+        tree = self._node(state, path)
+        self._rebuilding -= 1
+        return {"type": "registered", "class": class_name(kind), "state": tree}
+
+    def _stateful(self, kind: type, stored_kind: str, state: Any, path: KeyPath) -> Node:
+        if self._rebuilding:
+            raise _Refusal(f"a {kind.__name__} is restored in place, so the adapter needs set_state=")
+        return {"type": "stateful", "kind": stored_kind, "state": self._node(state, path)}
 
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if found := stateful(value):
-            return {"type": "stateful", "kind": found.kind, "state": self._node(found.get(), path)}
+            return self._stateful(kind, found.kind, found.get(), path)
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             return {"type": "enum", "class": class_name(kind), "name": value.name}
         if isinstance(value, tuple) and hasattr(kind, "_fields"):

@@ -160,7 +160,7 @@ class FolderStorage:
 
     def rewind_marker(self, step: int) -> str | None:
         marker = self.path / f"{_REWIND_MARKER}{step}"
-        return str(marker) if marker.exists() else None
+        return str(marker) if os.path.exists(marker) else None
 
     def mark_rewind(self, step: int | None) -> None:
         wanted = set() if step is None else {self.path / f"{_REWIND_MARKER}{step}"}

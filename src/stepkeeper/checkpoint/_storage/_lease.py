@@ -95,10 +95,8 @@ class Lease:
         """Raise LeaseLostError unless the lease still stands, or OSError if that cannot be known."""
         if not self.is_owned or self._term is None or _read(self._term.file) is None:
             self._folder.stat()  # a folder that is missing altogether may be a mount that comes back
-            raise LeaseLostError(
-                f"{str(self._folder)!r} was made anew, or taken over by another run, "
-                "so this one writes nothing more there"
-            )
+            why = f"{str(self._folder)!r} was made anew, or taken over by another run"
+            raise LeaseLostError(f"{why}, so this one writes nothing more there")
 
     def release(self) -> None:
         self._is_acquired = False

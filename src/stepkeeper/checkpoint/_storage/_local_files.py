@@ -9,16 +9,7 @@ from pathlib import Path
 
 from stepkeeper._base import sync
 from stepkeeper.checkpoint._errors import CheckpointError, DamagedCheckpointError
-from stepkeeper.checkpoint._format import (
-    CHUNK_BYTES,
-    MANIFEST_NAME,
-    Buffers,
-    OpenFile,
-    damaged,
-    has_foreign_manifest,
-    is_our_tensor_file,
-    read_manifest,
-)
+from stepkeeper.checkpoint._format import CHUNK_BYTES, MANIFEST_NAME, damaged, is_ours, read_manifest
 
 from ._lease import LOCK_NAME
 
@@ -40,7 +31,7 @@ class LocalFiles:
         return status.st_ino, status.st_mtime_ns
 
     @contextlib.contextmanager
-    def open(self, file: str) -> Iterator[OpenFile]:
+    def open(self, file: str) -> Iterator["_OpenFile"]:
         try:
             # A link could lead outside the checkpoint, and is refused.
             descriptor = os.open(self.path / file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -57,7 +48,7 @@ class LocalFiles:
         finally:
             os.close(descriptor)
 
-    def write(self, file: str, offset: int, chunks: Iterable[Buffers]) -> None:
+    def write(self, file: str, offset: int, chunks: Iterable[list[memoryview]]) -> None:
         descriptor = os.open(self.path / file, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
             for chunk in chunks:
@@ -76,7 +67,7 @@ class LocalFiles:
         sync(*(self.path / file for file in files), self.path)
 
     def our_tensor_files(self) -> list[str]:
-        return [name for name in os.listdir(self.path) if is_our_tensor_file(self, name)]
+        return [name for name in os.listdir(self.path) if name != MANIFEST_NAME and is_ours(self, name)]
 
     def our_files(self) -> list[str]:
         try:
@@ -87,7 +78,7 @@ class LocalFiles:
     def holds_a_checkpoint(self) -> bool:
         """False for a folder of the user's files. True for one that has lost its manifest, or everything."""
         try:
-            if os.path.lexists(self.path / MANIFEST_NAME) and not has_foreign_manifest(self):
+            if os.path.lexists(self.path / MANIFEST_NAME) and is_ours(self, MANIFEST_NAME):
                 return True
             return not os.listdir(self.path) or bool(self.our_tensor_files())
         except (FileNotFoundError, NotADirectoryError):
@@ -110,7 +101,7 @@ class _OpenFile:
     def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor, self.size = descriptor, size
 
-    def read_into(self, offset: int, buffers: Buffers) -> bool:
+    def read_into(self, offset: int, buffers: list[memoryview]) -> bool:
         views = buffers[::-1]
         while views:
             count = os.preadv(self._descriptor, views[: -_MAX_VECTORS - 1 : -1], offset)

@@ -14,7 +14,7 @@ class Storage(Protocol):
     process has staged, and each change raises LeaseLostError once another has taken the claim over.
     """
 
-    location: str  # for messages
+    location: str  # a path or a URL
 
     def committed(self, above: int = -1, vouched_for: Container[str] = ()) -> dict[int, CheckpointFiles]:
         """Each checkpoint past the step `above`, in order. Those named in `vouched_for` are not opened."""
