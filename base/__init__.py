@@ -12,3 +12,4 @@ from ._process import boot_id, exit_now, pid_space, process_exists
 from ._quantities import LARGEST_COUNT, Duration, format_secs, nanoseconds, optional, to_seconds, whole_number
 from ._text import MALFORMED, add_notes, describe, format_error, printable, storable
 from ._threads import CORES, Thread, in_parallel, is_alive, lock_that_forks_wait_for, wait_out
+from ._user_code import is_user_module, note_user_module

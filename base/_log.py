@@ -19,7 +19,7 @@ import_lock = lock_that_forks_wait_for()
 
 
 class _Log:
-    """`log.warning(event, **fields)`, and the like for the other levels."""
+    """`log.warning(event, **fields)`, and the like. The field `lines` is shown below the event."""
 
     def _write(self, level: str, event: str, /, **fields: Any) -> None:
         # A broken handler or a closed stream must not get in the way of a stop.
@@ -43,10 +43,11 @@ log = _Log()
 
 def _render(logger: object, method: str, entry: MutableMapping[str, Any]) -> dict[str, Any]:
     event, error = entry.pop("event"), entry.pop("exc_info", None)
+    below = entry.pop("lines", ())
     line = " ".join([f"stepkeeper: {event}", *(f"{key}={value!r}" for key, value in entry.items())])
     # A tuple, because logging drops an exception that is falsy.
     exc_info = None if error is None else (type(error), error, error.__traceback__)
-    return {"msg": printable(line), "exc_info": exc_info}
+    return {"msg": "\n  ".join(map(printable, [line, *below])), "exc_info": exc_info}
 
 
 class Guard:

@@ -62,4 +62,6 @@ def is_present(entry: str) -> bool:
 def _mentions(code: object, name: str) -> bool:
     if not isinstance(code, CodeType):
         return False
-    return name in code.co_names or any(_mentions(inner, name) for inner in code.co_consts)
+    return name in (*code.co_names, *code.co_consts) or any(
+        _mentions(inner, name) for inner in code.co_consts
+    )

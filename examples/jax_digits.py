@@ -57,7 +57,6 @@ def main(directory: Path, epochs: int) -> None:
         print(f"starting at step {run.step}")
         run.every(evaluate, epochs=1)
         for epoch in run.epochs(epochs):
-            # This runs again for the epoch that is resumed, so it derives its key and advances none.
             order = np.asarray(jax.random.permutation(jax.random.fold_in(shuffle_key, epoch), size))
             for rows in run.batches(order[size % BATCH_SIZE :].reshape(-1, BATCH_SIZE)):
                 batch = Examples(training_data.pixels[rows], training_data.labels[rows])

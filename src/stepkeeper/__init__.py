@@ -7,6 +7,7 @@ from stepkeeper.checkpoint import (
     Checkpointer,
     CheckpointError,
     DamagedCheckpointError,
+    Pickled,
     SignatureMismatchError,
     UnstorableError,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "LooperThread",
     "NodeExecStats",
     "OutOfRangeError",
+    "Pickled",
     "Preempted",
     "RankError",
     "Run",

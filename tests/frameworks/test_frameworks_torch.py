@@ -186,7 +186,9 @@ MISFITS = {
     r"\['3.weight'\].*the checkpoint has nothing": lambda state: state["model"].append(nn.Linear(1, 1)),
     "only the checkpoint has '2.weight'": lambda state: state["model"].pop(2),
     "groups hold": lambda state: state["optimizer"].param_groups[0]["params"].pop(),
-    "its saved exp_avg": lambda state: state["optimizer"].param_groups[0]["params"].reverse(),
+    "holds other parameters": lambda state: (
+        state["optimizer"].param_groups[0]["params"].__setitem__(0, nn.Parameter(torch.ones(1)))
+    ),
 }
 
 

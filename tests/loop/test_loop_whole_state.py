@@ -233,7 +233,7 @@ def test_an_error_is_not_missed_because_a_variable_keeps_enumerate_alive(tmp_pat
 def test_a_break_from_such_a_loop_is_no_error_where_none_could_have_been_swallowed(tmp_path, caplog):
     with contextlib.suppress(Failure), counting_run(tmp_path) as run:
         try:
-            steps = enumerate(run.steps())
+            steps = enumerate(run.steps(), run.step)
             for index, _ in steps:
                 take_step(run)
                 if index == 2:

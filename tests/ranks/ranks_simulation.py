@@ -8,7 +8,7 @@ import threading
 import time
 
 from stepkeeper import Coordinator, StopReason
-from stepkeeper._data._position import DataPosition
+from stepkeeper._data import Budget, DataPosition, Surroundings
 from stepkeeper._loop._boundary import Boundary
 from stepkeeper._loop._context import RunContext, StepCounters
 from stepkeeper._loop._driver import StepDriver
@@ -81,7 +81,8 @@ class Rank:
         self.team, self.counters, self.coord = team, counters, Coordinator()
         self.context = RunContext(counters, self.coord, team)
         self.boundary = Boundary(self.context, None, NoStreams(), None)
-        self.driver = StepDriver(self.context, self.boundary, DataPosition(NoStreams(), self.coord.stats))
+        around = Surroundings(NoStreams(), self.coord.stats, Budget(), False, bool, bool)
+        self.driver = StepDriver(self.context, self.boundary, DataPosition(around), None)
 
     def stop(self, reason=None):
         self.context.stop.request(reason or StopReason("requested"))

@@ -1,19 +1,22 @@
 """Arguments, output and exit statuses."""
 
 import json
+import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 import click
+import msgspec
 
 from stepkeeper import stats
 from stepkeeper._base import printable, write_atomically
 from stepkeeper._history import Overview, leave_request
 from stepkeeper.checkpoint import CheckpointError
 
-from . import inspection, status, trace
+from . import check, inspection, status, trace, verdict
 
 _POLL_SECS = 0.2
 
@@ -39,7 +42,38 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stepkeeper")
 def main() -> None:
-    """Look at a training run, live or ended, from any machine that sees its folder."""
+    """Prove that a program resumes exactly, or look at a run from any machine that sees its folder."""
+
+
+@main.command("check", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@click.option(
+    "--steps", type=click.IntRange(min=2), default=12, show_default=True, help="How many to compare."
+)
+@_json
+@click.argument(
+    "arguments", metavar="SCRIPT|-m MODULE [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED
+)
+def check_program(steps: int, as_json: bool, arguments: tuple[str, ...]) -> None:
+    """Run a program unbroken, and with stops, in scratch folders, and compare the bits.
+
+    The status is 0 if it resumes exactly, 1 if not, 2 if it cannot be checked, and 3 if two unbroken runs
+    differ already.
+    """
+    if arguments[0] != "-m" and not Path(arguments[0]).exists():
+        raise click.UsageError(
+            printable(f"there is no script {arguments[0]!r}; give what you would give python")
+        )
+    with tempfile.TemporaryDirectory(prefix="stepkeeper-check-") as scratch:
+        program = check.python_program(arguments)
+        try:
+            found = check.Check(
+                program, steps, Path(scratch), lambda line: click.echo(f"{line} ...", err=True)
+            ).verdict()
+        except check.UncheckableError as error:
+            click.echo("\n".join(map(printable, f"Error: {error}".splitlines())), err=True)
+            sys.exit(2)
+    click.echo(json.dumps(msgspec.to_builtins(found), indent=2) if as_json else verdict.as_text(found))
+    sys.exit(found.status)
 
 
 @main.command("status")

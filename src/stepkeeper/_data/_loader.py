@@ -1,39 +1,83 @@
 """What can be learnt about a user's loader from the outside."""
 
 import contextlib
-import itertools
-import types
-from collections.abc import Iterable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from stepkeeper._frameworks import adapters, array_adapter, stateful
-from stepkeeper.checkpoint import UnstorableError, encode, walk
+from stepkeeper._base import is_user_module
+from stepkeeper._frameworks import Attributes, DataTools, IndexedPass, adapters, array_adapter, stateful
+from stepkeeper.checkpoint import PLAIN_TYPES, AttributeChanges, UnstorableError, encode
 
-from ._streams import Streams, is_generator, rewound
+from ._parts import generators_behind, global_and_own_generators, parts_of
+from ._streams import Streams, is_generator, marks_of, rewound, set_states, states_of
 
-# Far enough for wrapper.loader.batch_sampler.sampler.generator.
-_MAX_DEPTH = 4
-_MAX_PARTS = 200
+# An attribute of a loader with more elements than this is its data, which is not saved.
+_MOST_ELEMENTS = 1 << 22
 
 
 class Loader:
-    """A loader, with the samplers, datasets and generators that its attributes lead to."""
+    """A loader, with the samplers, datasets and generators that it leads to."""
 
-    def __init__(self, loader: Iterable[Any], shared_generators: Iterable[Any]) -> None:
-        self.loader = loader
-        self.stateful = stateful(loader)
-        self._parts = dict(_parts_of(loader))
+    def __init__(self, loader: Iterable[Any], shared_generators: Iterable[Any], epoch: int = 0) -> None:
+        self.loader, self._epoch = loader, epoch
+        self.may_draw = not (type(loader) in (list, tuple, range) or array_adapter(type(loader)))
+        self.parts = parts_of(loader)
+        is_lossy = any(
+            adapter.has_lossy_state(part) for adapter in adapters() for part in self.parts.values()
+        )
+        self.stateful = None if is_lossy else stateful(loader)
+        self.all_generators = {path: part for path, part in self.parts.items() if is_generator(part)}
+        near = {id(each) for each in self.all_generators.values()}
+        further = generators_behind(loader) if self.may_draw else {}
+        self.all_generators |= {path: each for path, each in further.items() if id(each) not in near}
         shared = {id(each) for each in shared_generators}
-        self.all_generators = {path: part for path, part in self._parts.items() if is_generator(part)}
         self.generators = {path: each for path, each in self.all_generators.items() if id(each) not in shared}
+        self._layers, self.look_ahead = _unwrap(loader)
+        self.is_wrapped = len(self._layers) > 1
 
-    def set_epoch(self, epoch: int) -> None:
-        for part in self._parts.values():
+    def indexed_pass(self, taken: Callable[[], int]) -> IndexedPass | None:
+        inner = self._layers[-1]
+        # A loader that goes to its place by its own state has only its workers followed.
+        if self.stateful and not getattr(inner, "num_workers", 0):
+            return None
+        tools = DataTools(global_and_own_generators, states_of, set_states, marks_of, fingerprint)
+        passes = (adapter.indexed_pass(inner, tools, taken, self.look_ahead) for adapter in adapters())
+        return next(filter(None, passes), None)
+
+    def groups(self, batches: Iterator[Any], size: int) -> Iterator[list[Any]]:
+        for layer in self._layers:
+            for adapter in adapters():
+                if groups := adapter.groups(layer, batches, size):
+                    return groups
+        return iter(lambda: list(islice(batches, size)), [])
+
+    def memory(self) -> AttributeChanges:
+        """What the user's own loaders and samplers keep from pass to pass: a count, or an order."""
+        owners = {
+            path: Attributes(vars(part), _is_remembered)
+            for path, part in self.parts.items()
+            if hasattr(part, "__dict__") and is_user_module(type(part).__module__) and not self.stateful
+            if hasattr(type(part), "__iter__")
+        }
+        return AttributeChanges(owners)
+
+    def catch_up(self, passes: int, is_lasting: bool) -> None:
+        """In a new process, where an unbroken run would have been through `passes` already."""
+        for adapter in adapters():
+            for part in () if self.stateful else self.parts.values():
+                adapter.drop_loaded_state(part, is_first_pass=not passes)
+            if is_lasting:
+                adapter.skip_passes(self._layers[-1], passes)
+
+    def set_epoch(self) -> None:
+        for part in self.parts.values():
             if callable(getattr(type(part), "set_epoch", None)):
-                part.set_epoch(epoch)
+                part.set_epoch(self._epoch)
 
     def is_same_as(self, other: "Loader") -> bool:
         """Whether the randomness and the state that carry from epoch to epoch live in the same objects."""
@@ -75,21 +119,22 @@ def fingerprint(batch: Any) -> str | None:
     return digest.hexdigest()
 
 
-def _parts_of(loader: Any) -> Iterator[tuple[str, Any]]:
-    """The nearest come first, so each is named by its shortest path."""
-    for path, part in itertools.islice(walk(loader, _attributes, breadth_first=True), _MAX_PARTS):
-        if len(path) > _MAX_DEPTH:
-            return
-        yield ".".join(map(str, ("loader", *path))), part
+def _unwrap(loader: Any) -> tuple[list[Any], int]:
+    """The loader, and those inside it whose batches it hands on one for one. Also how far it looks ahead."""
+    layers, look_ahead = [loader], 0
+    while True:
+        found = next(filter(None, (adapter.wrapped_loader(layers[-1]) for adapter in adapters())), None)
+        if found is None and type(layers[-1]).__module__.startswith("tqdm."):
+            found = layers[-1].iterable, 0
+        if found is None:
+            return layers, look_ahead
+        layers.append(found[0])
+        look_ahead += found[1]
 
 
-def _attributes(part: Any) -> Iterator[tuple[str, Any]]:
-    for name, child in getattr(part, "__dict__", {}).items() if _is_worth_opening(part) else ():
-        # A running iterator comes and goes, and would change the paths.
-        if is_generator(child) or (_is_worth_opening(child) and name != "_iterator"):
-            yield name, child
-
-
-def _is_worth_opening(value: Any) -> bool:
-    opaque = isinstance(value, type | types.ModuleType | types.FunctionType) or array_adapter(type(value))
-    return not opaque and type(value).__dictoffset__ != 0 and not is_generator(value)
+def _is_remembered(name: str, value: Any) -> bool:
+    if array_adapter(type(value)):
+        return math.prod(value.shape) <= _MOST_ELEMENTS
+    if type(value) is list:
+        return len(value) <= _MOST_ELEMENTS and all(type(each) in PLAIN_TYPES for each in value[:1])
+    return type(value) in PLAIN_TYPES

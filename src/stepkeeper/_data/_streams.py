@@ -28,6 +28,19 @@ def set_states(generators: Mapping[str, Any], states: States) -> None:
             found.set(states[name])
 
 
+def marks_of(generators: Mapping[str, Any]) -> States:
+    """Values that differ when the states do."""
+    return {
+        name: found.mark() for name, each in generators.items() if (found := stateful(each)) and found.mark
+    }
+
+
+def reseed(generator: Any, seed: int) -> None:
+    for adapter in adapters():
+        if adapter.is_generator(type(generator)) or generator in adapter.global_generators().values():
+            adapter.seed(generator, seed)
+
+
 @contextlib.contextmanager
 def rewound(generators: Mapping[str, Any]) -> Iterator[None]:
     """Undo whatever the block draws from `generators`."""

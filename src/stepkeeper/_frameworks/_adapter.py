@@ -1,7 +1,7 @@
 """What stepkeeper needs to know about a library. Each library has one adapter."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
@@ -39,6 +39,73 @@ class Stateful(NamedTuple):
     objection: Callable[[Any], str | None] | None = None
     # Whether `set` puts arrays on their devices by itself.
     places_arrays: bool = False
+    # The keys of its state that a restart must build too, each with its array, or None if any will do.
+    required: Callable[[], dict[str, Any]] = dict
+    # For a generator: a value that changes with its state, and that is quick to get and to compare.
+    mark: Callable[[], Any] | None = None
+
+
+# Gives the objects of the state that a value is a part of, by their paths.
+StateObjects = Callable[[], Mapping[str, Any]]
+
+
+class Attributes(NamedTuple):
+    """An object's attributes, and which of them to save if training changes them."""
+
+    values: dict[str, Any]
+    is_tracked: Callable[[str, Any], bool]
+
+
+class HiddenState(Protocol):
+    """What training changes in a state's objects, and their own `state_dict` leaves out."""
+
+    def begin_training(self, zeroes_gradients: bool) -> None:
+        """What differs from now on is saved. All else is left to the program, which may be edited."""
+
+    def get(self) -> Any: ...
+
+    def template(self) -> Any:
+        """The live values that guide a restore."""
+
+    def set(self, state: Any) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class DataTools(NamedTuple):
+    """What an adapter borrows to follow the random streams in a loader's workers."""
+
+    generators_in: Callable[[Any], dict[str, Any]]  # those that a value leads to, and the global ones
+    states_of: Callable[[Mapping[str, Any]], dict[str, Any]]
+    set_states: Callable[[Mapping[str, Any], dict[str, Any]], None]
+    marks_of: Callable[[Mapping[str, Any]], dict[str, Any]]
+    fingerprint: Callable[[Any], str | None]
+
+
+class IndexedPass(Protocol):
+    """One pass over a loader whose dataset has an index. It is made just before the loader is opened."""
+
+    skipped: int  # how many batches were passed over without being loaded
+    may_draw_lazily: bool  # whether its sampler may draw from a shared stream after the first batch
+
+    @property
+    def doubt(self) -> str | None:
+        """Why its batches are not those of the unbroken run, if that has shown."""
+
+    def follow(self, earlier: Any, is_same_process: bool) -> None:
+        """Go on from the `state` that the pass before has ended in."""
+
+    def resume(self, state: Any, taken: int, reloaded: int, draws: Mapping[int, Callable[[], None]]) -> int:
+        """Have the loader open `reloaded` batches before `taken`. Returns `taken` at today's batch size.
+
+        `draws` has, by the number of a fetch, the function that sets the streams as they were before it.
+        """
+
+    def note_opened(self, batches: Iterator[Any]) -> None: ...
+
+    def state(self, taken: int) -> Any: ...
+
+    def end(self) -> None: ...
 
 
 class ShardedLike:
@@ -133,6 +200,10 @@ class Adapter:
         """Whether numpy can read `source` without waiting for a device."""
         return False
 
+    def count_of_writes(self, array: Any) -> int:
+        """A number that most changes in place raise."""
+        return 0
+
     def capture_scalar(self, array: Any, /) -> SupportsFloat:
         """The one number in `array` as it is now, without waiting for a device. Raises NotAScalarError."""
         raise NotImplementedError
@@ -149,8 +220,11 @@ class Adapter:
 
     # Other values
 
-    def stateful(self, value: Any) -> Stateful | None:
+    def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
         """How to get and set the state of a random generator, or of an object that needs special care."""
+
+    def parts_of(self, value: Any) -> list[Any] | None:
+        """The live objects and arrays that are saved with `value`, if it is a model of this library's."""
 
     def is_generator(self, kind: type) -> bool:
         return False
@@ -169,7 +243,21 @@ class Adapter:
         """Undo `split`. Raises LookupError, with the reason, if that takes a `like` of the same kind."""
         raise NotImplementedError
 
+    def refiller(self, live: Any, joined: Any) -> Callable[[], None] | None:
+        """If `live` can be changed in place, the function that makes it equal to what `join` gave."""
+
     # Training
+
+    def attributes_of(self, value: Any) -> Iterable[tuple[str, Attributes]]:
+        """Those of a model's parts, by their names, that training may change."""
+        return ()
+
+    def hidden_state(self, objects: Mapping[str, Any], step: Callable[[], int]) -> HiddenState | None:
+        """Whatever else of the `objects` of a state must be saved. `step` counts the finished steps."""
+
+    def is_saved_unasked(self, value: Any) -> bool:
+        """Whether a loop that uses `value` has it saved: nobody would think of it as state."""
+        return False
 
     def team(self, training: TrainingThread) -> Team | None:
         """The ranks that the program has set up, if there are several."""
@@ -180,6 +268,8 @@ class Adapter:
     def watching_restore(self, state: Mapping[str, Any]) -> AbstractContextManager[None]:
         """A block around a run's restore, to tell the user what that has overridden."""
         return contextlib.nullcontext()
+
+    # Loaders
 
     def loader_generators(self) -> dict[str, Any]:
         """The generators of the loaders that exist, by names that a restart will give them too."""
@@ -194,6 +284,31 @@ class Adapter:
     def finish_lazy_load(self, loader: Any) -> bool:
         """If `loader` takes up a loaded state only at its next `iter`, do that now and return True."""
         return False
+
+    def has_lossy_state(self, loader: Any) -> bool:
+        """Whether the `state_dict` of this part of a loader is too little for an exact resume."""
+        return False
+
+    def drop_loaded_state(self, loader: Any, is_first_pass: bool) -> None:
+        """Have this part of a loader begin its next pass as it would in an unbroken run."""
+
+    def skip_passes(self, loader: Any, count: int) -> None:
+        """Have a loader that counts its passes out of sight count these too."""
+
+    def wrapped_loader(self, loader: Any) -> tuple[Any, int] | None:
+        """The loader whose batches this one hands on one for one, and by how many it looks ahead."""
+
+    def groups(self, loader: Any, batches: Iterator[Any], size: int) -> Iterator[list[Any]] | None:
+        """The batches in lists, if that takes more than cutting them up."""
+
+    def indexed_pass(
+        self, loader: Any, tools: DataTools, taken: Callable[[], int], look_ahead: int
+    ) -> IndexedPass | None:
+        """`taken` counts the batches that are trained on, which a wrapper runs `look_ahead` ahead of."""
+
+    def indexed_activity(self) -> tuple[int, int]:
+        """How many passes have begun, and how many batches were asked for, of all loaders with an index."""
+        return 0, 0
 
 
 def dense_order(shape: Shape, strides: Sequence[int]) -> list[int] | None:

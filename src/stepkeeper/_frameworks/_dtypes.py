@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class Dtype(NamedTuple):
@@ -32,3 +33,14 @@ DTYPES = {
 
 def nbytes_of(dtype: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape) * DTYPES[dtype].carrier.itemsize
+
+
+def aligned_bytes(size: int, alignment: int = 64) -> NDArray[np.uint8]:
+    """Fresh memory, aligned as torch aligns its own: some kernels round differently otherwise."""
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.__array_interface__["data"][0] % alignment
+    return memory[start : start + size]
+
+
+def aligned_array(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, aligned_bytes(math.prod(shape) * dtype.itemsize))

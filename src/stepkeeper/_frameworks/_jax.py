@@ -1,13 +1,15 @@
 """JAX's arrays, random keys and pytrees."""
 
 import functools
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import jax
 import numpy as np
 from jax import tree_util
 
-from ._adapter import Adapter, Described, Node, Stored
+from ._adapter import Adapter, Attributes, Described, Node, Stored
 from ._numpy import stored_as
 from ._registry import adapter
 from ._scalars import NotAScalarError, Pending
@@ -73,6 +75,49 @@ class JaxAdapter(Adapter):
             stored = f"a pytree {kind} of {list(parts)}"
             raise LookupError(f"the checkpoint has {stored}, and the state has no such")
         return tree_util.tree_unflatten(_children(like)[1], parts.values())
+
+    def refiller(self, live: Any, joined: Any) -> Callable[[], None] | None:
+        return functools.partial(_refill, live, joined) if _is_mutable(live) else None
+
+    def attributes_of(self, value: Any) -> Iterator[tuple[str, Attributes]]:
+        """What `train()` and `eval()` set in a flax nnx model."""
+        if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.Module):
+            for path, part in nnx.iter_graph(value):
+                if isinstance(part, nnx.Module):
+                    yield ".".join(map(str, path)), Attributes(vars(part), lambda _, flag: type(flag) is bool)
+
+
+def _is_mutable(value: Any) -> bool:
+    """Whether `value` is a pytree whose children are attributes that a program may assign to."""
+    if isinstance(value, tuple | list | dict) or tree_util.all_leaves([value]):
+        return False
+    is_frozen = getattr(getattr(value, "__dataclass_params__", None), "frozen", False)
+    return _is_variable(value) or not (
+        is_frozen or isinstance(value, Mapping) or not hasattr(value, "__dict__")
+    )
+
+
+def _is_variable(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
+
+
+def _refill(live: Any, new: Any) -> Any:
+    """Returns `live` with the values of `new`, or else `new`. Other objects may share what is in `live`."""
+    if type(live) is not type(new) or live is new:
+        return new
+    if _is_variable(live):
+        live.update_from_state(new)
+    elif _is_mutable(live):
+        vars(live).update({name: _refill(vars(live).get(name), each) for name, each in vars(new).items()})
+    elif type(live) is dict and live.keys() == new.keys():
+        live.update({key: _refill(live[key], each) for key, each in new.items()})
+    elif type(live) is list and len(live) == len(new):
+        live[:] = map(_refill, live, new)
+    elif isinstance(live, tuple) and len(live) == len(new):
+        return tuple.__new__(type(live), map(_refill, live, new))
+    else:
+        return new
+    return live
 
 
 def _children(value: Any) -> Any:

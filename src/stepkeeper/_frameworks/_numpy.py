@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stepkeeper._base import CORES, in_parallel
 
-from ._adapter import Adapter, Described, Node, Stateful, Stored, dense_order
+from ._adapter import Adapter, Described, Node, Stateful, StateObjects, Stored, dense_order
 from ._dtypes import DTYPES
 from ._scalars import NotAScalarError, plain_number
 
@@ -107,16 +107,29 @@ class NumpyAdapter(Adapter):
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator)
 
-    def stateful(self, value: Any) -> Stateful | None:
+    def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
         if isinstance(value, np.random.RandomState):
-            return Stateful("numpy.RandomState", lambda: value.get_state(legacy=False), value.set_state)
+            get = functools.partial(value.get_state, legacy=False)
+            return Stateful("numpy.RandomState", get, value.set_state, mark=lambda: _mark(get()))
         bits = value.bit_generator if isinstance(value, np.random.Generator) else value
         if isinstance(bits, np.random.BitGenerator):
             return _bit_generator_state(bits)
         return None
 
+    def seed(self, generator: Any, seed: int) -> None:
+        if isinstance(generator, np.random.RandomState):
+            return generator.seed(seed)
+        bits = getattr(generator, "bit_generator", generator)
+        bits.state = type(bits)(seed).state
+
     def global_generators(self) -> dict[str, Any]:
         return {"numpy": np.random.mtrand._rand}
+
+
+def _mark(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_mark(value) for value in state.values()]
+    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _bit_generator_state(bits: Any) -> Stateful:
@@ -132,7 +145,7 @@ def _bit_generator_state(bits: Any) -> Stateful:
         if "seeds" in state and type(bits.seed_seq) is np.random.SeedSequence:
             np.random.SeedSequence.__init__(bits.seed_seq, **state["seeds"])  # its fields cannot be assigned
 
-    return Stateful(f"numpy.{type(bits).__name__}", get, set_)
+    return Stateful(f"numpy.{type(bits).__name__}", get, set_, mark=lambda: _mark(bits.state))
 
 
 ADAPTER = NumpyAdapter()

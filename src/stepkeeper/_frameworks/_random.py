@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ._adapter import Adapter, Stateful
+from ._adapter import Adapter, Stateful, StateObjects
 
 
 class RandomAdapter(Adapter):
@@ -14,7 +14,7 @@ class RandomAdapter(Adapter):
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom)
 
-    def stateful(self, value: Any) -> Stateful | None:
+    def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
         if not self.is_generator(type(value)):
             return None
 
@@ -22,7 +22,11 @@ class RandomAdapter(Adapter):
             version, words, gauss = value.getstate()
             return version, np.array(words, np.uint32), gauss
 
-        return Stateful("random.Random", get, lambda s: value.setstate((s[0], tuple(s[1].tolist()), s[2])))
+        def set_(state: tuple[Any, ...]) -> None:
+            version, words, gauss = state
+            value.setstate((version, tuple(words.tolist()), gauss))
+
+        return Stateful("random.Random", get, set_, mark=value.getstate)
 
     def global_generators(self) -> dict[str, Any]:
         return {"random": random.random.__self__}  # type: ignore[attr-defined]

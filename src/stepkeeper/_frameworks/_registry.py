@@ -9,11 +9,20 @@ from typing import Any, NamedTuple, TypeVar
 
 from stepkeeper._base import warn_of_missing_apis
 
-from ._adapter import Adapter, Stateful
+from ._adapter import Adapter, Stateful, StateObjects
 
 T = TypeVar("T")
 
-_MODULES = {"random": "._random", "numpy": "._numpy", "torch": ".torch._adapter", "jax": "._jax"}
+# Each library's adapter, and a module that only the real library has: `datasets.py` may be the user's own.
+_MODULES = {
+    "random": ("._random", "random"),
+    "numpy": ("._numpy", "numpy"),
+    "torch": (".torch._adapter", "torch"),
+    "jax": ("._jax", "jax"),
+    "accelerate": ("._accelerate", "accelerate.data_loader"),
+    "datasets": ("._datasets", "datasets.iterable_dataset"),
+    "tensorflow": ("._tensorflow", "tensorflow.python.data"),
+}
 _BUILDING_BLOCKS = (object, type(None), bool, int, float, str, list, tuple, dict, OrderedDict)
 
 
@@ -22,13 +31,13 @@ def adapter(library: str) -> Adapter:
     if library not in _MODULES:
         raise ValueError(f"unknown kind of value {library!r}")
     warn_of_missing_apis()
-    found: Adapter = importlib.import_module(_MODULES[library], __package__).ADAPTER
+    found: Adapter = importlib.import_module(_MODULES[library][0], __package__).ADAPTER
     return found
 
 
 def adapters() -> list[Adapter]:
     """The adapters of the libraries that the program has imported."""
-    return [adapter(library) for library in _MODULES if sys.modules.get(library)]
+    return [adapter(library) for library, (_, module) in _MODULES.items() if sys.modules.get(module)]
 
 
 class Registration(NamedTuple):
@@ -92,13 +101,13 @@ def _array_adapter(kind: type) -> Adapter | None:
 array_adapter: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_array_adapter)
 
 
-def stateful(value: Any) -> Stateful | None:
+def stateful(value: Any, objects: StateObjects = dict) -> Stateful | None:
     kind = type(value)
     if (own := registered(kind)) and own.set_state:
         get, set_ = functools.partial(own.get_state, value), functools.partial(own.set_state, value)
         return Stateful("state_dict", get, set_)
     for each in adapters():
-        if found := each.stateful(value):
+        if found := each.stateful(value, objects):
             return found
     may_have_methods = hasattr(kind, "state_dict") or hasattr(kind, "__getattr__")
     if may_have_methods or "state_dict" in getattr(value, "__dict__", ()):

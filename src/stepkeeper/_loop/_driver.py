@@ -1,12 +1,14 @@
 """The step driver: the loops that users write their `for` over."""
 
+import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from enum import Enum, auto
 from itertools import chain, islice
 from time import monotonic_ns
+from types import FrameType
 from typing import Any, NamedTuple
 
 from stepkeeper._base import Hook
@@ -16,6 +18,7 @@ from stepkeeper.stats import BACKLOG, Laps
 from ._boundary import Boundary
 from ._caller import Leaving, Loop, stack_of
 from ._context import NEVER, RunContext
+from ._exact import Unlisted
 from ._exits import OUT_OF_PASS, LoopExit
 from ._proposal import FINAL, Place
 
@@ -37,6 +40,15 @@ class _Pass(Enum):
     WHOLE = auto()
 
 
+class Batching(NamedTuple):
+    """The arguments of `run.batches`."""
+
+    loader: Iterable[Any]
+    group: int | None = None
+    limit: int | None = None
+    tap: Callable[[Any], Any] | None = None  # each batch passes through it
+
+
 class _OpenLoop(NamedTuple):
     generator: weakref.ref[Steps]  # weak, or `break` would not close it
     exit: LoopExit
@@ -49,7 +61,11 @@ class StepDriver:
     counts as done only if the program trains on, and nothing is saved until it has ended another.
     """
 
-    def __init__(self, context: RunContext, boundary: Boundary, position: DataPosition) -> None:
+    def __init__(
+        self, context: RunContext, boundary: Boundary, position: DataPosition, unlisted: Unlisted | None
+    ) -> None:
+        """A run with no checkpoints has no `unlisted`."""
+        self._unlisted = unlisted
         self._context, self._counters, self._position = context, context.counters, position
         self._boundary, self._shutdown = boundary, boundary.shutdown
         self._step_series, self._data_series = context.stats.series("step"), context.stats.series("data")
@@ -67,6 +83,19 @@ class StepDriver:
         self._total_epochs: int | None = None
         self._pass_state = _Pass.NOT_BEGUN
         self._is_below_loop = False
+        self._pass_began = (0, 0, 1)  # the step and the batch at which it did, and the batches in a step
+
+    @property
+    def batch(self) -> int:
+        """How many batches of this epoch are finished. It is worked out here, to cost a step nothing."""
+        if self._pass_state is _Pass.NOT_BEGUN or self._position.is_mid_epoch:
+            return self._position.taken_before_pass
+        step, batch, group = self._pass_began
+        return min(batch + (self._counters.step - step) * group, self._position.taken)
+
+    @property
+    def is_in_epochs(self) -> bool:
+        return Level.EPOCHS in self._open
 
     @property
     def has_caught_up(self) -> bool:
@@ -78,20 +107,20 @@ class StepDriver:
         return self._shutdown.has_stopped and self._pass_state is _Pass.PARTIAL
 
     def steps(self, total: int | None) -> Loop:
-        return self._tracked(Level.STEPS, self._steps(NEVER if total is None else total))
+        return self._tracked(Level.STEPS, "steps", self._steps(NEVER if total is None else total))
 
     def epochs(self, total: int) -> Loop:
-        return self._tracked(Level.EPOCHS, self._epochs(total))
+        return self._tracked(Level.EPOCHS, "epochs", self._epochs(total))
 
-    def batches(self, loader: Iterable[Any], group: int | None) -> Loop:
-        if Level.EPOCHS in self._open:
-            return self._tracked(Level.STEPS, self._pass(loader, group, has_code_below=True))
+    def batches(self, batching: Batching) -> Loop:
+        if self.is_in_epochs:
+            return self._tracked(Level.STEPS, "batches", self._pass(batching, has_code_below=True))
         if self._total_epochs is not None:
             raise RuntimeError(
                 "a further pass of run.batches could not be resumed: put it in `for epoch in run.epochs(n)`, "
                 "or iterate over a loader that is not for training directly"
             )
-        return self._tracked(Level.STEPS, self._only_pass(loader, group))
+        return self._tracked(Level.STEPS, "batches", self._only_pass(batching))
 
     def begin_step(self) -> None:
         """For a trainer that owns the loop: the next step is timed from now."""
@@ -125,8 +154,9 @@ class StepDriver:
             self._deferred = None
         self._raise_deferred()
 
-    def _tracked(self, level: Level, body: Steps) -> Loop:
+    def _tracked(self, level: Level, kind: str, body: Steps) -> Loop:
         def track() -> Steps:
+            self._refuse_other_thread()
             if Level.STEPS in self._open or level in self._open:
                 rule = "Only run.steps or run.batches inside run.epochs can nest"
                 advice = "iterate over a validation loader directly"
@@ -138,6 +168,7 @@ class StepDriver:
                 self._outermost = loop_exit
             self._open[level] = _OpenLoop(reference, loop_exit)
             try:
+                self._read_loop(kind, loop_exit is self._outermost, sys._getframe().f_back)
                 yield from body
             except GeneratorExit:
                 if loop_exit.note_closing(sys._getframe().f_back):
@@ -145,14 +176,33 @@ class StepDriver:
                 raise
             finally:
                 del self._open[level]
+                if self._unlisted:
+                    self._unlisted.end_loop(is_outermost=loop_exit is self._outermost)
 
         generator = track()
         reference = weakref.ref(generator)
         return Loop(generator, functools.partial(self._on_leave, level))
 
+    def _read_loop(self, kind: str, is_outermost: bool, puller: FrameType | None) -> None:
+        if self._unlisted and is_outermost:
+            self._unlisted.begin_loop(puller, kind, [job.work for job in self._boundary.jobs.users.values()])
+        elif self._unlisted:
+            self._unlisted.begin_inner_loop(puller, kind)
+
+    def _refuse_other_thread(self) -> None:
+        if not self._context.on_training_thread():
+            # That thread may end quietly, and the training thread would take it for the end of the data.
+            self._deferred = error = RuntimeError(
+                "a loop of this run is pulled by another thread than the one that entered the run, so a "
+                "checkpoint could hold half a step. Put a prefetcher inside: run.batches(prefetch(loader))"
+            )
+            raise error
+
     def _note_leaving(self, level: Level, leaving: Leaving) -> None:
         is_in_step = Level.STEPS in self._open or self._pass_state is _Pass.NOT_BEGUN
         self._open[level].exit.note_leaving(leaving, is_in_step)
+        if self._unlisted:
+            self._unlisted.note_leaving()
 
     def _note_break(self, level: Level, loop_exit: LoopExit) -> None:
         try:
@@ -186,6 +236,8 @@ class StepDriver:
             generator.close()
 
     def _cross(self, place: Place, run_owed: bool = True) -> bool:
+        if self._open:
+            self._refuse_other_thread()
         self._raise_deferred()
         self._settle_cut_short(failed=place in FINAL and self._shutdown.errors.is_torn)
         if len(self._data_series.spans) > BACKLOG:
@@ -193,7 +245,11 @@ class StepDriver:
             self._step_series.fold()
         counters = self._counters
         stride = self._context.gpu_memory.read(counters.step)
+        if self._unlisted:
+            self._unlisted.at_boundary()
         ending = self._boundary.cross(place, run_owed)
+        if self._unlisted:
+            counters.due_step = min(counters.due_step, self._unlisted.due_step)
         if stride:
             counters.due_step = min(counters.due_step, counters.step + stride)
         return ending
@@ -213,7 +269,7 @@ class StepDriver:
         counters, laps = self._counters, self._laps
         mark, now = laps.marks.append, monotonic_ns
         if nested := Level.EPOCHS in self._open:
-            self._begin_pass((), None)
+            self._begin_pass(Batching(()))
             if self._resumes_below_break():
                 return
         else:
@@ -240,7 +296,7 @@ class StepDriver:
         else:
             self._cross(Place.STEPS_END, run_owed=total >= counters.step)
 
-    def _epochs(self, total: int) -> Steps:
+    def _epochs(self, total: int, has_code_above: bool = True) -> Steps:
         counters, position, shutdown = self._counters, self._position, self._shutdown
         self._total_epochs = total
         if not self._begin_outermost(total, again=total < counters.epoch + position.is_mid_epoch):
@@ -248,6 +304,8 @@ class StepDriver:
         ending = self._cross(Place.EPOCHS_START, run_owed=not position.is_mid_epoch)
         while not ending and counters.epoch < total:
             self._pass_state, self._is_below_loop = _Pass.NOT_BEGUN, False
+            if self._unlisted and has_code_above:
+                self._unlisted.begin_epoch()
             position.begin_epoch()
             start = monotonic_ns()
             try:
@@ -272,6 +330,8 @@ class StepDriver:
         """Return False if the checkpoint is of the moment when `break` left this loop, so it is over."""
         self._outermost_total = total
         self._position.begin_loop(again)
+        if self._unlisted and not again and not self._position.is_mid_epoch:
+            self._unlisted.note_caught_up()
         if again or not self._boundary.resumes_after(self._outermost_name()):
             return True
         self._has_broken_again = True
@@ -285,28 +345,47 @@ class StepDriver:
     def _count_whole_epoch_as_step(self, start: int) -> None:
         """An epoch with no inner loop of ours. Checkpoints and metrics go by steps, so it has to be one."""
         if self._pass_state is _Pass.NOT_BEGUN:
-            self._cut(start)
+            with self._resuming():  # which undoes the going back to the epoch's start
+                self._cut(start)
 
     def _end_epoch(self) -> None:
         if self._is_below_loop:
             self._boundary.jobs.epoch_end.__exit__(None, None, None)
         self._counters.epoch += 1
         self._position.end_epoch()
+        if self._unlisted:
+            self._unlisted.end_epoch()
 
-    def _begin_pass(self, loader: Iterable[Any], group: int | None) -> Iterator[Any]:
+    def _resuming(self) -> contextlib.AbstractContextManager[None]:
+        if self._unlisted and self._position.is_mid_epoch:
+            return self._unlisted.resuming_pass()
+        return contextlib.nullcontext()
+
+    def _begin_pass(self, batching: Batching) -> Iterator[Any]:
         if self._pass_state is not _Pass.NOT_BEGUN:
             why = "an epoch has one pass of run.batches or run.steps, or it could not be resumed"
             advice = "Chain the training loaders into one, and iterate over a validation loader directly"
             raise RuntimeError(f"{why}. {advice}")
         self._pass_state = _Pass.PARTIAL
+        is_old = self._unlisted.is_old if self._unlisted else bool
         try:
-            batches = self._position.begin_pass(loader, self._counters.epoch, self._is_interrupted)
+            with self._resuming():
+                batches = self._position.begin_pass(batching.loader, self._counters.epoch, is_old)
         except Exception:
             self._save_after_loader_error()
             raise
-        if isinstance(loader, Sized) and group is not None:
-            self._estimate_total(loader, group)
+        self._pass_began = self._counters.step, self._position.taken, batching.group or 1
         return batches
+
+    def _shaped(self, batches: Iterator[Any], batching: Batching) -> Iterator[Any]:
+        position = self._position
+        if batching.limit is not None:
+            batches = islice(batches, max(batching.limit - position.taken, 0))
+        if batching.group and position.loader:
+            batches = position.loader.groups(chain(batches), batching.group)
+        if batching.tap:
+            batches = map(batching.tap, batches)
+        return position.undoable(batches) if self._boundary.checkpoint else chain(batches)
 
     def _resumes_below_break(self) -> bool:
         """The checkpoint is of the moment when `break` left this pass, so leave it again."""
@@ -320,15 +399,14 @@ class StepDriver:
             self._boundary.save_before_raising()
         self._shutdown.errors.note_harmless("the loader", sys.exception())
 
-    def _is_interrupted(self) -> bool:
-        # With other ranks the stop has to be agreed first, at the boundary that follows the replay.
-        return self._context.is_alone and self._context.coord.should_stop()
-
-    def _estimate_total(self, loader: Sized, group: int) -> None:
-        try:
-            per_epoch = -(-len(loader) // group)
-        except TypeError:  # a DataLoader over a dataset that has no length
+    def _estimate_total(self, batching: Batching) -> None:
+        lengths, group = [] if batching.limit is None else [batching.limit], batching.group or 1
+        if isinstance(batching.loader, Sized):
+            with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
+                lengths.append(len(batching.loader))
+        if not lengths:
             return
+        per_epoch = -(-min(lengths) // group)
         epoch_start = self._counters.step - -(-self._position.taken // group)
         epochs_left = (self._total_epochs or 1) - self._counters.epoch
         self._counters.total_steps = epoch_start + per_epoch * epochs_left
@@ -341,20 +419,19 @@ class StepDriver:
             self._boundary.end_pass()
             self._go_below_loop()
 
-    def _only_pass(self, loader: Iterable[Any], group: int | None) -> Steps:
-        for _ in self._epochs(1):
-            yield from self._pass(loader, group, has_code_below=False)
+    def _only_pass(self, batching: Batching) -> Steps:
+        for _ in self._epochs(1, has_code_above=False):
+            yield from self._pass(batching, has_code_below=False)
 
-    def _pass(self, loader: Iterable[Any], group: int | None, has_code_below: bool) -> Steps:
+    def _pass(self, batching: Batching, has_code_below: bool) -> Steps:
         counters, position, now, thread = self._counters, self._position, monotonic_ns, self._laps.thread
         is_replay, asked = position.is_mid_epoch, now()
-        batches = self._begin_pass(loader, group or 1)
+        batches, group = self._begin_pass(batching), batching.group
+        self._estimate_total(batching)
         opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
         if self._resumes_below_break():
             return
-        if group:
-            batches = iter(lambda source=batches: list(islice(source, group)), [])  # type: ignore[misc]
-        batches = position.undoable(batches) if self._boundary.checkpoint else chain(batches)
+        batches = self._shaped(batches, batching)
         waits, steps = self._data_series.spans, self._step_series.spans
         ending = self._cross(Place.BATCHES_START, run_owed=not position.is_mid_epoch)
         while not ending:

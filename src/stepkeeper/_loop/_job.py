@@ -157,7 +157,7 @@ class UserJob(Job):
         self, name: str, period: Period, context: RunContext, work: _Work, then: BackgroundCall | None = None
     ) -> None:
         super().__init__(name, period, context)
-        self._work = work if period.rank in (None, context.team.rank) else None
+        self.work = work if period.rank in (None, context.team.rank) else None
         self.then = then
         self.signature = f"{name}{tuple(period)}"
 
@@ -165,14 +165,14 @@ class UserJob(Job):
         return self.then is not None and not self.then.done.is_set
 
     def close(self) -> None:
-        self._work = self.then = None
+        self.work = self.then = None
 
     def run(self) -> None:
         self.begin()
-        if self._work is None:
+        if self.work is None:
             self.tick.last_ns = 0
             return self.pass_over()
         with self.tick:
-            value = self._work(self._counters.step)
+            value = self.work(self._counters.step)
             if self.then:
                 self.tick.nbytes = self.then.start(value)

@@ -40,6 +40,7 @@ class Saver:
         self._deadline = deadline
         # On the writer's thread: make durable all else that the checkpoint will vouch for.
         self.before_commit: Hook[[]] = Hook()
+        self.on_snapshot: Hook[[Snapshot]] = Hook()
         self._writes = context.stats.series("checkpoint/write")
         for name in (CHECKPOINT, f"{CHECKPOINT}/hold"):
             context.stats.series(name).name_allocator(checkpoints.allocator_name)
@@ -66,6 +67,7 @@ class Saver:
         state = self._collect(jobs, self.save_secs)
         snapshot = self._checkpoints.snapshot(self._counters.step, state, self.best.metrics())
         self.nbytes, self._stall_secs = snapshot.nbytes, time.monotonic() - start
+        self.on_snapshot(snapshot)
         return snapshot
 
     def write(self, snapshot: Snapshot) -> None:

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
 
 from stepkeeper._base import Latch, Thread, exit_now, log
@@ -43,14 +44,14 @@ class Attempt:
         self._pid = os.getpid()
         self._nesting = Nesting(context)
 
-    def open(self, state: State) -> Training:
+    def open(self, state: State, entering: FrameType) -> Training:
         context, recorder, options = self._context, self._recorder, self._options
         context.control.enter_block()  # so that a `join` of the user's leaves a signal to the run
         if self._nesting.outer:
             context.control.signal_listener(self._on_signal_while_nested)
         context.coord.stop_on_signals()
         recorder.open()
-        self._training = training = Training(context, options, state, recorder)
+        self._training = training = Training(context, options, state, recorder, entering)
         self._nesting.note_training(training.boundary.checkpoint)
         context.team.on_abandon.subscribe(self._abort)
         self._stop.requested.call_when_set(self._on_stop)

@@ -102,6 +102,8 @@ class Reporter:
         self._training, self._recorder = training, training.recorder
         if training.resumed and self._recorder.folder and context.leads:
             ended = "; it has finished already" if training.shutdown.finished else ""
+            if unsaved := training.resumed.get("unlisted", {}).get("unsaved"):
+                ended += f", but not exactly: the checkpoint does not account for {', '.join(unsaved)}"
             log.warning(f"resumed {self._recorder.folder.path} at step {context.counters.step:,}{ended}")
         self._screen: Screen | None = None
         self._display: Bar | Lines | None = None

@@ -2,22 +2,32 @@
 
 import inspect
 import itertools
+import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar, overload
 
-from stepkeeper._base import Duration, optional, to_seconds, warn_of_missing_apis, whole_number
+from stepkeeper._base import (
+    Duration,
+    note_user_module,
+    optional,
+    to_seconds,
+    warn_of_missing_apis,
+    whole_number,
+)
 from stepkeeper._history import OWN_RECORDS, RunFolder, UserSpans
-from stepkeeper._loop import BackgroundCall, Period, Request, StepCounters, StepDriver, UserJob
+from stepkeeper._loop import BackgroundCall, Batching, Period, Request, StepCounters, StepDriver, UserJob
 from stepkeeper.checkpoint import Arena, CheckpointManager, FolderStorage, ResultCopier, Retention
-from stepkeeper.coordinator import Coordinator
+from stepkeeper.coordinator import Coordinator, Preempted
 from stepkeeper.looper import name_of
 from stepkeeper.stats import ScopedAllocatorOptions
 
 from ._attempt import Attempt
 from ._limits import time_limit_from_now
+from ._probe import scratch_for_run
 from ._saved_state import check_state
 from ._training import Options, Training
 
@@ -78,6 +88,9 @@ class Run:
         if coord is not None and not isinstance(coord, Coordinator):
             raise TypeError(f"coord must be a stepkeeper Coordinator; got {coord!r}")
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self._probe = None
+        if self.directory and (scratch := scratch_for_run()):
+            (self.directory, self._probe), resume, time_limit_secs = scratch, True, math.inf
         self.coord = Coordinator() if coord is None else coord
         self.stats = self.coord.stats
         self._spans = UserSpans(self.stats)
@@ -109,14 +122,26 @@ class Run:
         """How many epochs are finished, those before a resume included."""
         return self._counters.epoch
 
+    @property
+    def batch(self) -> int:
+        """How many batches of this epoch are finished, as in `enumerate(run.batches(loader), run.batch)`."""
+        return self._open.driver.batch if self._open else 0
+
     def __enter__(self) -> Self:
         if self._was_entered:
             raise RuntimeError("a Run is entered once; make a new one to resume")
         self._was_entered = True
         warn_of_missing_apis()
         self._attempt = Attempt(self._options, self._counters, self.coord)
+        entering = sys._getframe(1)
+        while entering.f_back and entering.f_globals.get("__name__") == "contextlib":  # an ExitStack
+            entering = entering.f_back
+        note_user_module(str(entering.f_globals.get("__name__")))
         try:
-            self._open = self._attempt.open(self.state)
+            self._open = self._attempt.open(self.state, entering)
+            if probe := self._probe:
+                note = partial(probe.note_boundary, self._open, self.state)
+                self.every(lambda step: note(), steps=1, epochs=1, name="stepkeeper check")
         except BaseException as error:
             self.__exit__(None, error, None)
             raise
@@ -127,6 +152,9 @@ class Run:
             self._attempt.close(error, self._refuse_further_calls)
         finally:
             del self._attempt
+        # What follows the block might write the program's real results.
+        if self._probe and (error is None or isinstance(error, Preempted)):
+            raise SystemExit(0)
 
     def steps(self, total: int | None = None) -> Iterator[int]:
         """Yield `run.step`, `run.step + 1`, ... Each pass of the loop is one step.
@@ -146,18 +174,50 @@ class Run:
         return self._driver_for_loop().epochs(whole_number(total, "total", 0))
 
     @overload
-    def batches(self, loader: Iterable[T], group: None = None) -> Iterator[T]: ...
+    def batches(self, loader: Iterable[T], group: None = None, limit: int | None = None) -> Iterator[T]: ...
     @overload
-    def batches(self, loader: Iterable[T], group: int) -> Iterator[list[T]]: ...
-    def batches(self, loader: Iterable[T], group: int | None = None) -> Iterator[Any]:
+    def batches(self, loader: Iterable[T], group: int, limit: int | None = None) -> Iterator[list[T]]: ...
+    def batches(
+        self, loader: Iterable[T], group: int | None = None, limit: int | None = None
+    ) -> Iterator[Any]:
         """Yield the batches of this epoch that are still to come. Each pass of the loop is one step.
 
         Args:
-            loader: any iterable. On a resume, one with a `state_dict` is set to its place, and any other
-                is read again up to there.
+            loader: any iterable. On a resume, one with a `state_dict` is set to its place, a DataLoader
+                skips there by index, and any other is read again up to there.
             group: yield lists of up to this many batches instead, as for gradient accumulation.
+            limit: the epoch ends after this many batches, those before a resume included.
         """
-        return self._driver_for_loop().batches(loader, optional(whole_number, group, "group", 1))
+        group, limit = optional(whole_number, group, "group", 1), optional(whole_number, limit, "limit", 0)
+        driver, batching = self._driver_for_loop(), Batching(loader, group, limit)
+        return driver.batches(self._probe.adapt(batching, driver.is_in_epochs) if self._probe else batching)
+
+    def carry(self, *names: str) -> None:
+        """Save variables of the calling function or script with the state. A resume assigns them again.
+
+            lr, best_loss = 20.0, math.inf
+            run.carry("lr", "best_loss")
+
+        Args:
+            names: of variables that have a value by now, or of attributes, as in "self.best_loss".
+
+        Raises:
+            NameError: if there is no such variable.
+            UnstorableError: if one holds what a checkpoint cannot.
+        """
+        _check_variable_names("carry", names)
+        if unlisted := self._training.unlisted:
+            unlisted.carry(sys._getframe(1), names)
+
+    def ignore(self, *names: str) -> None:
+        """Have variables neither saved nor named in the warning, since they are not state.
+
+        Args:
+            names: as the warning gives them. An object's name covers its attributes.
+        """
+        _check_variable_names("ignore", names)
+        if unlisted := self._training.unlisted:
+            unlisted.findings.ignored.update(names)
 
     def end_step(self) -> None:
         """The boundary after a step, for a trainer that owns the loop. Jobs, saves and stops happen here."""
@@ -273,3 +333,11 @@ class Run:
             raise ValueError(f"the name {name!r} is taken, by another job or by the run itself")
         numbered = (f"{name}-{number}" for number in itertools.count(2))
         return next(each for each in itertools.chain([name], numbered) if each not in taken)
+
+
+def _check_variable_names(method: str, names: tuple[Any, ...]) -> None:
+    for name in names:
+        if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+            raise TypeError(
+                f'{method} takes the names of variables, as in {method}("lr", "self.best"); got {name!r:.80}'
+            )

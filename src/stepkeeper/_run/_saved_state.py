@@ -1,14 +1,22 @@
 """What a checkpoint stores of the run itself, beside the user's state, and how a run resumes from it."""
 
-from collections.abc import MutableMapping
-from typing import Any, TypedDict
+from collections.abc import Callable, MutableMapping
+from typing import Any, NotRequired, TypedDict
 
 from stepkeeper._base import log
 from stepkeeper._data import DataPosition, PositionState
 from stepkeeper._history import MetricsState, Recorder
-from stepkeeper._loop import JobsState, RunContext
+from stepkeeper._loop import JobsState, RunContext, Unlisted, UnlistedState, rebuilt_names
 from stepkeeper._ranks import Team
-from stepkeeper.checkpoint import RUN_STATE_NAME, CheckpointError, CheckpointManager, Storage, check_names
+from stepkeeper.checkpoint import (
+    RUN_STATE_NAME,
+    CheckpointError,
+    CheckpointManager,
+    Reader,
+    Storage,
+    check_names,
+    plan_restore,
+)
 
 State = MutableMapping[str, Any]  # the user's: names, and what is saved under them
 
@@ -26,10 +34,16 @@ class RunState(TypedDict):
     jobs: JobsState
     position: PositionState
     companions: Companions
+    unlisted: NotRequired[UnlistedState]
 
 
 def collect_state(
-    state: State, position: DataPosition, recorder: Recorder, jobs: JobsState, save_secs: float | None
+    state: State,
+    position: DataPosition,
+    unlisted: Unlisted,
+    recorder: Recorder,
+    jobs: JobsState,
+    save_secs: float | None,
 ) -> State:
     """All that a checkpoint stores. Called on the training thread."""
     own = RunState(
@@ -38,6 +52,7 @@ def collect_state(
         save_secs=save_secs,
         jobs=jobs,
         position=position.state(),
+        unlisted=unlisted.saved(),
         companions={"metrics": recorder.state()} if recorder.context.leads else {},
     )
     return {**state, RUN_STATE_NAME: own}
@@ -57,15 +72,16 @@ def resume_run(
     asked = team.decide("open", lambda: _step_to_restore(checkpoints.storage, resume))
     if not context.is_alone:
         _check_shared(checkpoints.storage, team)
-    everything: dict[str, Any] = {**state, RUN_STATE_NAME: None}
-    # The program may have added names to its state as it trained.
-    restored = checkpoints.restore(everything, asked, adds_missing_names=True)
+    everything: dict[str, Any] = {}
+    restored = checkpoints.restore(lambda reader: _plan(reader, state, everything), asked)
     if restored is None:
         checkpoints.survey(0)
         return None
     team.decide("open", lambda: _go_on_from(checkpoints, restored.step, resume))
     checkpoints.survey(restored.step)
     own: RunState = everything.pop(RUN_STATE_NAME)
+    if (added := [name for name in state if name not in everything]) and context.leads:
+        log.warning(f"the checkpoint lacks {added}, which the run goes on with as the program has built them")
     state.update(everything)
     context.counters.resume(restored.step, own["epoch"])
     if restored.saved_ranks == team.size:
@@ -75,6 +91,27 @@ def resume_run(
         if context.leads:
             _warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed)
     return own
+
+
+def _plan(reader: Reader, state: State, everything: State) -> Callable[[], None]:
+    """Fill `everything` with the names to restore, and plan that."""
+    own: State = {RUN_STATE_NAME: None}
+    plan_restore(reader, own)()
+    unlisted = own[RUN_STATE_NAME].get("unlisted", {})
+    # A name that a warning asked for is accepted, so that the run can go on once that has been heeded.
+    kept = {
+        name: value for name, value in state.items() if name in reader.trees or not unlisted.get("unsaved")
+    }
+    # The program may have added names to its state as it trained.
+    everything.clear()
+    everything.update(kept | {name: None for name in reader.trees if name not in (*state, RUN_STATE_NAME)})
+    apply = plan_restore(reader, everything, rebuilt_names(unlisted.get("variables", {})))
+
+    def apply_all() -> None:
+        apply()
+        everything.update(own)
+
+    return apply_all
 
 
 def _step_to_restore(storage: Storage, resume: bool | int) -> int | None:

@@ -5,15 +5,22 @@ import functools
 import math
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple
 
 from stepkeeper._base import add_notes, format_error
-from stepkeeper._data import DataPosition, Streams, generators_of_all_loaders
+from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
 from stepkeeper._frameworks import adapters
 from stepkeeper._history import Recorder, RunFolder
-from stepkeeper._loop import Boundary, CheckpointJob, Period, Place, RunContext, Saver, StepDriver
+from stepkeeper._loop import Boundary, CheckpointJob, Period, Place, RunContext, Saver, StepDriver, Unlisted
 from stepkeeper._ranks import Team
-from stepkeeper.checkpoint import RUN_STATE_NAME, SLOW_DISK_BYTES_PER_SEC, CheckpointManager, measure
+from stepkeeper.checkpoint import (
+    RUN_STATE_NAME,
+    SLOW_DISK_BYTES_PER_SEC,
+    CheckpointManager,
+    encode,
+    nbytes_in,
+)
 from stepkeeper.coordinator import EARLY_ENDS, Preempted
 
 from ._limits import TimeLimit
@@ -36,24 +43,30 @@ class Options(NamedTuple):
 
 
 class Training:
-    def __init__(self, context: RunContext, options: Options, state: State, recorder: Recorder) -> None:
-        """Restores the state."""
+    def __init__(
+        self, context: RunContext, options: Options, state: State, recorder: Recorder, entering: FrameType
+    ) -> None:
+        """Restores the state. `entering` is the frame that has the `with` statement."""
         self.context, self.recorder = context, recorder
         self.checkpoints = checkpoints = recorder.checkpoints
         streams = Streams({**state, RUN_STATE_NAME: generators_of_all_loaders() if checkpoints else None})
-        self._position = position = DataPosition(streams, context.stats)
+        around = Surroundings(
+            streams, context.stats, Budget(), checkpoints is not None, *_stop_questions(context)
+        )
+        self.streams, self._position = streams, (position := DataPosition(around))
         self.resumed: RunState | None = None
-        self.saver = self.best = checkpoint = None
+        self.saver = self.best = self.unlisted = checkpoint = None
         if checkpoints:
-            self._restore(checkpoints, state, options.resume)
+            self.unlisted = unlisted = self._restore(checkpoints, state, options.resume, entering)
             deadline = options.time_limit.deadline if options.time_limit else math.inf
-            collect = functools.partial(collect_state, state, position, recorder)
+            collect = functools.partial(collect_state, state, position, unlisted, recorder)
             self.saver = Saver(context, checkpoints, collect, deadline)
             self.saver.before_commit.subscribe(recorder.before_commit)
+            self.saver.on_snapshot.subscribe(unlisted.note_snapshot)
             self.best, checkpoint = self.saver.best, CheckpointJob(self.saver, options.save_every, context)
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
-        self.driver = StepDriver(context, self.boundary, position)
+        self.driver = StepDriver(context, self.boundary, position, self.unlisted)
 
     def save_secs(self) -> float:
         """How long a save takes: as measured, or as the attempt before measured it, or a cautious guess."""
@@ -107,11 +120,15 @@ class Training:
     def close(self) -> None:
         """Let go of the user's objects: a traceback refers to our frames, and may be kept for long."""
         self._position.close()
+        if self.unlisted:
+            self.unlisted.close()
         self.shutdown.close()
         for job in self.boundary.jobs:
             job.close()
 
-    def _restore(self, checkpoints: CheckpointManager, state: State, resume: bool | int) -> None:
+    def _restore(
+        self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
+    ) -> Unlisted:
         context = self.context
         for adapter in () if context.is_alone else adapters():
             adapter.prepare_ranks(state)
@@ -119,8 +136,11 @@ class Training:
             for adapter in adapters() if context.leads else ():
                 watchers.enter_context(adapter.watching_restore(state))
             # Measuring refuses now, on every rank, whatever a save would.
-            self._entry_bytes: int = context.team.agree("open", lambda: measure(state), list, scatter=True)
+            self._entry_bytes: int = context.team.agree("open", lambda: _measure(state), list, scatter=True)
+            unlisted = Unlisted(context, state, self._position, self.streams, entering)
             self.resumed = resume_run(context, checkpoints, state, self._position, resume)
+            unlisted.begin(self.resumed.get("unlisted") if self.resumed else None)
+        return unlisted
 
     def _drop_held_snapshot(self) -> None:
         if self.boundary.checkpoint:
@@ -140,3 +160,20 @@ class Training:
             add_notes(surprise, [f"A checkpoint failed too:\n{format_error(failure)}"])
         elif failure is not None:
             self.context.stop.fail(failure)
+
+
+def _measure(state: State) -> int:
+    return sum(map(nbytes_in, encode(state).values()))
+
+
+def _stop_questions(context: RunContext) -> tuple[Callable[[], bool], Callable[[], bool]]:
+    """Whether a replay must stop, and whether that is for the time limit."""
+
+    def must_stop() -> bool:
+        # With other ranks the stop has to be agreed first, at the boundary that follows the replay.
+        return context.is_alone and context.coord.should_stop()
+
+    def is_out_of_time() -> bool:
+        return context.stop.reason is not None and context.stop.reason.kind == "time_limit"
+
+    return must_stop, is_out_of_time

@@ -18,7 +18,7 @@ from ._manager import CheckpointManager, WriteResult
 from ._retention import Retention
 from ._search import Search
 from ._snapshot import Arena
-from ._state import RUN_STATE_NAME, check_names
+from ._state import RUN_STATE_NAME, check_names, plan_restore
 from ._storage import FolderStorage, Storage
 
 _STALL_POLL_SECS = 0.1
@@ -107,7 +107,7 @@ class Checkpointer:
         """
         check_names(state)
         self._await_write()
-        restored = self._manager.restore(state, optional(_checked, step))
+        restored = self._manager.restore(lambda reader: plan_restore(reader, state), optional(_checked, step))
         return restored.step if restored else None
 
     def steps(self) -> list[int]:

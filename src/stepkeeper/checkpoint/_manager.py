@@ -1,7 +1,7 @@
 """Restoring, taking a snapshot, writing it and hearing of its commit: what `Checkpointer` and `Run` share."""
 
 import threading
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,7 +18,7 @@ from ._retention import Retention
 from ._retry import Retry
 from ._search import Fault, Search
 from ._snapshot import Arena, Snapshot
-from ._state import encode, plan_restore
+from ._state import encode
 from ._storage import Storage
 from ._writer import Writer
 
@@ -79,19 +79,15 @@ class CheckpointManager:
         """Delete a checkpoint that the next save would, and return whether there was one."""
         return self._committer.make_room(is_lasting=False)
 
-    def restore(
-        self, state: MutableMapping[str, Any], step: int | None, adds_missing_names: bool = False
-    ) -> Restored | None:
-        """Restore `state` in place from `step`, or the newest whole checkpoint. None if there was none."""
-        asked = set(state)
+    def restore(self, plan_for: Callable[[Reader], Callable[[], None]], step: int | None) -> Restored | None:
+        """Restore from `step`, or the newest whole checkpoint. None if there was none.
+
+        `plan_for` reads all that it needs of a checkpoint, and returns the function that makes the changes.
+        """
 
         def plan(reader: Reader) -> tuple[Restored, Callable[[], None]]:
-            if adds_missing_names:
-                for name in set(state) - asked:
-                    del state[name]  # it was added for a later checkpoint, which turned out damaged
-                state.update(dict.fromkeys(name for name in reader.trees if name not in asked))
             restored = Restored(reader.manifest.step, reader.manifest.ranks, reader.names_that_differ())
-            return restored, plan_restore(reader, state)
+            return restored, plan_for(reader)
 
         search, restored = Search(self.storage, self._team), None
         if found := search.newest(plan, step):

@@ -1,5 +1,7 @@
 """What every `Storage` must do. A new one joins by adding itself to `connect`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from checkpoint_support import exact, state_at
@@ -7,7 +9,14 @@ from memory_storage import MemoryStorage, Store
 
 from stepkeeper import CheckpointError, DamagedCheckpointError
 from stepkeeper._ranks import Team
-from stepkeeper.checkpoint import Arena, CheckpointManager, FolderStorage, LeaseLostError, Retention
+from stepkeeper.checkpoint import (
+    Arena,
+    CheckpointManager,
+    FolderStorage,
+    LeaseLostError,
+    Retention,
+    plan_restore,
+)
 
 
 @pytest.fixture(params=["folder", "memory"])
@@ -92,7 +101,7 @@ def test_a_state_of_many_chunks_comes_back_through_another_client(storage, conne
     state = {"large": np.arange(3_000_000.0), "small": {"w": np.ones(3)}, "count": 7}
     save(manager_of(storage), 5, state)
     restored = dict.fromkeys(state)
-    assert manager_of(connect()).restore(restored, None).step == 5
+    assert manager_of(connect()).restore(partial(plan_restore, state=restored), None).step == 5
     assert exact(restored) == exact(state)
 
 
@@ -101,7 +110,7 @@ def test_saving_a_step_again_replaces_it(storage):
     save(manager, 1, {"count": 1})
     before = storage.committed()[1].identity()
     save(manager, 1, {"count": 2})
-    manager.restore(state := {"count": 0}, 1)
+    manager.restore(partial(plan_restore, state=(state := {"count": 0})), 1)
     assert state == {"count": 2}
     assert storage.committed()[1].identity() != before
 
@@ -120,7 +129,7 @@ def test_a_damaged_checkpoint_is_passed_over_and_set_aside(storage):
     save(manager, 1)
     save(manager, 2)
     storage.committed()[2].write("moments.safetensors", 20, [[memoryview(b"\xff")]])
-    assert manager.restore(state := state_at(0), None).step == 1
+    assert manager.restore(partial(plan_restore, state=(state := state_at(0))), None).step == 1
     assert exact(state) == exact(state_at(1))
     assert (list(storage.committed()), len(storage.set_aside_as("damaged"))) == ([1], 1)
 

@@ -1,12 +1,23 @@
 """PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 import torch
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks._adapter import Adapter, Described, GpuCopier, Node, Stateful, Stored, dense_order
+from stepkeeper._frameworks._adapter import (
+    Adapter,
+    Attributes,
+    Described,
+    GpuCopier,
+    Node,
+    Stateful,
+    StateObjects,
+    Stored,
+    dense_order,
+)
 from stepkeeper._frameworks._dtypes import DTYPES
 from stepkeeper._frameworks._scalars import NotAScalarError, Number, Pending, plain_number
 from stepkeeper.stats import cuda
@@ -15,8 +26,11 @@ from . import _shards
 from ._cuda_random import CudaGenerators
 from ._distributed import distributed_team, settle_buckets
 from ._from_gpu import Downloader
-from ._loaders import finish_lazy_load, loader_generators, shield_workers, unshield_workers
-from ._objects import module_state, optimizer_state, reporting_overridden_settings
+from ._gradients import ParameterState
+from ._indexed import indexed_activity, indexed_pass
+from ._loaders import drop_loaded_state, finish_lazy_load, loader_generators, shield_workers, unshield_workers
+from ._modules import attributes_of, module_state, parts_of
+from ._optimizers import optimizer_state, reporting_overridden_settings
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
@@ -68,6 +82,10 @@ class TorchAdapter(Adapter):
     guard_loaders = staticmethod(shield_workers)
     release_loaders = staticmethod(unshield_workers)
     finish_lazy_load = staticmethod(finish_lazy_load)
+    drop_loaded_state = staticmethod(drop_loaded_state)
+    indexed_pass = staticmethod(indexed_pass)
+    indexed_activity = staticmethod(indexed_activity)
+    hidden_state = ParameterState
 
     def is_array(self, kind: type) -> bool:
         return issubclass(kind, torch.Tensor)
@@ -123,6 +141,9 @@ class TorchAdapter(Adapter):
     def is_on_host(self, source: Any) -> bool:
         return bool(source.is_cpu)
 
+    def count_of_writes(self, array: Any) -> int:
+        return int(array._version)
+
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
         if _shards.is_sharded(like):
             tensor = _shards.read(stored, like, lambda memory: _tensor(memory, stored.dtype))
@@ -152,16 +173,24 @@ class TorchAdapter(Adapter):
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, torch.Generator)
 
-    def stateful(self, value: Any) -> Stateful | None:
+    def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
         if self.is_generator(type(value)):
-            return Stateful(f"torch.Generator({value.device.type})", value.get_state, value.set_state)
+            kind = f"torch.Generator({value.device.type})"
+            return Stateful(kind, value.get_state, value.set_state, mark=lambda: _bytes(value.get_state()))
         if isinstance(value, CudaGenerators):
-            return Stateful("torch.cuda.default_generators", value.get_state, value.set_state)
+            kind = "torch.cuda.default_generators"
+            return Stateful(kind, value.get_state, value.set_state, mark=lambda: _bytes(value.get_state()))
         if isinstance(value, torch.nn.Module):
             return module_state(value)
         if isinstance(value, torch.optim.Optimizer):
-            return optimizer_state(value)
+            return optimizer_state(value, objects)
         return None
+
+    def parts_of(self, value: Any) -> list[Any] | None:
+        return parts_of(value) if isinstance(value, torch.nn.Module) else None
+
+    def attributes_of(self, value: Any) -> Iterable[tuple[str, Attributes]]:
+        return attributes_of(value) if isinstance(value, torch.nn.Module) else ()
 
     def global_generators(self) -> dict[str, Any]:
         return {"torch": torch.default_generator, **_ON_GPUS}
@@ -195,6 +224,10 @@ def _plain(array: Any, details: Node) -> tuple[Any, Any]:
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"it is a {type(array).__name__}, a tensor subclass that keeps its data its own way")
     return array, None
+
+
+def _bytes(state: Any) -> Any:
+    return state.numpy().tobytes()
 
 
 def _tensor(memory: NDArray[Any], dtype: str) -> Any:

@@ -22,6 +22,9 @@ import torch
 from stepkeeper._frameworks._adapter import Rewinder
 from stepkeeper.coordinator import DEFAULT_SIGNALS
 
+from . import _indexed
+from ._workers import Worker, shared_slots
+
 _originals: dict[type, Callable[..., Any]] = {}
 _started: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # iterator: loader
 
@@ -72,7 +75,7 @@ def starting_draws_nothing(get_iterator: Callable[[Any], Any], rewound: Rewinder
     @functools.wraps(get_iterator)
     def start(loader: Any) -> Any:
         if loader.persistent_workers and not hasattr(loader, "next_iter_state"):
-            with rewound(loader):
+            with rewound(loader), _indexed.warming_up():
                 iterator = get_iterator(loader)
             iterator._reset(loader)  # as every later pass begins
             return iterator
@@ -91,8 +94,16 @@ def finish_lazy_load(loader: Any) -> bool:
     return True
 
 
+def drop_loaded_state(loader: Any, is_first_pass: bool) -> None:
+    if "next_iter_state" in getattr(loader, "__dict__", ()):
+        loader.next_iter_state = None
+        if not is_first_pass:  # which took the iterator that a `state_dict()` above the run had made
+            loader.load_state_dict({})
+
+
 def shield_workers(rewound: Rewinder) -> None:
     """Wrap the loader classes that are loaded by now. Calling it again wraps only new ones."""
+    _indexed.install()
     for kind in loader_classes():
         if "_get_iterator" in vars(kind) and kind not in _originals:
             _originals[kind] = kind._get_iterator
@@ -106,6 +117,7 @@ def unshield_workers(end_workers: bool) -> None:
         if (loader := reference()) is not None and loader._iterator is iterator:
             loader._iterator = None  # so that it starts new ones if it is used again
     _started.clear()
+    _indexed.uninstall()
     while _originals:
         kind, original = _originals.popitem()
         kind._get_iterator = original  # type: ignore[attr-defined]
@@ -150,11 +162,12 @@ class _ObeyOwner:
     """A `worker_init_fn`. Ignoring SIGTERM outright would hang the owner, which ends workers with it."""
 
     def __init__(self, owner: int, then: Callable[[int], object] | None) -> None:
-        self._owner, self._then = owner, then
+        self._owner, self._then, self._slots = owner, then, shared_slots()
 
     def __call__(self, worker_id: int) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
         threading.Thread(target=self._listen, name="stepkeeper-worker-signals", daemon=True).start()
+        Worker.slots = self._slots
         if self._then:
             self._then(worker_id)
 

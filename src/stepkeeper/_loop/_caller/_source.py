@@ -4,19 +4,14 @@ import ast
 import functools
 import inspect
 import linecache
-import threading
-from collections.abc import Iterable
 from types import CodeType, FrameType
-from typing import Any
+
+from ._syntax import LOOPS, around, last_name, names_in, nodes_of, source_of
 
 # These tell of no failed step. A second Ctrl-C does, but that is known by other means.
 _HARMLESS = frozenset({"KeyboardInterrupt", "Preempted", "StopIteration", "GeneratorExit"})
 
-_LOOPS = ast.For | ast.While
 _ASSIGNMENTS = ast.Assign | ast.AugAssign | ast.AnnAssign
-
-# On Python 3.11 two threads that parse at once can get a SystemError.
-_parsing = threading.RLock()
 
 Stack = dict[tuple[int, CodeType], int]  # each frame's line, the innermost first. It keeps no frame alive.
 
@@ -36,7 +31,7 @@ def catcher_between(then: Stack, now: Stack) -> str | None:
     """
     for frame, line in then.items():
         code = frame[1]
-        for body in _guarded_lines(_source_of(code)):
+        for body in _guarded_lines(source_of(code)):
             if line in body and body.start >= code.co_firstlineno and now.get(frame, 0) not in body:
                 return f"{code.co_filename}:{line}"
         if frame in now:
@@ -50,13 +45,13 @@ def break_tells_of_itself(loop: Stack, epochs: Stack | None) -> bool:
     A resume that skipped the loop would lack that. `epochs` is the loop around `loop`, if there is one.
     """
     code, line = _for_statement(loop)
-    source = _source_of(code)
+    source = source_of(code)
     if _leaves_word(source, line):
         return True
     if epochs is None:
         return _binds_for_later(source, line)
     outer_code, outer_line = _for_statement(epochs)
-    return _ends_on_a_condition(_source_of(outer_code), outer_line, line if outer_code is code else 0)
+    return _ends_on_a_condition(source_of(outer_code), outer_line, line if outer_code is code else 0)
 
 
 def name_of_loop(loop: Stack) -> str:
@@ -71,29 +66,10 @@ def _for_statement(loop: Stack) -> tuple[CodeType, int]:
     return next((each for each in places if not each[0].co_flags & inspect.CO_GENERATOR), places[0])
 
 
-def _source_of(code: CodeType) -> str:
-    return "".join(linecache.getlines(code.co_filename))
-
-
-@functools.lru_cache(maxsize=2)  # one `break` asks several questions of one or two files
-def _nodes_of(source: str) -> list[ast.AST]:
-    try:
-        with _parsing:
-            return list(ast.walk(ast.parse(source)))
-    except Exception:  # the file has been edited since, say, or is a notebook's cell
-        return []
-
-
-def _around(nodes: list[ast.AST], line: int, kinds: Any) -> Any:
-    """The innermost node of one of `kinds` that spans `line`, or None."""
-    spanning = [node for node in nodes if isinstance(node, kinds) and node.lineno <= line <= node.end_lineno]
-    return spanning[-1] if spanning else None
-
-
 @functools.lru_cache(maxsize=16)
 def _leaves_word(source: str, line: int) -> bool:
     """By the loop's `else`, by a value that it returns, or by a flag that is set beside the `break`."""
-    if (loop := _around(_nodes_of(source), line, _LOOPS)) is None:
+    if (loop := around(nodes_of(source), line, LOOPS)) is None:
         return False
     conditions = [node for node in ast.walk(loop) if isinstance(node, ast.If)]
     branches = [block for node in conditions for block in (node.body, node.orelse)]
@@ -105,33 +81,29 @@ def _leaves_word(source: str, line: int) -> bool:
 
 @functools.lru_cache(maxsize=16)
 def _binds_for_later(source: str, line: int) -> bool:
-    nodes = _nodes_of(source)
-    if (loop := _around(nodes, line, _LOOPS)) is None:
+    nodes = nodes_of(source)
+    if (loop := around(nodes, line, LOOPS)) is None:
         return False
-    scope = _around(nodes, line, ast.FunctionDef | ast.AsyncFunctionDef) or nodes[0]
+    scope = around(nodes, line, ast.FunctionDef | ast.AsyncFunctionDef) or nodes[0]
     later = [node for node in ast.walk(scope) if getattr(node, "lineno", 0) > loop.end_lineno]
-    only_read_later = _variables(later, ast.Load) - _variables(later, ast.Store)
-    return bool(_variables(ast.walk(loop), ast.Store) & only_read_later)
+    only_read_later = names_in(later, ast.Load) - names_in(later, ast.Store)
+    return bool(names_in(ast.walk(loop), ast.Store) & only_read_later)
 
 
 @functools.lru_cache(maxsize=16)
 def _ends_on_a_condition(source: str, line: int, inner_line: int) -> bool:
     """Whether the loop at `line` has a `break` or `return` of its own, outside the one at `inner_line`."""
-    nodes = _nodes_of(source)
-    loop, inner = (_around(nodes, each, _LOOPS) for each in (line, inner_line))
+    nodes = nodes_of(source)
+    loop, inner = (around(nodes, each, LOOPS) for each in (line, inner_line))
     if loop is None:
         return False
     own = set(ast.walk(loop)) - set(ast.walk(inner) if inner else ())
     return any(isinstance(node, ast.Break | ast.Return) for node in own)
 
 
-def _variables(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
-    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
-
-
 @functools.lru_cache(maxsize=16)
 def _guarded_lines(source: str) -> list[range]:
-    nodes = _nodes_of(source)
+    nodes = nodes_of(source)
     guards = (node for node in nodes if isinstance(node, ast.Try | ast.With) and _may_swallow(node))
     return [range(_first_line(node), (node.body[-1].end_lineno or 0) + 1) for node in guards]
 
@@ -147,15 +119,11 @@ def _may_swallow(node: ast.Try | ast.With) -> bool:
         caught = [each.type for each in node.handlers if not _always_raises(each)]
     else:
         calls = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
-        caught = [kind for call in calls if _name(call.func) == "suppress" for kind in call.args]
+        caught = [kind for call in calls if last_name(call.func) == "suppress" for kind in call.args]
     kinds = [kind for each in caught for kind in (each.elts if isinstance(each, ast.Tuple) else [each])]
-    return any(_name(kind) not in _HARMLESS for kind in kinds)
+    return any(last_name(kind) not in _HARMLESS for kind in kinds)
 
 
 def _always_raises(handler: ast.ExceptHandler) -> bool:
     has_a_way_out = any(isinstance(node, ast.Break | ast.Continue | ast.Return) for node in ast.walk(handler))
     return isinstance(handler.body[-1], ast.Raise) and not has_a_way_out
-
-
-def _name(node: ast.expr | None) -> str:
-    return ast.unparse(node).rpartition(".")[2] if node else ""

@@ -20,8 +20,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from stepkeeper._base import CORES, in_parallel
-from stepkeeper._frameworks import DTYPES, Bytes, nbytes_of
-from stepkeeper.checkpoint._snapshot import aligned_bytes
+from stepkeeper._frameworks import DTYPES, Bytes, aligned_bytes, nbytes_of
 
 from ._files import CHUNK_BYTES, Buffers, CheckpointFiles, damaged
 from ._manifest import File, data_bytes

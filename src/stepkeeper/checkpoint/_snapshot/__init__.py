@@ -1,5 +1,5 @@
 """Copies in memory, which training can no longer change."""
 
-from ._arena import Arena, Layout, Region, Snapshot, aligned_bytes, measure
+from ._arena import Arena, Layout, Region, Snapshot
 from ._not_finite import FINITE, NAN, scan, worst_values
 from ._result_copy import ResultCopier

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks import DTYPES, Adapter, Bytes, GpuCopier, Leaf, Piece, nbytes_of
-from stepkeeper.checkpoint._state import Entry, encode
+from stepkeeper._frameworks import DTYPES, Adapter, Bytes, GpuCopier, Leaf, Piece, aligned_bytes, nbytes_of
+from stepkeeper.checkpoint._state import Entry
 from stepkeeper.stats import ScopedAllocatorOptions
 
 DEFAULT_JOBS = ("checkpoint",)
@@ -20,13 +20,6 @@ DEFAULT_JOBS = ("checkpoint",)
 _NAME_ALIGNMENT = 1 << 16
 
 _MADV_WIPEONFORK = 18  # Linux's, which the mmap module does not name
-
-
-def aligned_bytes(size: int, alignment: int = 64) -> Bytes:
-    """Fresh memory, aligned as torch aligns its own: some kernels round differently otherwise."""
-    memory = np.empty(size + alignment, np.uint8)
-    start = -memory.__array_interface__["data"][0] % alignment
-    return memory[start : start + size]
 
 
 def _shared_bytes(size: int) -> Bytes:
@@ -75,11 +68,6 @@ class Region(NamedTuple):
     memory: Bytes
     start: int
     targets: dict[Adapter, list[Any]]
-
-
-def measure(state: Mapping[str, Any]) -> int:
-    """The bytes that a snapshot of `state` would take. Refuses whatever a save would."""
-    return sum(Layout(entry.leaves).nbytes for entry in encode(state).values())
 
 
 class Snapshot(NamedTuple):

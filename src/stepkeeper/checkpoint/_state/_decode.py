@@ -7,23 +7,44 @@ import functools
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, ClassVar
 
-from stepkeeper._frameworks import Node, ShardedLike, Stored, adapter, registrations, stateful
+from stepkeeper._base import describe
+from stepkeeper._frameworks import Node, ShardedLike, Stored, adapter, array_adapter, registrations, stateful
 from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
 
 from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
+from ._frozen import ArrayCopy, Frozen
+from ._pickled import Pickled, plan_load
 from ._plain import CODECS
 from ._plan import ArrayDecoder, Mode, Plan, StoredState
-from ._walk import ClassFinder, blank_record, class_name, fields_of, is_frozen, is_record, set_fields
+from ._walk import (
+    ClassFinder,
+    blank_record,
+    class_name,
+    fields_of,
+    is_frozen,
+    is_record,
+    objects_of,
+    set_fields,
+)
 
 
-def plan_restore(reader: StoredState, state: MutableMapping[str, Any]) -> Callable[[], None]:
-    """Read and check all that `state` names, and return the function that puts it in place."""
+def plan_restore(
+    reader: StoredState, state: MutableMapping[str, Any], rebuilt: Mapping[str, bool] | None = None
+) -> Callable[[], None]:
+    """Read and check all that `state` names, and return the function that puts it in place.
+
+    The names in `rebuilt` get new values. It says of each whether that must still fit the live one.
+    """
+    rebuilt = rebuilt or {}
     homes: dict[Hashable, Any] = {}
     for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
         plan = Plan()
         arrays = ArrayDecoder(plan, homes)
-        decoder = _Decoder(reader, plan, arrays)
-        values = {name: decoder.entry(name, live) for name, live in state.items()}
+        decoder = _Decoder(reader, plan, arrays, state)
+        values = {}
+        for name, live in state.items():
+            plan.is_strict = rebuilt.get(name, True)
+            values[name] = decoder.entry(name, live, in_place=name not in rebuilt)
         plan.check(reader.location)
         if not arrays.missed_a_home:
             break
@@ -34,6 +55,16 @@ def plan_restore(reader: StoredState, state: MutableMapping[str, Any]) -> Callab
     return plan.apply
 
 
+def restore_value(reader: StoredState, name: str, live: Any, state: Mapping[str, Any], in_place: bool) -> Any:
+    """The stored value of one name that belongs with `state`. It need not fit `live`."""
+    plan = Plan()
+    plan.is_strict = False
+    value = _Decoder(reader, plan, ArrayDecoder(plan, {}), state).entry(name, live, in_place)
+    plan.check(reader.location)
+    plan.apply()
+    return value
+
+
 class _Decoder:
     """Walks a stored tree and the live value side by side.
 
@@ -41,16 +72,18 @@ class _Decoder:
     in the plan.
     """
 
-    def __init__(self, reader: StoredState, plan: Plan, arrays: ArrayDecoder) -> None:
+    def __init__(
+        self, reader: StoredState, plan: Plan, arrays: ArrayDecoder, state: Mapping[str, Any]
+    ) -> None:
+        self._objects = functools.cache(functools.partial(objects_of, state))
         self._reader = reader
         self._plan = plan
-        self._mode = Mode(in_place=True, places_arrays=True)
         self._arrays = arrays
         self._classes = ClassFinder()
         self._refilled: dict[int, tuple[Any, Any]] = {}
 
-    def entry(self, name: str, live: Any) -> Any:
-        self._name = name
+    def entry(self, name: str, live: Any, in_place: bool) -> Any:
+        self._name, self._mode = name, Mode(in_place, places_arrays=True)
         if name not in self._reader.trees:
             names = list(self._reader.trees)
             return self._plan.differ((name,), f"not in the checkpoint, which has {names!s:.500}")
@@ -64,7 +97,9 @@ class _Decoder:
         if type(node) is dict and node["type"] in self._BY_TYPE:
             return self._BY_TYPE[node["type"]](self, node, live, path)
         if type(node) is dict and node["type"] not in CODECS:  # it is the name of an array's library
-            return self._arrays.decode(self._stored(node), node, live, path, self._mode)
+            if stored := self._reader.array(node.get("of", self._name), node["key"]):
+                return self._arrays.decode(stored, node, live, path, self._mode)
+            return live if array_adapter(type(live)) else None
         self._plan.lacks(live, path, "a plain value")
         return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
 
@@ -75,10 +110,32 @@ class _Decoder:
         return {key: self._value(node, _guide(live, key, node), (*path, key)) for key, node in nodes.items()}
 
     def _stored(self, node: Node) -> Stored:
-        return self._reader.array(node.get("of", self._name), node["key"])
+        stored = self._reader.array(node.get("of", self._name), node["key"])
+        assert stored is not None
+        return stored
+
+    def _frozen(self, node: Node, live: Any, path: KeyPath) -> Frozen:
+        # Its arrays are read now, since the checkpoint may be gone by the time that they are needed.
+        arrays: dict[str, Stored] = {
+            own: ArrayCopy.of(self._stored({"key": key})) for own, key in node["keys"].items()
+        }
+        return Frozen(node["tree"], arrays)
+
+    def _pickled(self, node: Node, live: Any, path: KeyPath) -> Any:
+        saved = node["class"].rpartition(":")[2]
+        if type(live) is not Pickled or type(live.value).__qualname__ != saved:
+            advice = "only a stepkeeper.Pickled of one, in this place, can take it"
+            return self._plan.differ(path, f"the checkpoint has a pickled {saved}: {advice}")
+        buffers = [self._stored(each).whole() for each in node["data"]]
+        try:
+            fill = plan_load(live.value, self._objects(), buffers)
+        except Exception as error:
+            return self._plan.differ(path, f"it cannot be unpickled: {describe(error):.1000}")
+        self._plan.changes.append(functools.partial(_load, lambda _: fill(), None, path))
+        return live
 
     def _stateful(self, node: Node, live: Any, path: KeyPath) -> Any:
-        found = stateful(live)
+        found = stateful(live, self._objects)
         if live is None:
             difference = "the checkpoint has an object's state here, and there is no object"
             return self._plan.differ(path, difference)
@@ -88,8 +145,10 @@ class _Decoder:
             advice = "" if found else " (if it had an adapter, call stepkeeper.register_adapter first)"
             return self._plan.differ(path, f"{stored}; the state has a {have}{advice}")
         mode = Mode(in_place=False, places_arrays=not found.places_arrays)
-        value = self._in_mode(mode, node["state"], (found.template or found.get)(), path)
-        if found.objection and (objection := found.objection(value)):
+        is_strict = self._plan.is_strict
+        guide = found.template() if found.template and is_strict else found.get()
+        value = self._in_mode(mode, node["state"], guide, path)
+        if is_strict and found.objection and (objection := found.objection(value)):
             self._plan.differ(path, objection)
         self._plan.changes.append(functools.partial(_load, found.set, value, path))
         return live
@@ -155,9 +214,15 @@ class _Decoder:
         parts = self._children(node["fields"], split[1] if split else {}, path)
         self._mode = outer
         try:
-            return None if self._plan.differences else library.join(node["kind"], parts, live)
+            joined = None if self._plan.differences else library.join(node["kind"], parts, live)
         except LookupError as error:
             return self._plan.differ(path, str(error))
+        # The program may train it in place, and go on using the object that it has.
+        refill = None if joined is None else library.refiller(live, joined)
+        if refill and self._may_change(live, node):
+            self._plan.changes.append(refill)
+            return live
+        return joined
 
     def _registered(self, node: Node, live: Any, path: KeyPath) -> Any:
         # By its full name or else by its last, so that a class may move between modules.
@@ -224,6 +289,8 @@ class _Decoder:
         **dict.fromkeys(MAPPINGS, _mapping),
         **dict.fromkeys(COLLECTIONS, _sequence),
         "stateful": _stateful,
+        "frozen": _frozen,
+        "pickled": _pickled,
         "buffer": _buffer,
         "parts": _parts,
         "registered": _registered,

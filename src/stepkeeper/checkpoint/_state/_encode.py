@@ -1,11 +1,12 @@
 """From a state to JSON trees, and the list of arrays that those trees refer to."""
 
 import enum
+import functools
 import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from stepkeeper._base import storable
 from stepkeeper._frameworks import Adapter, Leaf, Node, adapters, array_adapter, registered, stateful
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 
+from ._frozen import Entry, Frozen
+from ._pickled import Pickled, dump
 from ._plain import CODEC_NAMES, CODECS
-from ._walk import class_name, fields_of
+from ._walk import class_name, fields_of, objects_of
 
 # The name under which a checkpoint of a Run holds the run's own state.
 RUN_STATE_NAME = "stepkeeper"
@@ -36,18 +39,10 @@ _MANY = 16
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
-class Entry(NamedTuple):
-    """One name of the state. The pool of a state's many bare arrays is one too, with no tree."""
-
-    tree: Any
-    leaves: list[Leaf]
-    sources: list[Any]
-
-
 def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
     """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go."""
     check_names(state)
-    encoder = _Encoder()
+    encoder = _Encoder(state)
     arrays = {name: value for name, value in state.items() if array_adapter(type(value))}
     bare = {name: value for name, value in arrays.items() if not registered(type(value))}
     if len(bare) <= _MANY:
@@ -57,6 +52,19 @@ def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
     while pool in state:
         pool += "_"
     return entries | encoder.pool(pool, bare)
+
+
+def encode_apart(name: str, value: Any, state: Mapping[str, Any]) -> Entry:
+    """One value that belongs with `state`. Put into a state, the result is restored as a `Frozen`."""
+    return _Encoder(state).entry(name, value)
+
+
+def is_storable(value: Any) -> bool:
+    try:
+        encode({"value": value})
+    except UnstorableError:
+        return False
+    return True
 
 
 def check_names(state: object) -> None:
@@ -69,7 +77,9 @@ def check_names(state: object) -> None:
 
 
 class _Encoder:
-    def __init__(self) -> None:
+    def __init__(self, state: Mapping[str, Any]) -> None:
+        users = {name: value for name, value in state.items() if name != RUN_STATE_NAME}
+        self._objects = functools.cache(functools.partial(objects_of, users))
         # Each array is kept, so that no other can come to have its address.
         self._tied: dict[Hashable, tuple[str, str, Any]] = {}
         self._rebuilding = 0  # how many `from_state` adapters the walk is inside
@@ -145,7 +155,13 @@ class _Encoder:
         return {"type": "stateful", "kind": stored_kind, "state": self._node(state, path)}
 
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
-        if found := stateful(value):
+        if kind is Entry or kind is Frozen:
+            return self._frozen(value.entry() if kind is Frozen else value, path)
+        if kind is Pickled:
+            buffers = _refusing(functools.partial(dump, shared=self._objects()), value.value)
+            data = [self._packed(np.frombuffer(each, np.uint8), path) for each in buffers]
+            return {"type": "pickled", "class": class_name(type(value.value)), "data": data}
+        if found := stateful(value, self._objects):
             return self._stateful(kind, found.kind, found.get(), path)
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             return {"type": "enum", "class": class_name(kind), "name": value.name}
@@ -159,10 +175,15 @@ class _Encoder:
         if (attributes := fields_of(value)) is not None:
             return {"type": "record", "class": class_name(kind), "fields": self._fields(attributes, path)}
         raise _Refusal(
-            f"it is a {kind.__module__}.{kind.__qualname__}. Give it state_dict and load_state_dict methods, "
-            "call stepkeeper.register_adapter for it, or keep arrays, numbers, strings, lists and dicts in "
-            "its place"
+            f"it is a {kind.__module__}.{kind.__qualname__}. Wrap it in stepkeeper.Pickled, give it "
+            "state_dict and load_state_dict methods, or call stepkeeper.register_adapter for it"
         )
+
+    def _frozen(self, entry: Entry, path: KeyPath) -> Node:
+        keys = {leaf.key: self._new_key((*path, leaf.key)) for leaf in entry.leaves}
+        self._leaves += [leaf._replace(key=keys[leaf.key]) for leaf in entry.leaves]
+        self._sources += entry.sources
+        return {"type": "frozen", "tree": entry.tree, "keys": keys}
 
     def _fields(self, fields: dict[str, Any], path: KeyPath) -> Node:
         return {name: self._node(field, (*path, name)) for name, field in fields.items()}

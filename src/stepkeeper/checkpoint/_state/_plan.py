@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from stepkeeper._frameworks import Adapter, Node, ShardedLike, Stored, adapter, array_adapter, stateful
 from stepkeeper.checkpoint._errors import KeyPath, SignatureMismatchError, spell
 
+from ._pickled import Pickled
 from ._walk import PLAIN_TYPES, items_of, walk
 
 MAX_DIFFERENCES_SHOWN = 20
@@ -18,11 +19,13 @@ class StoredState(Protocol):
     location: str
     trees: dict[str, Any]
 
-    def array(self, name: str, key: str) -> Stored: ...
+    def array(self, name: str, key: str) -> Stored | None:
+        """None for one that was left out on purpose."""
 
 
 class Plan:
     def __init__(self) -> None:
+        self.is_strict = True  # the stored values must have the live ones' structure, dtypes and shapes
         self.differences: list[str] = []
         self.changes: list[Callable[[], object]] = []
 
@@ -32,10 +35,14 @@ class Plan:
 
     def lacks(self, live: Any, path: KeyPath, stored: str) -> None:
         """Note each array or stateful object in `live`, for which the checkpoint has only `stored`."""
-        if type(live) in PLAIN_TYPES:
+        if type(live) in PLAIN_TYPES or not self.is_strict:
             return
         for inner, value in walk(live, lambda each: () if stateful(each) else items_of(each)):
-            if (array_adapter(type(value)) and value.shape != ()) or stateful(value):
+            if (
+                (array_adapter(type(value)) and value.shape != ())
+                or stateful(value)
+                or type(value) is Pickled
+            ):
                 difference = f"the state has a {type(value).__name__} and the checkpoint has {stored}"
                 self.differ((*path, *inner), difference)
 
@@ -76,9 +83,10 @@ class ArrayDecoder:
         if type(live) is ShardedLike:
             like = live.array if tuple(live.array.shape) == stored.shape else None
         elif owner := array_adapter(type(live)):
-            if difference := self._difference(stored, node, owner, live, path, mode):
+            difference = self._difference(stored, node, owner, live, path, mode)
+            if difference and self._plan.is_strict:
                 self._plan.differ(path, difference)
-            like = live if owner is library else None
+            like = live if owner is library and not difference else None
         else:
             self._plan.lacks(live, path, "an array")
         if self._plan.differences:

@@ -16,6 +16,9 @@ Children = Callable[[Any], Iterable[tuple[Any, Any]]]  # gives each key, and the
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 
+# A container with more items than this is taken for data, among which there is no model or optimizer.
+_MOST_OBJECTS = 1000
+
 
 def class_name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
@@ -101,3 +104,16 @@ def walk(root: Any, children: Children, breadth_first: bool = False) -> Iterator
             pending.extend(found)
         else:
             pending.extendleft(reversed(found))
+
+
+def objects_of(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The objects and arrays of a state, by their paths. It does not look into a `state_dict`."""
+
+    def children(value: Any) -> Iterable[tuple[Any, Any]]:
+        is_data = isinstance(value, list | tuple | dict) and len(value) > _MOST_OBJECTS
+        return () if is_data and value is not state else contents_of(value)
+
+    found = walk(state, children, breadth_first=True)
+    return {
+        "/".join(map(str, path)): value for path, value in found if type(value) not in (list, tuple, dict)
+    }

@@ -1,0 +1,190 @@
+"""Optimizers: their state follows each parameter by its name, and their groups come back."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stepkeeper._base import log
+from stepkeeper._frameworks._adapter import ShardedLike, Stateful, StateObjects
+
+from ._gradients import names_of_parameters
+from ._shards import is_sharded
+
+# In an optimizer's state: a line for each parameter, with its place in the state or else nothing.
+_NAMES = "(parameters)"
+
+
+def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
+    def get() -> Any:
+        state = optimizer.state_dict()
+        if _is_standard(state) and (names := names_of_parameters(objects())):
+            state = {**state, _NAMES: "\n".join(names.get(each, "") for each in _parameters(optimizer))}
+        return state
+
+    def template() -> Any:
+        state = dict(optimizer.state_dict())
+        # Moments are replaced, not overwritten, so the live ones need not match: only the parameters must.
+        parameters = _parameters(optimizer)
+        state["state"] = {at: ShardedLike(each) for at, each in enumerate(parameters) if is_sharded(each)}
+        return state
+
+    def objection(state: Any) -> str | None:
+        if not _is_standard(state):
+            return None
+        groups = _saved_groups(optimizer, state, objects)
+        return _misfit_of_groups(optimizer, state, groups) or _misfit_of_moments(optimizer, state, groups)
+
+    def load(state: Any) -> None:
+        before = _gpu_tensors(optimizer)
+        if _is_standard(state):
+            _load_standard(optimizer, state, _saved_groups(optimizer, state, objects))
+        else:
+            optimizer.load_state_dict(state)
+        _put_back(optimizer, before)
+
+    return Stateful("state_dict", get, load, template, objection, places_arrays=True)
+
+
+def _is_standard(state: Any) -> bool:
+    """A subclass may have a layout of its own."""
+    return isinstance(state, dict) and "param_groups" in state
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _saved_groups(optimizer: Any, state: Any, objects: StateObjects) -> list[list[Any]]:
+    """The live parameter for each saved one: by its name, or else by its place, or else None."""
+    named = {name: each for each, name in names_of_parameters(objects()).items()} if _NAMES in state else {}
+    names = iter(state.get(_NAMES, "").split("\n"))
+    groups = []
+    for at, saved in enumerate(state["param_groups"]):
+        live = optimizer.param_groups[at]["params"] if at < len(optimizer.param_groups) else []
+        by_place = live if len(live) == len(saved["params"]) else [None] * len(saved["params"])
+        groups.append([named.get(next(names, ""), each) for each in by_place])
+    return groups
+
+
+def _misfit_of_groups(optimizer: Any, state: Any, groups: list[list[Any]]) -> str | None:
+    live = [group["params"] for group in optimizer.param_groups]
+    sizes = list(map(len, groups)), list(map(len, live))
+    if sizes[0][: len(live)] != sizes[1] or any(each is None for group in groups for each in group):
+        return f"its groups hold {sizes[0]} parameters in the checkpoint and {sizes[1]} in the state"
+    for at, (saved, now) in enumerate(zip(groups, live, strict=False)):
+        if set(saved) != set(now):
+            return f"its group {at} holds other parameters in the checkpoint than in the state"
+    # A newer torch only adds settings. Another optimizer has some more and some fewer.
+    then, now = set(state["param_groups"][0]), set(optimizer.param_groups[0])
+    if _is_builtin(optimizer) and set(optimizer.defaults) - then and then - now - _SCHEDULED:
+        return f"the checkpoint has another kind of optimizer, with {sorted(then - now)}"
+    return None
+
+
+def _misfit_of_moments(optimizer: Any, state: Any, groups: list[list[Any]]) -> str | None:
+    for index, parameter in _by_index(state, groups).items() if _is_builtin(optimizer) else ():
+        for name, moment in state.get("state", {}).get(index, {}).items():
+            if name in _PER_ELEMENT and torch.is_tensor(moment) and moment.shape != parameter.shape:
+                saved = f"its saved {name} {list(moment.shape)}"
+                return f"parameter {index} is {list(parameter.shape)}, and {saved}"
+    return None
+
+
+def _by_index(state: Any, groups: list[list[Any]]) -> dict[Any, Any]:
+    indices = [index for group in state["param_groups"] for index in group["params"]]
+    return dict(zip(indices, (each for group in groups for each in group), strict=True))
+
+
+def _load_standard(optimizer: Any, state: Any, groups: list[list[Any]]) -> None:
+    del optimizer.param_groups[len(groups) :]  # going back to the start of an epoch that added some
+    for added in groups[len(optimizer.param_groups) :]:
+        optimizer.add_param_group({"params": added})
+    parameters = _by_index(state, groups)
+    indices = {parameter: index for index, parameter in parameters.items()}
+    # torch pairs the saved indices with the live parameters in order, so list them in the live order.
+    reordered = [
+        {**saved, "params": [indices[each] for each in live["params"]]}
+        for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
+    ]
+    own = {key: value for key, value in state.items() if key != _NAMES}
+    optimizer.load_state_dict(own | {"param_groups": reordered})
+    # torch casts every floating moment to its parameter's dtype, which would round a float32 one.
+    for index, moments in state.get("state", {}).items():
+        loaded = optimizer.state.get(parameters.get(index), {})
+        for name, moment in loaded.items():
+            saved = moments.get(name)
+            if torch.is_tensor(moment) and torch.is_tensor(saved) and moment.dtype != saved.dtype:
+                loaded[name] = saved.to(moment.device)
+
+
+_SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
+
+
+def _tables(optimizer: Any) -> dict[int, dict[str, Any]]:
+    """Each group's settings by its number, and each parameter's moments by its id."""
+    moments = {id(each): table for each, table in optimizer.state.items() if isinstance(table, dict)}
+    return dict(enumerate(optimizer.param_groups)) | moments
+
+
+def _gpu_tensors(optimizer: Any) -> dict[tuple[int, str], Any]:
+    return {
+        (key, name): value
+        for key, table in _tables(optimizer).items()
+        for name, value in table.items()
+        if type(value) is torch.Tensor and value.is_cuda
+    }
+
+
+def _put_back(optimizer: Any, before: dict[tuple[int, str], Any]) -> None:
+    """Keep the loaded values in the tensors that were there: a CUDA graph would go on using those."""
+    tables = _tables(optimizer)
+    filled = set()
+    for (key, name), old in before.items():
+        new: Any = tables.get(key, {}).get(name)
+        if type(new) is torch.Tensor and (new.shape, new.dtype) == (old.shape, old.dtype):
+            # Groups may have shared one learning rate, and have different ones by now.
+            if old.data_ptr() in filled and not torch.equal(old, new.to(old)):
+                tables[key][name] = new.to(old)
+                continue
+            filled.add(old.data_ptr())
+            with torch.no_grad():
+                tables[key][name] = old.copy_(new)
+
+
+# In torch's own optimizers, these have one element per element of the parameter.
+_PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum"})
+
+
+def _is_builtin(optimizer: Any) -> bool:
+    return str(type(optimizer).__module__).startswith("torch.optim")
+
+
+@contextlib.contextmanager
+def reporting_overridden_settings(state: Any) -> Iterator[None]:
+    """Around a restore: say so if it undoes an edit to an optimizer's settings, such as a lower rate."""
+    optimizers = {name: value for name, value in state.items() if isinstance(value, torch.optim.Optimizer)}
+    written = {name: _settings(optimizer) for name, optimizer in optimizers.items()}
+    yield
+    for name, optimizer in optimizers.items():
+        changes = {
+            f"{setting} is {saved!r}, not {written[name][group, setting]!r}": None
+            for (group, setting), saved in _settings(optimizer).items()
+            if written[name].get((group, setting), saved) != saved
+        }
+        if changes:
+            advice = "To change a setting, do so inside the `with` block"
+            log.warning(f"{name!r} goes on as it was saved: {'; '.join(changes)}. {advice}")
+
+
+def _settings(optimizer: Any) -> dict[tuple[int, str], Any]:
+    """The plain settings of each group, less those that a scheduler moves."""
+    return {
+        (index, setting): value
+        for index, group in enumerate(optimizer.param_groups)
+        for setting, value in group.items()
+        if isinstance(value, int | float | tuple)
+        and not (setting == "lr" and "initial_lr" in group)
+        and not (setting in ("momentum", "betas") and "base_momentum" in group)
+    }

@@ -1,0 +1,130 @@
+"""What the names in the user's code refer to right now, as far as that shows without running anything."""
+
+import ast
+import functools
+import inspect
+import types
+from collections.abc import Callable, Container, Hashable
+from typing import Any, NamedTuple
+
+from stepkeeper._base import is_user_module
+from stepkeeper._frameworks import stateful
+from stepkeeper.checkpoint import is_record
+
+from ._scopes import UNBOUND, Scopes, Variable, attribute_of
+
+
+class Names:
+    """Those of one function. A local of a function that is not running is known only as an alias."""
+
+    def __init__(self, outer: Callable[[str], Variable | None], aliases: dict[str, Variable | None]) -> None:
+        self._outer, self.aliases = outer, aliases
+        self.rebound: Container[str] = ()  # by the loop, so that today's value tells nothing
+        self.clocks: set[str] = set()  # locals that hold a clock reading
+
+    def __call__(self, name: str) -> Variable | None:
+        return self.aliases[name] if name in self.aliases else self._outer(name)
+
+    def hiding(self, names: set[str]) -> "Names":
+        inner = Names(self, dict.fromkeys(names))
+        inner.rebound = self.rebound
+        return inner
+
+
+def names_of_frame(scopes: Scopes, frame: types.FrameType) -> Names:
+    return Names(functools.partial(scopes.variable, frame), {})
+
+
+def names_of_function(scopes: Scopes, function: Any, stack: types.FrameType) -> Names:
+    code = function.__code__
+
+    def outer(name: str) -> Variable:
+        if name in code.co_freevars:
+            return scopes.captured(function, name, stack)
+        return Variable(scopes.of_globals(function.__globals__), (name,))
+
+    return Names(outer, dict.fromkeys((*code.co_varnames, *code.co_cellvars)))
+
+
+class Target(NamedTuple):
+    """For `self.model.fc.weight`: the variable `self.model`, and the rest."""
+
+    variable: Variable
+    rest: tuple[str, ...]
+
+
+def resolve(node: ast.expr, names: Names, in_state: Container[Hashable]) -> Target | None:
+    """None unless `node` is a name, or a chain of attributes on one."""
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    if not isinstance(node, ast.Name) or (variable := names(node.id)) is None:
+        return None
+    while attributes and node.id not in names.rebound:
+        owner = variable.get()
+        child = attribute_of(owner, attributes[0])
+        is_new = child is UNBOUND and not hasattr(type(owner), attributes[0]) and len(attributes) == 1
+        is_ours = id(child) in in_state and id(owner) not in in_state
+        if not (is_ours or (is_open(owner, in_state) and (child is not UNBOUND or is_new))):
+            break
+        variable = variable.attribute(attributes.pop(0))
+    return Target(variable, tuple(attributes))
+
+
+def is_open(value: Any, in_state: Container[Hashable]) -> bool:
+    """Whether the attributes of `value` are variables of their own, as those of a trainer class are."""
+    if isinstance(value, types.ModuleType):
+        return is_user_module(value.__name__)
+    if isinstance(value, type):
+        return is_user_module(value.__module__)
+    is_plain = is_record(type(value)) or is_user_module(type(value).__module__)
+    is_container = isinstance(value, list | tuple | dict | set)
+    return is_plain and not is_container and id(value) not in in_state and stateful(value) is None
+
+
+class Callee(NamedTuple):
+    function: Any
+    receiver: list[Variable | None]  # what `self` is, for a method
+
+
+def callee_of(target: Target) -> Callee | None:
+    """The user's own function that calling `target` runs."""
+    value = target.variable.get()
+    if len(target.rest) > 1 or value is UNBOUND:
+        return None
+    if target.rest:
+        return _method(target.variable, value, target.rest[0])
+    return (
+        callee_in(value)
+        or _method(target.variable, value, "__call__")
+        or _method(target.variable, value, "forward")
+    )
+
+
+def callee_in(value: Any) -> Callee | None:
+    while isinstance(value, functools.partial):
+        value = value.func
+    if isinstance(value, types.MethodType):
+        function = _users_function(value.__func__)
+        return function and Callee(function, [None])
+    function = _users_function(value)
+    return function and Callee(function, [])
+
+
+def _method(variable: Variable, value: Any, name: str) -> Callee | None:
+    found = inspect.getattr_static(type(value), name, None)
+    if isinstance(found, staticmethod | classmethod):
+        return callee_in(getattr(type(value), name))
+    function = _users_function(found.fget if isinstance(found, property) else found)
+    return function and Callee(function, [variable])
+
+
+def _users_function(value: Any) -> Any:
+    """Past any decorators, such as `torch.no_grad` and `jax.jit`."""
+    for _ in range(10):
+        if not callable(value) or (inner := attribute_of(value, "__wrapped__")) is UNBOUND:
+            break
+        value = inner
+    is_function = isinstance(value, types.FunctionType)
+    return value if is_function and is_user_module(value.__globals__.get("__name__")) else None

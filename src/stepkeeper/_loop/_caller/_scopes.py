@@ -1,0 +1,176 @@
+"""The user's variables: where they live, and how to read and assign them from outside."""
+
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Hashable, Iterator
+from typing import Any, NamedTuple
+
+from stepkeeper._base import cpython
+
+UNBOUND: Any = object()
+
+
+class Scope:
+    """A module's variables. Its label is the same in the next process."""
+
+    def __init__(self, label: str, values: dict[str, Any]) -> None:
+        self.label, self._values = label, values
+
+    def values(self) -> dict[str, Any]:
+        return self._values
+
+    def assign(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+
+class FrameScope(Scope):
+    """A function's variables, while it runs. Each call of that function takes it over.
+
+    The frame is looked up on the stack each time. Holding it would keep all its variables alive after it has
+    returned, and with them perhaps a loop that should have been closed.
+    """
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.frame_key: tuple[int, types.CodeType] | None = None
+
+    def values(self) -> dict[str, Any]:
+        frame = self._frame()
+        return cpython.variables_of(frame) if frame else {}
+
+    def assign(self, name: str, value: Any) -> None:
+        if frame := self._frame():
+            cpython.set_variable(frame, name, value)
+
+    def _frame(self) -> types.FrameType | None:
+        frame, (identity, code) = sys._getframe(2), self.frame_key or (0, None)
+        while frame.f_code is not code or id(frame) != identity:
+            if frame.f_back is None:
+                return None
+            frame = frame.f_back
+        return frame
+
+
+class ClosureScope(Scope):
+    """What a function has captured from another that has returned."""
+
+    def __init__(self, label: str, function: Any) -> None:
+        self.label = label
+        self._cells = dict(zip(function.__code__.co_freevars, function.__closure__, strict=True))
+
+    def values(self) -> dict[str, Any]:
+        values = {}
+        for name, cell in self._cells.items():
+            with contextlib.suppress(ValueError):  # it has no value yet
+                values[name] = cell.cell_contents
+        return values
+
+    def assign(self, name: str, value: Any) -> None:
+        self._cells[name].cell_contents = value
+
+
+class Variable(NamedTuple):
+    """A name, or an attribute that a name leads to, such as `self.best_loss`."""
+
+    scope: Scope
+    path: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def key(self) -> str:
+        """Its name in a checkpoint."""
+        return f"{self.scope.label}: {self.name}"
+
+    @property
+    def owner(self) -> "Variable | None":
+        return Variable(self.scope, self.path[:-1]) if len(self.path) > 1 else None
+
+    def identity(self) -> Hashable:
+        """Equal for two spellings of one attribute."""
+        holder = self.owner.get() if self.owner else UNBOUND
+        if holder is UNBOUND:
+            return self.key
+        return (
+            f"{holder.__name__}: {self.path[-1]}" if inspect.ismodule(holder) else (id(holder), self.path[-1])
+        )
+
+    def attribute(self, name: str) -> "Variable":
+        return Variable(self.scope, (*self.path, name))
+
+    def get(self) -> Any:
+        value = self.scope.values().get(self.path[0], UNBOUND)
+        for name in self.path[1:]:
+            value = attribute_of(value, name)
+        return value
+
+    def set(self, value: Any) -> None:
+        if self.owner is None:
+            self.scope.assign(self.path[0], value)
+        elif (holder := self.owner.get()) is not UNBOUND:
+            setattr(holder, self.path[-1], value)
+
+
+def attribute_of(owner: Any, name: str) -> Any:
+    """Without running a property. UNBOUND if there is no such attribute, or only a method."""
+    found = inspect.getattr_static(owner, name, UNBOUND) if owner is not UNBOUND else UNBOUND
+    if isinstance(found, types.MemberDescriptorType):
+        return getattr(owner, name, UNBOUND)
+    is_of_class = hasattr(type(found), "__get__") and name not in getattr(owner, "__dict__", ())
+    return UNBOUND if is_of_class else found
+
+
+def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+class Scopes:
+    def __init__(self) -> None:
+        self._by_label: dict[str, Scope] = {}
+
+    def variable(self, frame: types.FrameType, name: str) -> Variable:
+        """What `name` means in the code that `frame` runs."""
+        code = frame.f_code
+        if name in code.co_freevars and (outer := self._in_enclosing_frame(code, name, frame)):
+            return outer
+        is_function = code.co_flags & inspect.CO_OPTIMIZED
+        if name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            return Variable(self.of_frame(frame), (name,))
+        if is_function or (name not in frame.f_locals and name in frame.f_globals):
+            return Variable(self.of_globals(frame.f_globals), (name,))
+        return Variable(self.of_frame(frame), (name,))
+
+    def captured(self, function: Any, name: str, stack: types.FrameType) -> Variable:
+        """What `name` means in a nested function that is not running."""
+        closure = ClosureScope(f"{function.__qualname__}.<closure>", function)
+        outer = self._in_enclosing_frame(function.__code__, name, stack)
+        if outer and outer.get() is closure.values().get(name, UNBOUND):
+            return outer
+        return Variable(closure, (name,))
+
+    def of_globals(self, values: dict[str, Any]) -> Scope:
+        label = str(values.get("__name__"))
+        return self._by_label.setdefault(label, Scope(label, values))
+
+    def of_frame(self, frame: types.FrameType) -> Scope:
+        if not frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_locals is frame.f_globals:
+            return self.of_globals(frame.f_globals)
+        label = f"{frame.f_code.co_qualname}()"
+        scope = self._by_label.setdefault(label, FrameScope(label))
+        assert isinstance(scope, FrameScope)
+        scope.frame_key = id(frame), frame.f_code
+        return scope
+
+    def _in_enclosing_frame(self, code: types.CodeType, name: str, stack: types.FrameType) -> Variable | None:
+        for frame in frames_from(stack):
+            if name in frame.f_code.co_cellvars and code.co_qualname.startswith(
+                f"{frame.f_code.co_qualname}."
+            ):
+                return Variable(self.of_frame(frame), (name,))
+        return None

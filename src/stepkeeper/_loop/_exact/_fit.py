@@ -1,0 +1,76 @@
+"""Whether a restart, which builds the state as it was on entering, could still take a checkpoint of it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stepkeeper._base import log
+from stepkeeper._frameworks import array_adapter, stateful
+from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, objects_of
+
+_MOST_SHOWN = 4
+
+
+class Fit:
+    def __init__(self, state: Mapping[str, Any], speaks: bool) -> None:
+        self._state, self._speaks = state, speaks
+        self._at_entry = {name: _outline(name, value) for name, value in state.items()}
+        self._leaves: dict[str, Any] = {}  # of each name when it was last looked at
+        self._exempt: set[str] = set()
+        self.misfits: dict[str, str] = {}
+
+    def is_reshaped(self, name: str) -> bool:
+        """Of a name that follows a variable, and so is built anew if it has to be."""
+        if stateful(self._state[name]):
+            return False
+        self._exempt.add(name)
+        return bool(self._differences(name))
+
+    def check(self, snapshot: Snapshot) -> None:
+        for name in snapshot.trees.keys() - self._exempt - self.misfits.keys() - {RUN_STATE_NAME}:
+            leaves = snapshot.regions[name].layout.leaves if name in snapshot.regions else []
+            if self._leaves.get(name) != leaves and (differences := self._differences(name)):
+                self._tell(name, differences)
+            self._leaves[name] = leaves
+
+    def close(self) -> None:
+        self._state = {}
+
+    def _differences(self, name: str) -> list[str]:
+        built, now = self._at_entry.get(name, {}), _outline(name, self._state[name])
+        found = [f"{key} is gone" for key in built if key not in now]
+        for key, (form, is_needed) in now.items():
+            if key not in built and is_needed:
+                found.append(f"{key} is new")
+            elif key in built and built[key][0] not in (form, None):
+                found.append(f"{key} was {built[key][0]} and is {form}")
+        return found
+
+    def _tell(self, name: str, differences: list[str]) -> None:
+        more = f", and {len(differences) - _MOST_SHOWN} more" if len(differences) > _MOST_SHOWN else ""
+        shown = "; ".join(differences[:_MOST_SHOWN]) + more
+        self.misfits[name] = f"state[{name!r}] no longer fits what a restart builds ({shown})"
+        if self._speaks:
+            advice = "Give it this form before entering the run: prune.identity, for one, adds a mask of ones"
+            log.warning(f"{self.misfits[name]}, so a restart will refuse this checkpoint. {advice}")
+
+
+def _outline(name: str, entry: Any) -> dict[str, tuple[str | None, bool]]:
+    """The form of each part, and whether a restart must build it for the checkpoint's to be taken."""
+    outline: dict[str, tuple[str | None, bool]] = {}
+    for path, value in objects_of({name: entry}).items():
+        if array_adapter(type(value)):
+            if value.shape != ():
+                outline[path] = _form(value), False
+        elif type(value) is Pickled:
+            outline[path] = f"a pickled {type(value.value).__name__}", True
+        elif found := stateful(value):
+            outline[path] = found.kind, True
+            outline |= {f"{path}/{key}": (_form(each), True) for key, each in found.required().items()}
+    return outline
+
+
+def _form(array: Any) -> str | None:
+    """None if any will do."""
+    if not array_adapter(type(array)) or 0 in array.shape:
+        return None
+    return f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}"
