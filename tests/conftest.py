@@ -15,10 +15,18 @@ from stepkeeper.checkpoint import _retry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("exact_support")
 
 # A shell's background job and nohup start with these ignored, and stepkeeper leaves them so.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture(autouse=True)
+def small_heap():
+    import exact_support
+
+    exact_support.freeze_heap()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import re
 from pathlib import Path
 
 import pytest
-from exact_support import Warnings, check_script, run_script, through_stops
+from exact_support import Warnings, check_script, freeze_heap, run_script, through_stops
 
 PROGRAMS = sorted((Path(__file__).parent / "programs").glob("*.py"))
 PASTED = [each for each in PROGRAMS if "# pasted" in each.read_text()]
@@ -20,10 +20,25 @@ ONLY_PRINTS = {"helper_functions"}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
+@pytest.fixture(autouse=True)
+def compiled_once(request, tmp_path_factory):
+    """JAX would compile a program's step anew at each of its starts."""
+    if "jax" not in request.getfixturevalue("script").read_text():
+        yield
+        return
+    config = pytest.importorskip("jax").config
+    config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    config.update("jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp() / "jax"))
+    pytest.importorskip("jax.experimental.compilation_cache.compilation_cache").reset_cache()
+    yield
+    config.update("jax_compilation_cache_dir", None)
+
+
 def require_libraries(script):
     for node in ast.walk(ast.parse(script.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             pytest.importorskip(getattr(node, "module", None) or node.names[0].name)
+    freeze_heap()
 
 
 def as_first_written(script, folder):

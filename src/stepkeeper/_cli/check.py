@@ -70,7 +70,9 @@ class Check:
         self._say(f"the {name} unbroken run")
         notes, outcome = self._attempt(name, None)
         if outcome.status:
-            raise UncheckableError(f"the program ended with status {outcome.status}:\n{_last_lines(outcome)}")
+            hint = " (its passes are cut short; if that is why, raise --steps)" if notes else ""
+            ended = f"the program ended with status {outcome.status}{hint}"
+            raise UncheckableError(f"{ended}:\n{_last_lines(outcome)}")
         if not notes:
             raise UncheckableError(
                 f"the program took no step in a Run with a directory:\n{_last_lines(outcome)}"

@@ -18,6 +18,8 @@ _STATUSES = {"exact": 0, "differs": 1, "unrepeatable": 3}
 class Verdict(msgspec.Struct):
     result: Literal["exact", "differs", "unrepeatable"]
     steps: int  # that were compared
+    run: str  # the folder that the program gave
+    cut_at: int | None  # how many batches of a pass were used, if its end was never reached
     stops: list[Place] = []
     resumed_at: Place | None = None  # last, before the difference
     step: int | None = None  # the first after which there is one
@@ -36,7 +38,7 @@ def compare_unbroken(first: Notes, second: Notes) -> tuple[Verdict, set[_Name]]:
     """Also returns what differs between them and leaves training alone: a clock, or an unused generator."""
     last = list(first.values())[-1]
     warning = next((note.warning for note in reversed(first.values()) if note.warning), [])
-    verdict, noise = Verdict("exact", last.step, warning=warning), set[_Name]()
+    verdict, noise = Verdict("exact", last.step, last.run, last.cut_at, warning=warning), set[_Name]()
     # An environment often keeps the time. Where it matters, the weights that learn from it differ too.
     trains_others = any(
         note.entries[name] != last.entries.get(name)
@@ -110,6 +112,8 @@ def as_text(verdict: Verdict) -> str:
         lines = [
             f"exact: {verdict.steps:,} steps give the same bits unbroken, and with stops after steps {stops}"
         ]
+        cut = f", each pass cut to {verdict.cut_at:,} batches" if verdict.cut_at else ""
+        lines.append(f"  checked: the run of {verdict.run}{cut}, and nothing after its block")
     else:
         where = f" after step {verdict.step:,}" if verdict.step is not None else ""
         where += "" if verdict.rank is None else f", on rank {verdict.rank}"

@@ -1,6 +1,7 @@
 """What can be learnt about a user's loader from the outside."""
 
 import contextlib
+import io
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
@@ -14,10 +15,10 @@ from stepkeeper._frameworks import Attributes, DataTools, IndexedPass, adapters,
 from stepkeeper.checkpoint import PLAIN_TYPES, AttributeChanges, UnstorableError, encode
 
 from ._parts import generators_behind, global_and_own_generators, parts_of
-from ._streams import Streams, is_generator, marks_of, rewound, set_states, states_of
+from ._streams import Streams, is_generator, rewound
 
 # An attribute of a loader with more elements than this is its data, which is not saved.
-_MOST_ELEMENTS = 1 << 22
+_MOST_ELEMENTS, _MOST_ITEMS = 1 << 22, 100_000
 
 
 class Loader:
@@ -39,13 +40,17 @@ class Loader:
         self.generators = {path: each for path, each in self.all_generators.items() if id(each) not in shared}
         self._layers, self.look_ahead = _unwrap(loader)
         self.is_wrapped = len(self._layers) > 1
+        # One that `iter` does not start over. A class that is its own iterator usually does.
+        resets = getattr(getattr(getattr(type(loader), "__iter__", None), "__code__", None), "co_names", ())
+        self.is_iterator = isinstance(loader, Iterator) and not (self.stateful or resets)
+        self._iterators = self._held_iterators()
 
     def indexed_pass(self, taken: Callable[[], int]) -> IndexedPass | None:
         inner = self._layers[-1]
         # A loader that goes to its place by its own state has only its workers followed.
         if self.stateful and not getattr(inner, "num_workers", 0):
             return None
-        tools = DataTools(global_and_own_generators, states_of, set_states, marks_of, fingerprint)
+        tools = DataTools(global_and_own_generators, fingerprint)
         passes = (adapter.indexed_pass(inner, tools, taken, self.look_ahead) for adapter in adapters())
         return next(filter(None, passes), None)
 
@@ -58,13 +63,35 @@ class Loader:
 
     def memory(self) -> AttributeChanges:
         """What the user's own loaders and samplers keep from pass to pass: a count, or an order."""
-        owners = {
-            path: Attributes(vars(part), _is_remembered)
-            for path, part in self.parts.items()
-            if hasattr(part, "__dict__") and is_user_module(type(part).__module__) and not self.stateful
-            if hasattr(type(part), "__iter__")
+        parts = {} if self.is_iterator else self._own_iterables()  # an iterator is read again from its start
+        return AttributeChanges(
+            {path: Attributes(vars(part), _is_remembered) for path, part in parts.items()}
+        )
+
+    def kept_iterators(self) -> list[str]:
+        """Those in its attributes that were there before this pass, and still are."""
+        return [path for path, each in self._held_iterators().items() if self._iterators.get(path) is each]
+
+    def late_generators(self) -> list[str]:
+        """Those that it has made since this pass began, and keeps."""
+        known = set(map(id, self.all_generators.values()))
+        return [path for path, each in generators_behind(self._layers[-1]).items() if id(each) not in known]
+
+    def _own_iterables(self) -> dict[str, Any]:
+        own = {path: part for path, part in self.parts.items() if is_user_module(type(part).__module__)}
+        return {
+            path: part
+            for path, part in own.items()
+            if hasattr(part, "__dict__") and hasattr(type(part), "__iter__") and not self.stateful
         }
-        return AttributeChanges(owners)
+
+    def _held_iterators(self) -> dict[str, Any]:
+        return {
+            f"{path}.{name}": each
+            for path, part in ({} if self.is_iterator else self._own_iterables()).items()
+            for name, each in vars(part).items()
+            if isinstance(each, Iterator) and not isinstance(each, io.IOBase) and name != "_iterator"
+        }
 
     def catch_up(self, passes: int, is_lasting: bool) -> None:
         """In a new process, where an unbroken run would have been through `passes` already."""
@@ -79,7 +106,7 @@ class Loader:
             if callable(getattr(type(part), "set_epoch", None)):
                 part.set_epoch(self._epoch)
 
-    def is_same_as(self, other: "Loader") -> bool:
+    def has_generators_of(self, other: "Loader") -> bool:
         """Whether the randomness and the state that carry from epoch to epoch live in the same objects."""
         if self.stateful:
             return self.loader is other.loader
@@ -135,6 +162,7 @@ def _unwrap(loader: Any) -> tuple[list[Any], int]:
 def _is_remembered(name: str, value: Any) -> bool:
     if array_adapter(type(value)):
         return math.prod(value.shape) <= _MOST_ELEMENTS
-    if type(value) is list:
-        return len(value) <= _MOST_ELEMENTS and all(type(each) in PLAIN_TYPES for each in value[:1])
+    if type(value) in (list, dict):
+        is_flat = type(value) is list and all(type(each) in PLAIN_TYPES for each in value[:1])
+        return len(value) <= (_MOST_ELEMENTS if is_flat else _MOST_ITEMS)
     return type(value) in PLAIN_TYPES

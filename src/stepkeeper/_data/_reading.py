@@ -1,7 +1,7 @@
 """One reading of a loader from its start, and the way back into it: by index if it can be, or by a replay."""
 
-import time
 from collections.abc import Callable, Iterator
+from time import monotonic
 from typing import Any, NamedTuple, TypedDict
 
 from stepkeeper._base import format_secs, log
@@ -23,6 +23,7 @@ class ReadingState(TypedDict, total=False):
     tape: TapeState
     trail: TrailState
     indexed: Any
+    must_reload: bool  # the dataset has made a generator that only loading brings to its place
 
 
 class Surroundings(NamedTuple):
@@ -56,7 +57,8 @@ class Reading:
             # A checkpoint of format 1 has no place in the index, and is replayed.
             if indexed is None or (saved and "indexed" not in saved):
                 self._trail = Trail(around.budget, saved.get("trail"))
-        self._has_warned = False
+        self._taken, self._has_warned = taken, False
+        self._late: list[str] | None = None
 
     def open(self) -> Iterator[Any]:
         return self._recording(self._begin(), 0)
@@ -68,7 +70,8 @@ class Reading:
         """
         draws, skipped = self._tape.draws() if self._tape else {}, by_own_state
         if self.indexed and "indexed" in self._saved:
-            resized = self.indexed.resume(self._saved["indexed"], count, self._loader.is_wrapped, draws)
+            reloaded = None if self._saved["must_reload"] else int(self._loader.is_wrapped)
+            resized = self.indexed.resume(self._saved["indexed"], count, reloaded, draws)
             count = count if self._loader.stateful else resized
         batches, progress = self._begin(), _Progress(count)
         loaded = 0
@@ -88,12 +91,31 @@ class Reading:
         self.warn_if_different()
         return self._recording(batches, count), count
 
+    def end(self, taken: int) -> ReadingState:
+        self.warn_if_different()
+        if self.indexed:
+            self.indexed.end()
+        state = self.state(taken)
+        self.earlier += taken
+        return state
+
+    def flaws(self) -> list[str]:
+        """What a resume in a later pass would get wrong, if the same loader serves that too."""
+        flaws = [
+            f"it keeps the iterator {path} from pass to pass. Give that to run.batches itself, with limit="
+            for path in self._loader.kept_iterators()
+        ]
+        if self.indexed:
+            flaws += [
+                f"it makes the generator {path} late. Make it in __init__" for path in self._late_generators()
+            ]
+            flaws += self.indexed.flaws
+        return flaws
+
     def warn_if_different(self) -> None:
-        trail, why = self._trail, self.indexed.doubt if self.indexed else None
+        why = self.indexed.doubt if self.indexed else None
         # Where the tape has gaps, batches that are thrown away anyway were augmented differently.
-        if trail and (
-            trail.first_differs or (trail.any_differs and not (self._tape and self._tape.has_gaps))
-        ):
+        if self._trail and self._trail.differs(only_at_ends=bool(self._tape and self._tape.has_gaps)):
             why = "it gives other batches than before the restart"
         if why and not self._has_warned:
             self._has_warned = True
@@ -107,7 +129,14 @@ class Reading:
             state["trail"] = self._trail.state(state["count"])
         if self.indexed:
             state["indexed"] = self.indexed.state(taken)
+            state["must_reload"] = bool(self._late_generators()) or self.indexed.must_reload
         return state
+
+    def _late_generators(self) -> list[str]:
+        """Looked for once in a pass, when loading has begun."""
+        if self._late is None and self._taken():
+            self._late = self._loader.late_generators()
+        return self._late or []
 
     def _begin(self) -> Iterator[Any]:
         batches = iter(self._loader.loader)
@@ -131,10 +160,10 @@ class Reading:
 class _Progress:
     def __init__(self, total: int) -> None:
         self._total = total
-        self._start = self._said_at = time.monotonic()
+        self._start = self._said_at = monotonic()
 
     def note(self, done: int) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if now - self._said_at >= max(REPORT_EVERY_SECS, min((now - self._start) / 4, 60)):
             self._said_at, left = now, format_secs((now - self._start) * (self._total - done) / done)
             log.warning(

@@ -1,6 +1,7 @@
 """Random streams: the libraries' global generators, and those found in a state or a loader."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +15,11 @@ States = dict[str, Any]
 
 
 def is_generator(value: object) -> bool:
-    kind = type(value)
+    return _is_generator_class(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_generator_class(kind: type) -> bool:
     return not array_adapter(kind) and any(adapter.is_generator(kind) for adapter in adapters())
 
 
@@ -26,13 +31,6 @@ def set_states(generators: Mapping[str, Any], states: States) -> None:
     for name, each in generators.items():
         if name in states and (found := stateful(each)):
             found.set(states[name])
-
-
-def marks_of(generators: Mapping[str, Any]) -> States:
-    """Values that differ when the states do."""
-    return {
-        name: found.mark() for name, each in generators.items() if (found := stateful(each)) and found.mark
-    }
 
 
 def reseed(generator: Any, seed: int) -> None:

@@ -4,6 +4,7 @@ A replay runs the loader without the steps, so it would meet that stream at othe
 stream before each fetch that draws from it, and the replay sets it so again.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from typing import Any, TypedDict
 
 import xxhash
 
-from stepkeeper._frameworks import adapters, stateful
+from stepkeeper._frameworks import LoadEvent, adapters, stateful
 from stepkeeper.checkpoint import digest_of_all
 
 from ._fetch_undo import AFFORDABLE
@@ -38,7 +39,8 @@ class Habits(TypedDict):
 class TapeState(TypedDict):
     notes: dict[int, States]  # by the number of the fetch
     starts: list[int]  # the fetches at which a loader with an index began a pass, which decide its order
-    shared_fetches: int
+    noted: int  # how many fetches were, for a stream that the trial found
+    may_fork: bool  # once something other than a loader with an index has drawn
     forked: list[str]  # the streams of which the loader has its own, since the last note
     has_gaps: bool
 
@@ -56,7 +58,7 @@ class Tape:
         self._generators = {name: generators[name] for name in unique.values()}
         self._habits, self._is_indexed = habits, is_indexed
         self._state = _copy(
-            saved or TapeState(notes={}, starts=[], shared_fetches=0, forked=[], has_gaps=False)
+            saved or TapeState(notes={}, starts=[], noted=0, may_fork=False, forked=[], has_gaps=False)
         )
 
     @property
@@ -86,7 +88,7 @@ class Tape:
     ) -> Iterator[Any]:
         habits, state, is_affordable = self._habits, self._state, True
         for number in itertools.count(first):
-            if state["shared_fetches"] >= MOST_NOTES and habits["may_fork"] and not state["has_gaps"]:
+            if state["noted"] >= MOST_NOTES and state["may_fork"] and habits["may_fork"]:
                 yield from self._forked(batches, self._fork(number))
                 return
             is_trial = habits["trials_left"] > 0 or number == 0
@@ -99,8 +101,11 @@ class Tape:
             before = {name: everything[name]() for name in watched}
             moved = [name for name in watched if self._is_indexed or before[name] != left_at[name]]
             states = states_of({name: self._generators[name] for name in moved})
-            activity, noting_ns = _activity(), monotonic_ns() - start
-            if (batch := next(batches, _END)) is _END:
+            noting_ns = monotonic_ns() - start
+            spy = _Spy([everything[name] for name in moved], [before[name] for name in moved])
+            with spy.watching() if moved else contextlib.nullcontext():
+                batch = next(batches, _END)
+            if batch is _END:
                 return
             drawn = {name: mark for name in watched if (mark := everything[name]()) != before[name]}
             left_at |= drawn
@@ -108,20 +113,22 @@ class Tape:
                 habits["trials_left"] = max(habits["trials_left"] - 1, 0)
                 habits["draws_from"] = sorted({*habits["draws_from"], *drawn})
             if shared := {name: each for name, each in states.items() if name in drawn}:
-                self._note(number, shared, activity)
+                self._note(number, shared, spy)
             yield batch
             if is_trial or is_affordable:
                 is_affordable = monotonic_ns() - start >= AFFORDABLE * noting_ns
 
-    def _note(self, number: int, states: States, activity_before: tuple[int, int]) -> None:
-        state, (passes, batches) = self._state, _activity()
+    def _note(self, number: int, states: States, spy: "_Spy") -> None:
+        state = self._state
         notes, starts = state["notes"], state["starts"]
         notes[number] = states
-        if passes != activity_before[0]:
+        if spy.has_seen_a_start:
             starts.append(number)
-        # What a dataset with an index draws changes only the batch at hand, and a fork would change its bits.
-        if batches == activity_before[1] and not states.keys().isdisjoint(self._habits["draws_from"]):
-            state["shared_fetches"] += 1
+        if states.keys() & self._habits["draws_from"]:
+            state["noted"] += 1
+            # What a dataset with an index draws changes only the batch at hand, and a fork would change it.
+            if spy.has_seen_other_draws and not (spy.has_seen_a_start or self._is_indexed):
+                state["may_fork"] = True
         if len(starts) > MOST_NOTES // 2:
             del starts[1]  # the first stays, for a wrapper that keeps the first pass
         if len(notes) > MOST_NOTES:
@@ -138,7 +145,7 @@ class Tape:
             reseed(generator, xxhash.xxh32_intdigest(digest_of_all(generator).encode()))
         own = states_of(shared)
         set_states(shared, outer)
-        self._state["notes"][number], self._state["forked"] = own, list(own)
+        self._state["notes"][number], self._state["forked"] = dict(own), list(own)
         return own
 
     def _forked(self, batches: Iterator[Any], own: States) -> Iterator[Any]:
@@ -160,9 +167,31 @@ class Tape:
             yield batch
 
 
-def _activity() -> tuple[int, int]:
-    passes, batches = zip(*(adapter.indexed_activity() for adapter in adapters()), strict=True)
-    return sum(passes), sum(batches)
+class _Spy:
+    """Tells what loaders with an index draw during one fetch from what the code around them does."""
+
+    def __init__(self, marks: list[Callable[[], Any]], before: list[Any]) -> None:
+        self._marks, self._last = marks, before
+        self.has_seen_a_start = self.has_seen_other_draws = False
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        libraries = adapters()
+        for adapter in libraries:
+            adapter.spy_on_loads(self._note)
+        try:
+            yield
+        finally:
+            for adapter in libraries:
+                adapter.spy_on_loads(None)
+        self._note(LoadEvent.BEFORE)
+
+    def _note(self, event: LoadEvent) -> None:
+        last, self._last = self._last, [mark() for mark in self._marks]
+        if event is LoadEvent.START:
+            self.has_seen_a_start = True
+        elif event is LoadEvent.BEFORE and last != self._last:
+            self.has_seen_other_draws = True
 
 
 def _copy(state: TapeState) -> TapeState:

@@ -20,7 +20,7 @@ _END = object()
 class TrailState(TypedDict):
     gaps: dict[int, int]  # from each of these batches on, how far apart the hashed ones are
     first: str | None  # the fingerprint of the first batch
-    last: tuple[int, str] | None  # the last batch that was hashed, and the hash up to it
+    last: tuple[int, str, str | None] | None  # the last that was hashed, the hash up to it, its fingerprint
 
 
 class Budget:
@@ -43,8 +43,12 @@ class Trail:
         self._budget, self._saved = budget, saved
         self._gaps = dict(saved["gaps"]) if saved else {}
         self._first: str | None = None
-        self._recent: collections.deque[tuple[int, str]] = collections.deque(maxlen=64)
-        self.first_differs = self.any_differs = False
+        self._recent: collections.deque[tuple[int, str, str | None]] = collections.deque(maxlen=64)
+        self._differs_at_ends = self._differs = False
+
+    def differs(self, only_at_ends: bool) -> bool:
+        """Whether a replay has given other batches: any, or the first or the last."""
+        return self._differs_at_ends or (self._differs and not only_at_ends)
 
     def state(self, taken: int) -> TrailState:
         """A fetch that failed may have left some batches hashed that are not trained on."""
@@ -75,9 +79,10 @@ class Trail:
             number += gap
 
     def _note(self, number: int, mark: str | None, running: str) -> None:
-        self._recent.append((number, running))
+        self._recent.append((number, running, mark))
         if number == 0:
             self._first = mark
-            self.first_differs = self._saved is not None and self._saved["first"] not in (None, mark)
+            self._differs_at_ends = self._saved is not None and self._saved["first"] not in (None, mark)
         if self._saved and (last := self._saved["last"]) and last[0] == number:
-            self.any_differs = last[1] != running
+            self._differs = last[1] != running
+            self._differs_at_ends = self._differs_at_ends or last[2] != mark

@@ -10,6 +10,7 @@ from ._adapter import (
     HiddenState,
     IndexedPass,
     Leaf,
+    LoadEvent,
     Node,
     Piece,
     Shape,

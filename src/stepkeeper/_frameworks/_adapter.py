@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
 import numpy as np
@@ -76,10 +77,13 @@ class DataTools(NamedTuple):
     """What an adapter borrows to follow the random streams in a loader's workers."""
 
     generators_in: Callable[[Any], dict[str, Any]]  # those that a value leads to, and the global ones
-    states_of: Callable[[Mapping[str, Any]], dict[str, Any]]
-    set_states: Callable[[Mapping[str, Any], dict[str, Any]], None]
-    marks_of: Callable[[Mapping[str, Any]], dict[str, Any]]
     fingerprint: Callable[[Any], str | None]
+
+
+class LoadEvent(Enum):
+    START = auto()  # of a pass
+    BEFORE = auto()  # a batch is asked for,
+    AFTER = auto()  # and has come
 
 
 class IndexedPass(Protocol):
@@ -92,13 +96,24 @@ class IndexedPass(Protocol):
     def doubt(self) -> str | None:
         """Why its batches are not those of the unbroken run, if that has shown."""
 
+    @property
+    def must_reload(self) -> bool:
+        """Whether its workers come to their place only by loading the finished batches again."""
+
+    @property
+    def flaws(self) -> list[str]:
+        """What a resume would get wrong."""
+
     def follow(self, earlier: Any, is_same_process: bool) -> None:
         """Go on from the `state` that the pass before has ended in."""
 
-    def resume(self, state: Any, taken: int, reloaded: int, draws: Mapping[int, Callable[[], None]]) -> int:
-        """Have the loader open `reloaded` batches before `taken`. Returns `taken` at today's batch size.
+    def resume(
+        self, state: Any, taken: int, reloaded: int | None, draws: Mapping[int, Callable[[], None]]
+    ) -> int:
+        """Have the loader open `reloaded` batches before `taken`, or with None at its start.
 
-        `draws` has, by the number of a fetch, the function that sets the streams as they were before it.
+        Returns `taken` at today's batch size. `draws` has, by the number of a fetch, the function that
+        sets the streams as they were before it.
         """
 
     def note_opened(self, batches: Iterator[Any]) -> None: ...
@@ -306,9 +321,8 @@ class Adapter:
     ) -> IndexedPass | None:
         """`taken` counts the batches that are trained on, which a wrapper runs `look_ahead` ahead of."""
 
-    def indexed_activity(self) -> tuple[int, int]:
-        """How many passes have begun, and how many batches were asked for, of all loaders with an index."""
-        return 0, 0
+    def spy_on_loads(self, spy: Callable[[LoadEvent], None] | None) -> None:
+        """Tell `spy` what any loader with an index does, until it is replaced by None."""
 
 
 def dense_order(shape: Shape, strides: Sequence[int]) -> list[int] | None:

@@ -46,7 +46,8 @@ class Batching(NamedTuple):
     loader: Iterable[Any]
     group: int | None = None
     limit: int | None = None
-    tap: Callable[[Any], Any] | None = None  # each batch passes through it
+    # Given the batches to come and the count of those that are finished, it returns the ones to train on.
+    filter: Callable[[Iterator[Any], int], Iterator[Any]] | None = None
 
 
 class _OpenLoop(NamedTuple):
@@ -91,11 +92,12 @@ class StepDriver:
         if self._pass_state is _Pass.NOT_BEGUN or self._position.is_mid_epoch:
             return self._position.taken_before_pass
         step, batch, group = self._pass_began
-        return min(batch + (self._counters.step - step) * group, self._position.taken)
+        return min(batch + (self._counters.step - step) * group, self._position.passes.taken)
 
     @property
-    def is_in_epochs(self) -> bool:
-        return Level.EPOCHS in self._open
+    def open_epochs(self) -> int | None:
+        """The total of the loop over epochs that is open."""
+        return self._total_epochs if Level.EPOCHS in self._open else None
 
     @property
     def has_caught_up(self) -> bool:
@@ -113,7 +115,7 @@ class StepDriver:
         return self._tracked(Level.EPOCHS, "epochs", self._epochs(total))
 
     def batches(self, batching: Batching) -> Loop:
-        if self.is_in_epochs:
+        if Level.EPOCHS in self._open:
             return self._tracked(Level.STEPS, "batches", self._pass(batching, has_code_below=True))
         if self._total_epochs is not None:
             raise RuntimeError(
@@ -121,6 +123,12 @@ class StepDriver:
                 "or iterate over a loader that is not for training directly"
             )
         return self._tracked(Level.STEPS, "batches", self._only_pass(batching))
+
+    def begin_own_loop(self, caller: FrameType) -> None:
+        """`caller` is about to end the first step, in a loop that is not ours."""
+        if self._unlisted and not self._open:
+            self._unlisted.begin_own_loop(caller, self._jobs())
+            self._counters.alert()
 
     def begin_step(self) -> None:
         """For a trainer that owns the loop: the next step is timed from now."""
@@ -185,9 +193,12 @@ class StepDriver:
 
     def _read_loop(self, kind: str, is_outermost: bool, puller: FrameType | None) -> None:
         if self._unlisted and is_outermost:
-            self._unlisted.begin_loop(puller, kind, [job.work for job in self._boundary.jobs.users.values()])
+            self._unlisted.begin_loop(puller, kind, self._jobs())
         elif self._unlisted:
             self._unlisted.begin_inner_loop(puller, kind)
+
+    def _jobs(self) -> list[Any]:
+        return [job.work for job in self._boundary.jobs.users.values()]
 
     def _refuse_other_thread(self) -> None:
         if not self._context.on_training_thread():
@@ -374,18 +385,18 @@ class StepDriver:
         except Exception:
             self._save_after_loader_error()
             raise
-        self._pass_began = self._counters.step, self._position.taken, batching.group or 1
+        self._pass_began = self._counters.step, self._position.passes.taken, batching.group or 1
         return batches
 
     def _shaped(self, batches: Iterator[Any], batching: Batching) -> Iterator[Any]:
-        position = self._position
+        passes = self._position.passes
         if batching.limit is not None:
-            batches = islice(batches, max(batching.limit - position.taken, 0))
-        if batching.group and position.loader:
-            batches = position.loader.groups(chain(batches), batching.group)
-        if batching.tap:
-            batches = map(batching.tap, batches)
-        return position.undoable(batches) if self._boundary.checkpoint else chain(batches)
+            batches = islice(batches, max(batching.limit - passes.taken, 0))
+        if batching.filter:
+            batches = batching.filter(batches, passes.taken)
+        if batching.group and passes.loader:
+            batches = passes.loader.groups(chain(batches), batching.group)
+        return self._position.undoable(batches) if self._boundary.checkpoint else chain(batches)
 
     def _resumes_below_break(self) -> bool:
         """The checkpoint is of the moment when `break` left this pass, so leave it again."""
@@ -407,7 +418,7 @@ class StepDriver:
         if not lengths:
             return
         per_epoch = -(-min(lengths) // group)
-        epoch_start = self._counters.step - -(-self._position.taken // group)
+        epoch_start = self._counters.step - -(-self._position.passes.taken // group)
         epochs_left = (self._total_epochs or 1) - self._counters.epoch
         self._counters.total_steps = epoch_start + per_epoch * epochs_left
 
@@ -432,6 +443,7 @@ class StepDriver:
         if self._resumes_below_break():
             return
         batches = self._shaped(batches, batching)
+        passes = position.passes
         waits, steps = self._data_series.spans, self._step_series.spans
         ending = self._cross(Place.BATCHES_START, run_owed=not position.is_mid_epoch)
         while not ending:
@@ -440,7 +452,7 @@ class StepDriver:
                 for batch in batches:
                     start = now()
                     waits += (asked, start, thread)
-                    position.taken += len(batch) if group else 1
+                    passes.taken += len(batch) if group else 1
                     yield batch
                     counters.step += 1
                     asked = now()

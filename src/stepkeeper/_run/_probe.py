@@ -1,7 +1,11 @@
 """A run's side of `stepkeeper check`: it trains in a scratch folder, notes hashes, and stops on cue."""
 
+import collections
+import functools
+import itertools
+import operator
 import os
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +19,10 @@ from stepkeeper.coordinator import StopReason
 from ._saved_state import State
 from ._training import Training
 
+# The rest of a pass that is cut short is still loaded, if the whole has no more batches than this.
+_MOST_DRAINED = 100
+_numbers_by_plan: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+
 # Holds a `ProbePlan`.
 PLAN_VARIABLE = "STEPKEEPER_CHECK"
 
@@ -24,11 +32,6 @@ class ProbePlan(msgspec.Struct):
     notes: str  # a new folder for this attempt's notes, with a file for each rank
     steps: int
     stop: tuple[int, int] | None  # the counts of steps and epochs at which to stop earlier
-
-    @property
-    def steps_per_epoch(self) -> int:
-        """Longer epochs are cut short, so that there is an end of one to stop at, and a later one."""
-        return max(self.steps // 3, 2)
 
 
 class ProbeNote(msgspec.Struct):
@@ -42,30 +45,31 @@ class ProbeNote(msgspec.Struct):
     streams: dict[str, str]
     batch: str | None
     warning: list[str]
+    run: str  # the folder that the program gave
+    cut_at: int | None  # how many batches of a pass were used, if its end was not reached
 
 
-def scratch_for_run() -> tuple[Path, "Probe | None"] | None:
+def scratch_for_run(directory: Path) -> tuple[Path, "Probe | None"] | None:
     """Under `stepkeeper check`, where a new run is kept instead. A process's first is probed."""
     if not (text := os.environ.get(PLAN_VARIABLE)):
         return None
-    plan = msgspec.json.decode(text, type=ProbePlan)
-    notes = Path(plan.notes, f"{os.environ.get('RANK', '0')}.jsonl")
-    if notes.exists():
-        return Path(tempfile.mkdtemp(dir=plan.notes)), None
-    notes.touch()
-    return Path(plan.run), Probe(plan, notes)
+    plan, numbers = msgspec.json.decode(text, type=ProbePlan), _numbers_by_plan[text]
+    if number := next(numbers):
+        return Path(plan.notes, f"run-{number}"), None
+    return Path(plan.run), Probe(plan, directory)
 
 
 class Probe:
-    def __init__(self, plan: ProbePlan, notes: Path) -> None:
-        self._plan, self._notes = plan, notes
+    def __init__(self, plan: ProbePlan, directory: Path) -> None:
+        self._plan, self._directory = plan, directory
         self._batch: str | None = None
+        self._cut_at: int | None = None
 
-    def adapt(self, batching: Batching, is_in_epochs: bool) -> Batching:
-        most = self._plan.steps_per_epoch * (batching.group or 1)
-        if is_in_epochs and (batching.limit is None or batching.limit > most):
-            batching = batching._replace(limit=most)
-        return batching._replace(tap=self._note_batch)
+    def adapt(self, batching: Batching, epochs: int | None) -> Batching:
+        """Have a long pass cut short, so that there is an end of an epoch to stop at, and a later one."""
+        most = max(self._plan.steps // min(epochs or 1, 3), 2) * (batching.group or 1)
+        is_short = 0 < _length_of(batching) <= _MOST_DRAINED
+        return batching._replace(filter=functools.partial(self._batches, most if epochs else None, is_short))
 
     def note_boundary(self, training: Training, state: State) -> None:
         counters, unlisted = training.context.counters, training.unlisted
@@ -80,16 +84,32 @@ class Probe:
             streams=_digests(training.streams.capture()),
             batch=self._batch,
             warning=[*unlisted.findings.lines(), *unlisted.fit.misfits.values()],
+            run=str(self._directory),
+            cut_at=self._cut_at,
         )
         self._batch = None
-        with self._notes.open("ab") as file:
+        with Path(self._plan.notes, f"{training.context.team.rank}.jsonl").open("ab") as file:
             file.write(msgspec.json.encode(note) + b"\n")
         if (counters.step, counters.epoch) == self._plan.stop or counters.step >= self._plan.steps:
             training.context.stop.request(StopReason("time_limit", "stopped by stepkeeper check"))
 
-    def _note_batch(self, batch: Any) -> Any:
-        self._batch = fingerprint(list(batch) if isinstance(batch, list) else batch)
-        return batch
+    def _batches(self, most: int | None, drains: bool, batches: Iterator[Any], taken: int) -> Iterator[Any]:
+        for count in itertools.count(taken):
+            if most is not None and count >= most:
+                break
+            if (batch := next(batches, self)) is self:
+                return
+            self._batch = fingerprint(batch)
+            yield batch
+        # The end of a loader may shuffle or count, which a resume must get right too.
+        if not drains:
+            self._cut_at = most
+        collections.deque(batches if drains else (), maxlen=0)
+
+
+def _length_of(batching: Batching) -> int:
+    """0 if it is not known."""
+    return batching.limit or operator.length_hint(batching.loader)
 
 
 def _digests(values: State) -> dict[str, str]:

@@ -89,7 +89,7 @@ class Run:
             raise TypeError(f"coord must be a stepkeeper Coordinator; got {coord!r}")
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self._probe = None
-        if self.directory and (scratch := scratch_for_run()):
+        if self.directory and (scratch := scratch_for_run(self.directory)):
             (self.directory, self._probe), resume, time_limit_secs = scratch, True, math.inf
         self.coord = Coordinator() if coord is None else coord
         self.stats = self.coord.stats
@@ -190,7 +190,7 @@ class Run:
         """
         group, limit = optional(whole_number, group, "group", 1), optional(whole_number, limit, "limit", 0)
         driver, batching = self._driver_for_loop(), Batching(loader, group, limit)
-        return driver.batches(self._probe.adapt(batching, driver.is_in_epochs) if self._probe else batching)
+        return driver.batches(self._probe.adapt(batching, driver.open_epochs) if self._probe else batching)
 
     def carry(self, *names: str) -> None:
         """Save variables of the calling function or script with the state. A resume assigns them again.
@@ -225,6 +225,7 @@ class Run:
         if training.recorder.is_starting_up:
             # Nothing says where this first step began, so it counts as start-up with the set-up before it.
             training.recorder.end_start_up()
+            training.driver.begin_own_loop(sys._getframe(1))
             training.driver.begin_step()
         training.driver.end_step()
 

@@ -27,7 +27,7 @@ from ._cuda_random import CudaGenerators
 from ._distributed import distributed_team, settle_buckets
 from ._from_gpu import Downloader
 from ._gradients import ParameterState
-from ._indexed import indexed_activity, indexed_pass
+from ._indexed import indexed_pass, spy_on_loads
 from ._loaders import drop_loaded_state, finish_lazy_load, loader_generators, shield_workers, unshield_workers
 from ._modules import attributes_of, module_state, parts_of
 from ._optimizers import optimizer_state, reporting_overridden_settings
@@ -84,7 +84,7 @@ class TorchAdapter(Adapter):
     finish_lazy_load = staticmethod(finish_lazy_load)
     drop_loaded_state = staticmethod(drop_loaded_state)
     indexed_pass = staticmethod(indexed_pass)
-    indexed_activity = staticmethod(indexed_activity)
+    spy_on_loads = staticmethod(spy_on_loads)
     hidden_state = ParameterState
 
     def is_array(self, kind: type) -> bool:

@@ -29,7 +29,8 @@ class ParameterState:
     """A `HiddenState`. Gradients that an optimizer has used are zeroed before they count again."""
 
     def __init__(self, objects: Mapping[str, Any], step: Callable[[], int]) -> None:
-        self._parameters = {name: each for each, name in names_of_parameters(objects).items()}
+        names = _names_by_place(objects) | names_of_parameters(objects)
+        self._parameters = {name: each for each, name in names.items()}
         self._step = step
         self._trainable: dict[str, bool] = {}
         self._toggled: set[str] = set()
@@ -109,6 +110,17 @@ def names_of_parameters(objects: Mapping[str, Any]) -> dict[Any, str]:
         elif isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf:
             names.setdefault(value, path)
     return names
+
+
+def _names_by_place(objects: Mapping[str, Any]) -> dict[Any, str]:
+    """For a parameter that only an optimizer holds, such as a learned temperature."""
+    return {
+        parameter: f"{path}/{number}/{at}"
+        for path, value in objects.items()
+        if isinstance(value, torch.optim.Optimizer)
+        for number, group in enumerate(value.param_groups)
+        for at, parameter in enumerate(group["params"])
+    }
 
 
 def _is_zero(gradient: Any) -> bool:

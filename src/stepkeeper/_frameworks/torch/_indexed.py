@@ -10,20 +10,21 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypedDict
 
+import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from stepkeeper._frameworks._adapter import DataTools
+from stepkeeper._frameworks._adapter import DataTools, LoadEvent
 
 from ._workers import WorkersState, WorkerStreams
 
-_plain_next_index = _BaseDataLoaderIter._next_index
+_plain_next_index, _plain_next = _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__
 _waiting: "weakref.WeakSet[DataLoaderPass]" = weakref.WeakSet()  # for their loaders to be opened
 
 
 class _Activity:
-    passes = batches = 0
+    spy: Callable[[LoadEvent], None] | None = None
     is_warming_up = False
 
 
@@ -31,7 +32,7 @@ class IndexedState(TypedDict):
     batch_size: int | None  # None if the batch sampler is not torch's own
     examples: int  # that are trained on
     last: tuple[int, str | None] | None  # the size of the last batch, and a fingerprint of its indices
-    data: str | None  # a fingerprint of the dataset
+    data: tuple[str | None, ...]  # fingerprints of the dataset at the pass's start and now
     workers: WorkersState | None
 
 
@@ -42,11 +43,11 @@ class _Batch(NamedTuple):
 
 
 def install() -> None:
-    _BaseDataLoaderIter._next_index = _next_index
+    _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__ = _next_index, _next_batch
 
 
 def uninstall() -> None:
-    _BaseDataLoaderIter._next_index = _plain_next_index
+    _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__ = _plain_next_index, _plain_next
 
 
 @contextlib.contextmanager
@@ -59,8 +60,8 @@ def warming_up() -> Iterator[None]:
         _Activity.is_warming_up = False
 
 
-def indexed_activity() -> tuple[int, int]:
-    return _Activity.passes, _Activity.batches
+def spy_on_loads(spy: Callable[[LoadEvent], None] | None) -> None:
+    _Activity.spy = spy
 
 
 def indexed_pass(
@@ -76,8 +77,17 @@ def indexed_pass(
     return DataLoaderPass(loader, tools, taken, look_ahead)
 
 
+def _next_batch(iterator: Any) -> Any:
+    if (spy := _Activity.spy) is None or not _is_indexed(iterator):
+        return _plain_next(iterator)
+    spy(LoadEvent.BEFORE)
+    try:
+        return _plain_next(iterator)
+    finally:
+        spy(LoadEvent.AFTER)
+
+
 def _next_index(iterator: Any) -> Any:
-    _Activity.batches += _is_indexed(iterator)
     if getattr(iterator, "stepkeeper_sampler", None) is not iterator._sampler_iter:
         _begin_pass(iterator)
     followed = iterator.stepkeeper_pass and iterator.stepkeeper_pass()
@@ -95,7 +105,10 @@ def _begin_pass(iterator: Any) -> None:
         if found and found.workers and found.workers.knows_every_worker:
             raise StopIteration
         return
-    _Activity.passes += _is_indexed(iterator)
+    if _Activity.spy and _is_indexed(iterator):
+        _Activity.spy(LoadEvent.START)
+    # The workers of a followed pass draw unseen in any other.
+    iterator.stepkeeper_has_strayed = getattr(iterator, "stepkeeper_has_strayed", False) or not found
     iterator.stepkeeper_sampler = iterator._sampler_iter
     if found:
         _waiting.discard(found)
@@ -119,7 +132,7 @@ class DataLoaderPass:
             self.workers = WorkerStreams(loader.num_workers, lasts, tools)
         kinds = type(sampler), type(getattr(sampler, "sampler", sampler))
         self.may_draw_lazily = not all(kind.__module__.startswith("torch.") for kind in kinds)
-        self._data = tools.fingerprint(_sample_of(loader.dataset))
+        self._dataset, self._data = loader.dataset, tools.fingerprint(_sample_of(loader.dataset))
         self._recent: collections.deque[_Batch] = collections.deque()  # from the last that is trained on
         self._keys: Iterator[Any] = iter(())
         self._iterator: Callable[[], Any] = lambda: None
@@ -134,21 +147,37 @@ class DataLoaderPass:
     def doubt(self) -> str | None:
         return self._doubt or (self.workers.doubt if self.workers else None)
 
+    @property
+    def must_reload(self) -> bool:
+        return self.workers is not None and self.workers.has_late_generator and not self._persists
+
+    @property
+    def flaws(self) -> list[str]:
+        if not (self.workers and self._persists):
+            return []
+        flaws = ["its persistent workers make a generator late. Make it in worker_init_fn"]
+        flaws = flaws if self.workers.has_late_generator else []
+        if self.workers.drew and getattr(self._iterator(), "stepkeeper_has_strayed", False):
+            flaws.append("its persistent workers also load outside run.batches. Use another loader there")
+        return flaws
+
     def follow(self, earlier: IndexedState, is_same_process: bool) -> None:
         if self.workers and self._persists and earlier["workers"]:
             self.workers.go_on_from(earlier["workers"] | {"ahead": {}}, 0, are_new=not is_same_process)
 
     def resume(
-        self, state: IndexedState, taken: int, reloaded: int, draws: Mapping[int, Callable[[], None]]
+        self, state: IndexedState, taken: int, reloaded: int | None, draws: Mapping[int, Callable[[], None]]
     ) -> int:
         workers = state["workers"]
         if state["batch_size"] and self._batch_size and state["batch_size"] != self._batch_size:
             taken, draws, workers = -(-state["examples"] // self._batch_size), {}, None
+        if reloaded is None:
+            return taken
         if workers and self.workers:
             self.workers.go_on_from(workers, taken, are_new=True)
         elif workers and workers["drew"]:
             self._doubt = "it had workers, which augmented the data at random"
-        if state["data"] != self._data:
+        if self._data not in state["data"]:
             self._doubt = "its dataset holds other examples, or holds them in another order"
         self._resumed, self._resumed_at, self._reloaded, self._draws = (
             state,
@@ -197,7 +226,7 @@ class DataLoaderPass:
             "batch_size": size,
             "examples": examples,
             "last": last,
-            "data": self._data,
+            "data": (self._data, self._tools.fingerprint(_sample_of(self._dataset))),
             "workers": workers,
         }
 
@@ -273,6 +302,6 @@ def _sample_of(dataset: Any) -> Any:
         return [_sample_of(dataset.indices), _sample_of(dataset.dataset)]
     if type(dataset) is TensorDataset:
         return [_sample_of(each) for each in dataset.tensors]
-    if isinstance(dataset, list | tuple | range | torch.Tensor) or type(dataset).__name__ == "ndarray":
+    if type(dataset) in (list, tuple, range, torch.Tensor, np.ndarray):
         return [len(dataset), *(dataset[at] for at in range(0, len(dataset), len(dataset) // 4 + 1))]
     return None

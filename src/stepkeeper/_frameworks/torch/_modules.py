@@ -1,5 +1,6 @@
 """Modules: refusing a state before it is half loaded, and what their `state_dict` leaves out."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -70,19 +71,25 @@ def attributes_of(module: Any) -> Iterator[tuple[str, Attributes]]:
         source = type(part).__module__
         if is_user_module(source) and name not in metrics:
             yield name, Attributes(vars(part), _is_users_attribute)
-        else:
-            # Elsewhere a flag may stand for set-up that a new process has yet to do.
-            yield name, Attributes(vars(part), _is_setting if source.startswith("torch.nn.") else _is_mode)
+        elif source.startswith("torch.nn."):
+            yield name, Attributes(vars(part), functools.partial(_is_setting, part._buffers))
+        else:  # there a flag may stand for set-up that a new process has yet to do
+            yield name, Attributes(vars(part), _is_mode)
         if transient := frozenset(part._non_persistent_buffers_set):
-            yield f"{name}.", Attributes(part._buffers, lambda key, _, names=transient: key in names)  # type: ignore[misc]
+            yield f"{name}.", Attributes(part._buffers, functools.partial(_is_among, transient))
+
+
+def _is_among(names: frozenset[str], name: str, value: Any) -> bool:
+    return name in names
 
 
 def _is_mode(name: str, value: Any) -> bool:
     return name == "training"
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    return type(value) in (bool, int, float, type(None)) and not name.startswith("_")
+def _is_setting(buffers: dict[str, Any], name: str, value: Any) -> bool:
+    is_pruned = f"{name}_mask" in buffers  # further pruning ranks it as the last forward pass has left it
+    return is_pruned or (type(value) in (bool, int, float, type(None)) and not name.startswith("_"))
 
 
 def _is_users_attribute(name: str, value: Any) -> bool:

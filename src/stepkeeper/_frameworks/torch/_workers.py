@@ -9,7 +9,7 @@ import itertools
 import math
 import multiprocessing
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, NamedTuple, TypedDict
 
@@ -17,6 +17,7 @@ import torch
 from torch.utils.data._utils import fetch
 
 from stepkeeper._frameworks._adapter import DataTools
+from stepkeeper._frameworks._registry import stateful
 
 # Fingerprints of batches that are loaded and not yet trained on, in memory that the workers share.
 _SLOTS = 256
@@ -40,6 +41,7 @@ class _Report(NamedTuple):
     streams: _States
     drew: bool
     fingerprint: int
+    has_late_generator: bool
 
 
 class WorkerStreams:
@@ -56,7 +58,7 @@ class WorkerStreams:
         self._first = self._settled = 0
         self._first_sent = math.inf  # torchdata may have sent some tasks before the pass began
         self._unsent: set[int] = set()
-        self._drew = False
+        self.drew = self.has_late_generator = False
         self.doubt: str | None = None  # why the batches are not those of the unbroken run
 
     @property
@@ -67,7 +69,7 @@ class WorkerStreams:
         """The workers were at `state` before batch `number`. Those that `are_new` are sent there."""
         self._first = self._settled = number
         if len(state["streams"]) == self._count:
-            self._streams, self._drew = [dict(each) for each in state["streams"]], state["drew"]
+            self._streams, self.drew = [dict(each) for each in state["streams"]], state["drew"]
             self._unsent = set(range(self._count) if are_new else state["unsent"])
             self._expected = dict(state["ahead"])
         elif state["drew"]:
@@ -85,6 +87,7 @@ class WorkerStreams:
 
     def receive(self, number: int, report: _Report) -> None:
         self._reports[number] = report
+        self.has_late_generator = self.has_late_generator or report.has_late_generator
         if (expected := self._expected.pop(number, 0)) and report.fingerprint not in (0, expected):
             self.doubt = "its workers keep something from batch to batch that could not be found"
 
@@ -93,7 +96,7 @@ class WorkerStreams:
         for number in range(self._settled, taken):
             if report := self._reports.pop(number, None):
                 self._streams[report.worker].update(report.streams)
-                self._drew = self._drew or report.drew
+                self.drew = self.drew or report.drew
         self._settled = max(self._settled, taken)
 
     def state(self, taken: int, sent: int) -> WorkersState:
@@ -101,7 +104,7 @@ class WorkerStreams:
         ahead = {number: _read_slot(self._token, number) for number in range(taken, sent)}
         ahead = {number: fingerprint for number, fingerprint in ahead.items() if fingerprint}
         streams = [dict(each) for each in self._streams]
-        return {"streams": streams, "unsent": sorted(self._unsent), "drew": self._drew, "ahead": ahead}
+        return {"streams": streams, "unsent": sorted(self._unsent), "drew": self.drew, "ahead": ahead}
 
 
 @functools.cache
@@ -175,27 +178,45 @@ class Worker:
 
     def __init__(self, fetcher: Any, tools: DataTools, lasts: bool) -> None:
         self._id = torch.utils.data.get_worker_info().id
-        self._tools, self._owes_all = tools, lasts
-        self._generators = tools.generators_in([fetcher.dataset, fetcher.collate_fn])
-        self._marks: Mapping[str, Any] = {}
+        self._tools, self._lasts, self._sources = tools, lasts, [fetcher.dataset, fetcher.collate_fn]
+        self._generators = tools.generators_in(self._sources)
+        self._generators.pop("cuda", None)
+        self._streams = {name: found for name, each in self._generators.items() if (found := stateful(each))}
+        self._marks: dict[str, Any] = {}
         self._loaded = self._fingerprint_ns = 0
 
     def load(self, task: _Task, load: Callable[[Any], Any]) -> _Loaded:
-        tools = self._tools
-        if task.opening:
-            tools.set_states(self._generators, task.streams)
-            self._marks = tools.marks_of(self._generators)
+        is_first = task.opening is not None
+        if is_first:
+            self._set_streams(task.streams)
         start = monotonic_ns()
         batch = load(task.keys)
         fingerprint = self._fingerprint(batch, monotonic_ns() - start)
         if fingerprint and self.slots is not None:
             at = 2 * (task.number % _SLOTS)
             self.slots[at : at + 2] = fingerprint, _seal(task.token, task.number, fingerprint)
-        before, self._marks = self._marks, tools.marks_of(self._generators)
-        drawn = {name: each for name, each in self._generators.items() if self._marks[name] != before[name]}
-        streams = tools.states_of(self._generators if self._owes_all else drawn)
-        self._owes_all = False
-        return _Loaded(batch, task.token, task.number, _Report(self._id, streams, bool(drawn), fingerprint))
+        before, self._marks = self._marks, self._take_marks()
+        drawn = [name for name, mark in self._marks.items() if mark != before[name]]
+        states = {
+            name: self._streams[name].get() for name in (self._marks if is_first and self._lasts else drawn)
+        }
+        # A tensor would travel through a file of shared memory, which takes a hundred times as long.
+        states = {name: each.numpy() if torch.is_tensor(each) else each for name, each in states.items()}
+        is_late = is_first and bool(
+            self._tools.generators_in(self._sources).keys() - {"cuda", *self._generators}
+        )
+        return _Loaded(
+            batch, task.token, task.number, _Report(self._id, states, bool(drawn), fingerprint, is_late)
+        )
+
+    def _set_streams(self, states: _States) -> None:
+        for name in states.keys() & self._streams.keys():
+            is_torchs = isinstance(self._generators[name], torch.Generator)
+            self._streams[name].set(torch.tensor(states[name]) if is_torchs else states[name])
+        self._marks = self._take_marks()
+
+    def _take_marks(self) -> dict[str, Any]:
+        return {name: stream.mark() for name, stream in self._streams.items() if stream.mark}
 
     def _fingerprint(self, batch: Any, load_ns: int) -> int:
         self._loaded += 1

@@ -1,222 +1,162 @@
-"""Following one pass of a loop through its source, and through the user's functions that it calls."""
+"""What one pass of a loop does with each variable, also in the user's functions that it calls."""
 
 import ast
-import contextlib
 import re
 import types
-from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ._names import (
-    Callee,
-    Target,
-    callee_in,
-    callee_of,
-    is_open,
-    names_of_frame,
-    names_of_function,
-    resolve,
-)
-from ._scopes import UNBOUND, Scope, Scopes, Variable
+from ._control import ControlFlow
+from ._names import Callee, Target, callee_in, callee_of, is_open, names_of_frame, names_of_function, resolve
+from ._scopes import Scopes, Variable
 from ._sites import Site
-from ._syntax import FUNCTIONS, definition_of, last_name, names_in, statements_after
+from ._syntax import definition_of, last_name, names_in, statements_after, statements_before
 from ._uses import Part, Use, Uses
 
 _EXTENDERS = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "add"})
 _CHANGERS = _EXTENDERS | {"update", "pop", "popleft", "remove", "setdefault", "sort", "fill", "step"}
 _CHANGERS |= {"partial_fit", "load_state_dict", "update_parameters"}
+_IN_PLACE = re.compile("(?!requires_grad_)[a-z].*_")  # as torch names them
 _RESETTERS = frozenset({"reset", "clear", "zero_", "seed", "manual_seed"})
+_COPIERS = frozenset({"copy", "deepcopy", "clone"})
 # These leave what is saved of their object as it is.
 _HARMLESS = frozenset({"train", "eval", "zero_grad", "set_epoch"})
 _CLOCKS = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|(default_)?timer")
-_COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _MOST_CALLS, _MAX_DEPTH = 500, 8
+_FEW = 32  # a container with no more items may hold callbacks
 
 
-class Flow:
-    """It goes through the code once, in order. A loop inside is taken to run at least once."""
+class Flow(ControlFlow):
+    """Each reads one stretch of code."""
 
-    def __init__(
-        self, scopes: Scopes, stack: types.FrameType, state: object, in_state: Container[Hashable]
-    ) -> None:
+    def __init__(self, scopes: Scopes, site: Site, state: object, in_state: Container[Hashable]) -> None:
         """`in_state` has the ids of the objects that are saved with `state`."""
-        self.uses = Uses()
-        self._scopes, self._stack, self._state, self._in_state = scopes, stack, state, in_state
-        self._names = names_of_frame(scopes, stack)
+        super().__init__()
+        self._uses = Uses()
+        self._scopes, self._site, self._state, self._in_state = scopes, site, state, in_state
+        self._names = names_of_frame(scopes, site.frame)
         self._part = Part.ABOVE
-        self._bound: set[Hashable] = set()  # surely, by now
-        self._has_left = False  # by `continue`, `return` or the like
-        self._returns: list[set[Hashable]] = []  # what was bound at each `return` of this function
         self._read: list[Use] = []
         self._calls: list[Any] = []
         self._calls_left = _MOST_CALLS
 
-    def through_loop(self, site: Site, jobs: Iterable[Any]) -> Uses:
-        self._names.rebound = names_in(ast.walk(site.loop), ast.Store)
-        if isinstance(site.loop, ast.For):
-            self._bind(site.loop.target)
+    def through_loop(self, jobs: Iterable[Any]) -> Uses:
+        loop = self._site.loop
+        self._names.rebound = names_in(ast.walk(loop), ast.Store)
+        if isinstance(loop, ast.For):
+            self._bind(loop.target)
         else:
-            self._visit(site.loop.test)
-        self._block(site.loop.body)
-        self._part = Part.REST
+            self._visit(loop.test)
+        self._block(loop.body)
+        self._part, keys_of_step = Part.REST, set(self._uses.read_keys)
         for job in jobs:
-            if callee := callee_in(job):
-                with self._perhaps():
-                    self._follow(callee, [*callee.receiver], {}, getattr(job, "__self__", UNBOUND))
-        self.uses.spread_clocks()
-        return self.uses
+            with self._perhaps():
+                self._follow_job(job)
+        self._uses.read_keys = keys_of_step
+        self._uses.finish(self._bound)
+        return self._uses
 
-    def after_loop(self, site: Site) -> Uses:
-        self._block(list(statements_after(site.loop, definition_of(site.frame.f_code))))
-        return self.uses
+    def before_loop(self) -> Uses:
+        self._block(list(statements_before(self._site.loop, definition_of(self._site.frame.f_code))))
+        return self._uses
 
-    # Statements
-
-    def _block(self, statements: Sequence[ast.AST]) -> None:
-        for statement in statements:
-            self._visit(statement)
-
-    def _visit(self, node: Any) -> None:
-        match node:
-            case ast.Assign(targets=targets, value=value):
-                self._assign(targets, value)
-            case ast.AnnAssign(target=target, value=value) | ast.NamedExpr(target=target, value=value):
-                self._assign([target] if value else [], value)
-            case ast.AugAssign(target=target, value=value):
-                self._visit_loaded(target)
-                self._assign([target], value, is_in_place=True)
-            case ast.If(test=test, body=body, orelse=orelse):
-                self._visit(test)
-                self._either([body, orelse])
-            case ast.For() | ast.AsyncFor() | ast.While():
-                self._loop(node)
-            case ast.Try():
-                self._either([[*node.body, *node.orelse], *([each] for each in node.handlers)])
-                self._block(node.finalbody)
-            case ast.Match(subject=subject, cases=cases):
-                self._visit(subject)
-                self._either([[each] for each in cases])
-            case ast.Return() | ast.Raise() | ast.Continue() | ast.Break():
-                self._block(list(ast.iter_child_nodes(node)))
-                self._returns += [set(self._bound)] if isinstance(node, ast.Return) else []
-                self._has_left = True
-            case ast.Call():
-                self._call(node)
-            case ast.Name() | ast.Attribute() | ast.Subscript():
-                self._visit_loaded(node) if isinstance(node.ctx, ast.Load) else self._bind(node)
-            case _ if isinstance(node, FUNCTIONS | _COMPREHENSIONS):
-                self._nested(node)
-            case ast.AST() if not isinstance(node, ast.ClassDef):
-                self._block(list(ast.iter_child_nodes(node)))
-
-    def _either(self, branches: Sequence[Sequence[ast.AST]]) -> None:
-        before, had_left, outcomes = self._bound, self._has_left, []
-        for branch in branches:
-            self._bound, self._has_left = set(before), False
-            self._block(branch)
-            outcomes += [] if self._has_left else [self._bound]
-        self._bound = set.intersection(*outcomes) if outcomes else before
-        self._has_left = had_left or not outcomes
-
-    @contextlib.contextmanager
-    def _perhaps(self) -> Iterator[None]:
-        """What the block binds is not surely bound after it."""
-        before, has_left = set(self._bound), self._has_left
-        yield
-        self._bound, self._has_left = before, has_left
-
-    def _loop(self, node: Any) -> None:
-        has_left = self._has_left
-        if isinstance(node, ast.While):
-            self._visit(node.test)
-        else:
-            self._iterate(node.iter)
-            self._bind(node.target)
-        self._block(node.body)
-        self._has_left = has_left
-        self._either([node.orelse, []])
-
-    def _iterate(self, node: ast.expr) -> None:
-        target = self._resolve(node)
-        if target and not target.rest and (callee := callee_of(target._replace(rest=("__iter__",)))):
-            self._follow(callee, callee.receiver, {})
-            if callee := callee_of(target._replace(rest=("__next__",))):
-                self._follow(callee, callee.receiver, {})
-        else:
-            self._visit(node)
-
-    def _nested(self, node: Any) -> None:
-        inner = list(ast.walk(node))
-        own = names_in(inner, ast.Store) | {each.arg for each in inner if isinstance(each, ast.arg)}
-        shared = {
-            name for each in inner if isinstance(each, ast.Nonlocal | ast.Global) for name in each.names
-        }
-        for generator in getattr(node, "generators", ())[:1]:
-            self._iterate(generator.iter)
-        outer, self._names = self._names, self._names.hiding(own - shared)
-        returns, self._returns = self._returns, []
-        with self._perhaps():
-            self._block(list(ast.iter_child_nodes(node)))
-        self._names, self._returns = outer, returns
-
-    # Variables
+    def after_loop(self) -> Uses:
+        self._block(list(statements_after(self._site.loop, definition_of(self._site.frame.f_code))))
+        return self._uses
 
     def _resolve(self, node: ast.expr) -> Target | None:
         return resolve(node, self._names, self._in_state)
 
-    def _visit_loaded(self, node: Any) -> None:
+    def _variable(self, node: ast.expr) -> Variable | None:
+        target = self._resolve(node)
+        return target.variable if target and not target.rest else None
+
+    def _key_of_state(self, node: Any) -> str | None:
+        """For `state["key"]`."""
+        if not (isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)):
+            return None
+        variable = self._variable(node.value)
+        return str(node.slice.value) if variable and variable.get() is self._state else None
+
+    # Reading
+
+    def _load(self, node: Any) -> None:
         if isinstance(node, ast.Attribute):
-            self.uses.attributes.add(node.attr)
+            self._uses.attributes.add(node.attr)
         if (key := self._key_of_state(node)) is not None:
-            self.uses.keys_above |= set() if self._part is Part.REST else {key}
+            self._uses.read_keys.add(key)
+            self._read.append(self._uses.of_key(key, self._part))
         elif not (target := self._resolve(node)):
-            self._block(list(ast.iter_child_nodes(node)))
+            self._children(node)
         elif callee := callee_of(target) if target.rest else callee_in(target.variable.get()):
             with self._perhaps():  # a property, or a function that is handed to another
                 self._follow(callee, callee.receiver, {})
+        elif target.rest == ("step",) and type(target.variable.get()).__module__.startswith("stepkeeper."):
+            self._read.append(self._uses.step)
         else:
             self._note_read(target.variable)
-
-    def _key_of_state(self, node: Any) -> str | None:
-        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
-            target = self._resolve(node.value)
-            if target and not target.rest and target.variable.get() is self._state:
-                return str(node.slice.value)
-        return None
+        if isinstance(node, ast.Subscript) and (holder := self._variable(node.value)):
+            self._uses.of(holder).is_only_overwritten = False
 
     def _note_read(self, variable: Variable, is_harmless: bool = False, depth: int = 0) -> Use:
-        use, value = self.uses.of(variable), variable.get()
-        use.is_read_first = use.is_read_first or variable.identity() not in self._bound
+        use, value = self._uses.of(variable), variable.get()
+        if variable.identity() not in self._bound:
+            use.is_read_first = True
         use.read_in.add(self._part)
         self._read.append(use)
         if self._part is not Part.REST and not is_harmless:
-            self.uses.read_above.append(value)
+            self._uses.read_above.append(value)
+        if type(value) in (list, tuple, dict) and len(value) <= _FEW and depth == 0:
+            for callee in filter(
+                None, map(callee_in, list(value.values() if type(value) is dict else value))
+            ):
+                with self._perhaps():
+                    self._follow(callee, callee.receiver, {})
         # Code that is handed the whole object may change any attribute.
         is_instance = not isinstance(value, type | types.ModuleType) and is_open(value, self._in_state)
         if is_instance and depth < 2 and variable.path[0] not in self._names.rebound:
             for name in list(getattr(value, "__dict__", ())):
-                if not self.uses.of(variable.attribute(name)).is_bound:
+                if not self._uses.of(variable.attribute(name)).is_bound:
                     self._note_read(variable.attribute(name), is_harmless, depth + 1)
         return use
 
+    def _iterate(self, node: ast.expr) -> None:
+        variable = self._variable(node)
+        if not (variable and callee_of(Target(variable, ("__iter__",)))):
+            return self._visit(node)
+        for method in ("__iter__", "__next__"):
+            if callee := callee_of(Target(variable, (method,))):
+                self._follow(callee, callee.receiver, {})
+
+    def _nested(self, node: Any) -> None:
+        inner = list(ast.walk(node))
+        own = names_in(inner, ast.Store) | {each.arg for each in inner if isinstance(each, ast.arg)}
+        for each in inner:
+            if isinstance(each, ast.Nonlocal | ast.Global):
+                own -= set(each.names)
+        outer, self._names = self._names, self._names.hiding(own)
+        with self._perhaps(), self._function():
+            self._children(node)
+        self._names = outer
+
+    # Binding
+
     def _assign(self, targets: list[ast.expr], value: Any, is_in_place: bool = False) -> None:
-        alias = self._resolve(value) if value else None
-        start = len(self._read)
+        alias, start = self._variable(value), len(self._read)
         self._visit(value)
-        nodes = list(ast.walk(value)) if value else []
-        is_clock = any(
-            isinstance(each, ast.Call) and _CLOCKS.fullmatch(last_name(each.func)) for each in nodes
-        )
-        is_clock = is_clock or not self._names.clocks.isdisjoint(names_in(nodes, ast.Load))
-        operands = [self._resolve(each) for each in nodes if isinstance(each, ast.Name | ast.Attribute)]
-        sources = set(self._read[start:])
+        sources, nodes = set(self._read[start:]), list(ast.walk(value)) if value else []
+        called = {last_name(each.func) for each in nodes if isinstance(each, ast.Call)}
+        is_clock = any(map(_CLOCKS.fullmatch, called)) or bool(self._names.clocks & names_in(nodes, ast.Load))
+        operands = {self._uses.of(each.variable) for each in map(self._resolve, nodes) if each}  # type: ignore[arg-type]
         for target in targets:
+            pairs = zip(getattr(target, "elts", [target]), getattr(value, "elts", [value]), strict=False)
+            for entry, given in () if is_in_place else pairs:
+                if self._key_of_state(entry) is not None and (variable := self._variable(given)):
+                    self._uses.of(variable).is_put_in_state = True
             for use in self._bind(target, is_in_place):
-                use.is_clock = use.is_clock or is_clock
-                use.sources |= sources
-                use.operands |= {self.uses.of(each.variable) for each in operands if each}
+                use.note_value(sources, operands, is_clock, is_copy=bool(called & _COPIERS))
             if isinstance(target, ast.Name) and target.id in self._names.aliases:
-                self._names.aliases[target.id] = alias.variable if alias and not alias.rest else None
+                self._names.aliases[target.id] = alias
                 self._names.clocks |= {target.id} if is_clock else set()
 
     def _bind(self, node: Any, is_in_place: bool = False) -> list[Use]:
@@ -225,107 +165,103 @@ class Flow:
             return [use for each in parts for use in self._bind(each)]
         if isinstance(node, ast.Name) and node.id in self._names.aliases:
             if is_in_place and (alias := self._names.aliases[node.id]):
-                self.uses.of(alias).is_changed = True
+                self._uses.of(alias).is_changed = True
             self._names.aliases[node.id] = None
             return []
         if isinstance(node, ast.Attribute):
-            self.uses.attributes.add(node.attr)
-        if (key := self._key_of_state(node)) is not None:
-            self.uses.assigned_keys.add(key)
-        target = self._resolve(node)
-        if target is None or target.rest:
-            self._visit_loaded(node)
-            if isinstance(node, ast.Subscript) and (holder := self._resolve(node.value)) and not holder.rest:
-                self.uses.of(holder.variable).is_changed = True
+            self._uses.attributes.add(node.attr)
+        if (variable := self._variable(node)) is None:
+            self._store_into(node)
             return []
-        use = self.uses.of(target.variable)
+        use = self._uses.of(variable)
         use.is_bound, use.is_assigned = True, use.is_assigned or not is_in_place
         use.bound_in.add(self._part)
-        self._bound.add(target.variable.identity())
+        self._bound.add(variable.identity())
         return [use]
+
+    def _store_into(self, node: Any) -> None:
+        if (key := self._key_of_state(node)) is not None:
+            self._uses.assigned_keys.add(key)
+        if not (isinstance(node, ast.Subscript) and (holder := self._variable(node.value))) or key:
+            return self._load(node)
+        use = self._uses.of(holder)
+        is_overwrite = isinstance(node.slice, ast.Constant) and not self._conditions
+        if use.is_only_overwritten is None or not is_overwrite:
+            use.is_only_overwritten = is_overwrite and not use.read_in
+        use.is_changed = True
+        self._children(node)
 
     # Calls
 
     def _call(self, call: ast.Call) -> None:
         name, target = last_name(call.func), self._resolve(call.func)
         arguments = [*call.args, *(each.value for each in call.keywords)]
-        self.uses.attributes.add(name)
+        first = self._variable(call.args[0]) if call.args else None
+        self._uses.attributes.add(name)
         if target and (callee := callee_of(target)):
             passed = [*callee.receiver, *map(self._pass, call.args)]
             self._follow(callee, passed, {each.arg: self._pass(each.value) for each in call.keywords})
         elif name in ("batches", "steps") and isinstance(call.func, ast.Attribute):
             self._part = Part.LOADER if self._part is Part.ABOVE else self._part
             self._block(arguments)
-            self._part, self.uses.has_pass = Part.REST, True
+            self._part, self._uses.has_pass = Part.REST, True
         elif name == "super" and (own := next(iter(self._names.aliases.values()), None)):
             self._note_read(own)
-        elif name == "len" and arguments and (measured := self._resolve(arguments[0])):
-            self._note_read(measured.variable, is_harmless=True)
-        else:
+        elif name == "len" and first:
+            self._note_read(first, is_harmless=True)
+        elif target:
             self._block(arguments)
-            self._call_method(call, target, name) if target else self._visit(call.func)
-            if name == "shuffle" and call.args and (shuffled := self._resolve(call.args[0])):
-                self.uses.of(shuffled.variable).is_changed = True
+            self._call_method(call, target, name)
+            if name == "shuffle" and first:
+                self._uses.of(first).is_changed = True
+        else:
+            self._children(call)
 
     def _call_method(self, call: ast.Call, target: Target, name: str) -> None:
         variable, value = target.variable, target.variable.get()
-        if value is self._state:
-            self.uses.assigned_keys |= {each.arg for each in call.keywords if each.arg}
+        for keyword in call.keywords if value is self._state else ():
+            self._uses.assigned_keys.add(keyword.arg or "")
+            if given := self._variable(keyword.value):
+                self._uses.of(given).is_put_in_state = True
         # An environment's generator outlasts its `reset`.
         if target.rest == (name,) and name in _RESETTERS and not hasattr(type(value), "step"):
             self._bound.add(variable.identity())
-            self.uses.of(variable).is_reset = True
+            self._uses.of(variable).is_reset = True
         use = self._note_read(variable, is_harmless=name in _HARMLESS)
-        if target.rest and (name in _CHANGERS or re.fullmatch("[a-z].*_", name)) and name != "requires_grad_":
-            use.is_changed, use.is_extended = True, use.is_extended or name in _EXTENDERS
+        if target.rest and (name in _CHANGERS or _IN_PLACE.fullmatch(name)):
+            use.is_changed, use.is_only_overwritten = True, False
+            use.is_extended = use.is_extended or name in _EXTENDERS
 
     def _pass(self, argument: ast.expr) -> Variable | None:
         """The variable that a parameter will stand for. It counts as read only if the function reads it."""
-        target = self._resolve(argument)
-        if target and not target.rest:
-            return target.variable
-        self._visit(argument)
-        return None
+        if (variable := self._variable(argument)) is None:
+            self._visit(argument)
+        return variable
+
+    def _follow_job(self, job: Any) -> None:
+        holder = self._scopes.holding(getattr(job, "__self__", job), self._site.frame)
+        if callee := callee_in(job) or callee_of(Target(holder, ())):
+            self._follow(callee, [holder] * len(callee.receiver), {})
 
     def _follow(
-        self,
-        callee: Callee,
-        passed: Sequence[Variable | None],
-        by_name: Mapping[str | None, Variable | None],
-        receiver: Any = UNBOUND,
+        self, callee: Callee, passed: Sequence[Variable | None], by_name: Mapping[str | None, Variable | None]
     ) -> None:
         function, code = callee.function, callee.function.__code__
         definition = definition_of(code)
+        self._calls_left -= 1
+        has_room = len(self._calls) < _MAX_DEPTH and self._calls_left > 0
+        can_follow = definition and function not in self._calls and has_room
         arguments = dict(zip(code.co_varnames[: code.co_argcount], passed, strict=False))
         arguments |= {name: each for name, each in by_name.items() if name in code.co_varnames}
-        self._calls_left -= 1
-        can_follow = definition and function not in self._calls and len(self._calls) < _MAX_DEPTH
         for each in (*passed, *by_name.values()):
-            if each and not (can_follow and self._calls_left > 0 and each in arguments.values()):
+            if each and not (can_follow and each in arguments.values()):
                 self._note_read(each)
-        if not can_follow or self._calls_left <= 0:
+        if not can_follow:
             return
-        if receiver is not UNBOUND and code.co_argcount:
-            arguments[code.co_varnames[0]] = self._variable_holding(receiver)
-        outer = self._names, self._returns, self._has_left
-        self._names, self._returns, self._has_left = (
-            names_of_function(self._scopes, function, self._stack),
-            [],
-            False,
-        )
+        outer, self._names = self._names, names_of_function(self._scopes, function, self._site.frame)
         self._names.aliases.update(arguments)
         self._calls.append(function)
-        self._block(definition.body if isinstance(definition.body, list) else [definition.body])
+        with self._function():
+            self._block(definition.body if isinstance(definition.body, list) else [definition.body])
         self._calls.pop()
-        self._bound = set.intersection(self._bound, *self._returns)
-        self._names, self._returns, self._has_left = outer
-
-    def _variable_holding(self, value: Any) -> Variable:
-        """For the `self` of a method that is a job."""
-        scope = self._scopes.of_frame(self._stack)
-        name = next((name for name, each in scope.values().items() if each is value), None)
-        return (
-            Variable(scope, (name,))
-            if name
-            else Variable(Scope(type(value).__name__, {"self": value}), ("self",))
-        )
+        self._names = outer

@@ -64,7 +64,9 @@ def resolve(node: ast.expr, names: Names, in_state: Container[Hashable]) -> Targ
     while attributes and node.id not in names.rebound:
         owner = variable.get()
         child = attribute_of(owner, attributes[0])
-        is_new = child is UNBOUND and not hasattr(type(owner), attributes[0]) and len(attributes) == 1
+        is_new = child is UNBOUND and not hasattr(
+            owner if isinstance(owner, type) else type(owner), attributes[0]
+        )
         is_ours = id(child) in in_state and id(owner) not in in_state
         if not (is_ours or (is_open(owner, in_state) and (child is not UNBOUND or is_new))):
             break
@@ -113,7 +115,10 @@ def callee_in(value: Any) -> Callee | None:
 
 
 def _method(variable: Variable, value: Any, name: str) -> Callee | None:
-    found = inspect.getattr_static(type(value), name, None)
+    found = inspect.getattr_static(value if isinstance(value, type) else type(value), name, None)
+    if isinstance(value, type):  # `cls` is the class itself, and calling it makes a new object
+        function = _users_function(getattr(found, "__func__", None))
+        return function and Callee(function, [variable] if isinstance(found, classmethod) else [])
     if isinstance(found, staticmethod | classmethod):
         return callee_in(getattr(type(value), name))
     function = _users_function(found.fget if isinstance(found, property) else found)

@@ -2,18 +2,22 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from stepkeeper._base import cpython
+from stepkeeper._base import cpython, is_user_module
+from stepkeeper.checkpoint import walk
 
 UNBOUND: Any = object()
 
 
 class Scope:
     """A module's variables. Its label is the same in the next process."""
+
+    is_in_reach = True  # of a name that the user could give to `run.carry`
 
     def __init__(self, label: str, values: dict[str, Any]) -> None:
         self.label, self._values = label, values
@@ -55,6 +59,8 @@ class FrameScope(Scope):
 
 class ClosureScope(Scope):
     """What a function has captured from another that has returned."""
+
+    is_in_reach = False
 
     def __init__(self, label: str, function: Any) -> None:
         self.label = label
@@ -99,6 +105,9 @@ class Variable(NamedTuple):
             f"{holder.__name__}: {self.path[-1]}" if inspect.ismodule(holder) else (id(holder), self.path[-1])
         )
 
+    def with_owners(self) -> list["Variable"]:
+        return [Variable(self.scope, self.path[:end]) for end in range(1, len(self.path) + 1)]
+
     def attribute(self, name: str) -> "Variable":
         return Variable(self.scope, (*self.path, name))
 
@@ -130,6 +139,27 @@ def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
+def objects_in_reach(stack: types.FrameType | None) -> dict[int, type]:
+    """By their ids: the values of the user's variables, and what the user's objects among them hold."""
+    values: list[Any] = []
+    for frame in frames_from(stack):
+        if is_user_module(frame.f_globals.get("__name__")):
+            values += [*cpython.variables_of(frame).values(), *frame.f_globals.values()]
+    found = walk(
+        values, lambda each: enumerate(each) if each is values else _holdings(each), breadth_first=True
+    )
+    near = itertools.takewhile(lambda each: len(each[0]) <= 4, found)
+    return {id(each): type(each) for _, each in itertools.islice(near, len(values) + 2000)}
+
+
+def _holdings(value: Any) -> Iterable[tuple[Any, Any]]:
+    if type(value) in (list, tuple) and len(value) <= 32:
+        return enumerate(value)
+    is_open = is_user_module(type(value).__module__) or type(value) is types.SimpleNamespace
+    holder = getattr(value, "__dict__", None) if is_open else value
+    return list(holder.items()) if type(holder) is dict and len(holder) <= 100 else ()
+
+
 class Scopes:
     def __init__(self) -> None:
         self._by_label: dict[str, Scope] = {}
@@ -153,6 +183,16 @@ class Scopes:
         if outer and outer.get() is closure.values().get(name, UNBOUND):
             return outer
         return Variable(closure, (name,))
+
+    def holding(self, value: Any, frame: types.FrameType) -> Variable:
+        """A variable for an object that is known without one, such as a job."""
+        for scope in (self.of_frame(frame), self.of_globals(frame.f_globals)):
+            for name, each in list(scope.values().items()):
+                if each is value:
+                    return Variable(scope, (name,))
+        scope = Scope(f"a {type(value).__name__}", {"self": value})
+        scope.is_in_reach = False
+        return Variable(scope, ("self",))
 
     def of_globals(self, values: dict[str, Any]) -> Scope:
         label = str(values.get("__name__"))

@@ -71,6 +71,14 @@ def read_caller(puller: FrameType | None, kind: str, outer_loop: ast.AST | None)
     return Caller(sites, wrappers, None)
 
 
+def loop_around(frame: FrameType) -> Site | None:
+    """The outermost loop of the user's own in which `frame` stands."""
+    definition = definition_of(frame.f_code) if is_user_module(frame.f_globals.get("__name__")) else None
+    loops = (node for node in (ast.walk(definition) if definition else ()) if isinstance(node, LOOPS))
+    loop = next((each for each in loops if each.lineno <= frame.f_lineno <= (each.end_lineno or 0)), None)
+    return Site(frame, loop) if loop else None
+
+
 def _place(frame: FrameType, line: int) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
 

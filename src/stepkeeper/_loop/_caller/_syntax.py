@@ -72,5 +72,23 @@ def statements_after(loop: ast.stmt, definition: Any) -> Iterator[ast.stmt]:
                 yield from (each for each in block if each.lineno > (loop.end_lineno or 0))
 
 
+def statements_before(loop: ast.stmt, definition: Any) -> Iterator[ast.stmt]:
+    """Those that lead up to `loop`, from the `with Run`, the loop or the function around it."""
+    outer = [
+        node
+        for node in ast.walk(definition)
+        if node is definition or (_spans(node, loop) and node is not loop)
+    ]
+    starts = [at for at, node in enumerate(outer) if isinstance(node, LOOPS) or _enters_a_run(node)]
+    for node in outer[max(starts, default=0) :]:
+        for block in (getattr(node, field, None) for field in ("body", "orelse")):
+            if isinstance(block, list) and any(_spans(each, loop) for each in block):
+                yield from (each for each in block if (each.end_lineno or 0) < loop.lineno)
+
+
+def _enters_a_run(node: ast.AST) -> bool:
+    return isinstance(node, ast.With) and any("run" in ast.unparse(item).lower() for item in node.items)
+
+
 def _spans(node: Any, inner: ast.stmt) -> bool:
     return isinstance(node, ast.stmt) and node.lineno <= inner.lineno <= (node.end_lineno or 0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import types
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -13,30 +14,39 @@ _MOST_OBJECTS = 2000  # of one name, apart from the parts of its models
 _LONG = 1000
 
 
-def coverage_of(state: Mapping[str, Any]) -> dict[Hashable, str]:
-    """By the id of each object, and by the identity of each array, which its views share."""
-    covered: dict[Hashable, str] = {}
-    for name, entry in state.items():
-        inside = itertools.islice(walk(entry, _saved_with, breadth_first=True), _MOST_OBJECTS)
-        for _, value in inside:
-            for part in (value, *_parts_of(value)):
-                covered.setdefault(id(part), name)
-                if adapter := array_adapter(type(part)):
-                    with contextlib.suppress(TypeError):
-                        covered.setdefault(adapter.describe(part).identity, name)
-    return covered
+class Coverage:
+    """It contains the id of each such object, and the identity of each array, which its views share."""
 
+    def __init__(self) -> None:
+        self._names: dict[Hashable, str | None] = {}
 
-def names_behind(values: Iterable[Any], covered: Mapping[Hashable, str]) -> set[str]:
-    """The names of the state that code can reach with `values`: a scheduler leads to its optimizer."""
-    found = set()
-    for value in {id(each): each for each in values}.values():
-        for path, part in itertools.islice(walk(value, _neighbours, breadth_first=True), _LONG):
-            if len(path) > 2:
-                break
-            if id(part) in covered:
-                found.add(covered[id(part)])
-    return found
+    def __contains__(self, key: object) -> bool:
+        return key in self._names
+
+    def survey(self, state: Mapping[str, Any], streams: Iterable[Any]) -> None:
+        self._names = dict.fromkeys(map(id, (state, *streams)))
+        for name, entry in state.items():
+            for _, value in itertools.islice(walk(entry, _saved_with, breadth_first=True), _MOST_OBJECTS):
+                for part in (value, *_parts_of(value)):
+                    self._add(part, name)
+
+    def names_behind(self, values: Iterable[Any], depth: int = 2) -> set[str]:
+        """The names of the state that code can reach with `values`: a scheduler leads to its optimizer."""
+        found = set()
+        for value in {id(each): each for each in values}.values():
+            for path, part in itertools.islice(walk(value, _neighbours, breadth_first=True), _LONG):
+                if len(path) > depth:
+                    break
+                found.add(self._names.get(id(part)))
+        return {name for name in found if name is not None}
+
+    def _add(self, part: Any, name: str) -> None:
+        if part is None or isinstance(part, bool | int | float | str):  # which other values share
+            return
+        self._names.setdefault(id(part), name)
+        if adapter := array_adapter(type(part)):
+            with contextlib.suppress(TypeError):
+                self._names.setdefault(adapter.describe(part).identity, name)
 
 
 def _parts_of(value: Any) -> list[Any]:
@@ -47,14 +57,13 @@ def _neighbours(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple | dict):
         return itertools.islice(contents_of(value), _LONG)
     is_ours = type(value).__module__.startswith("stepkeeper")
-    is_code = callable(value) and stateful(value) is None
+    is_code = isinstance(value, types.ModuleType) or (callable(value) and stateful(value) is None)
     return () if is_ours or is_code else getattr(value, "__dict__", {}).items()
 
 
 def _saved_with(value: Any) -> Iterable[tuple[Any, Any]]:
-    if type(value) is Pickled:
-        inside = walk(value.value, _neighbours, breadth_first=True)
-        return enumerate(each for _, each in itertools.islice(inside, _MOST_OBJECTS))
+    if type(value) is Pickled:  # what is inside it is built anew, so a variable that holds a part goes stale
+        return [("value", value.value)]
     if stateful(value) is None:
         return itertools.islice(contents_of(value), _LONG)
     attributes = getattr(value, "__dict__", {})

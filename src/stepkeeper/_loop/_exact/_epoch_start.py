@@ -5,12 +5,12 @@ an epoch starts. A resume goes back to that copy for it, and then forward to the
 """
 
 import math
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Collection, MutableMapping
 from typing import Any, NamedTuple, TypedDict
 
 from stepkeeper._data import is_generator
 from stepkeeper._frameworks import stateful
-from stepkeeper._loop._caller import UNBOUND, Part
+from stepkeeper._loop._caller import UNBOUND
 from stepkeeper.checkpoint import (
     Frozen,
     UnstorableError,
@@ -22,7 +22,7 @@ from stepkeeper.checkpoint import (
     thaw,
 )
 
-from ._tracked import Role, Tracked
+from ._roles import STEP
 from ._variables import Variables
 
 # Of a value that is larger, the copy has only the plain values and the arrays with few elements.
@@ -31,7 +31,7 @@ _FEW_ELEMENTS = 16
 
 
 class Copy(TypedDict):
-    value: Frozen
+    value: Frozen | None
     is_whole: bool
 
 
@@ -53,52 +53,57 @@ class EpochStart:
         self._state, self._variables = state, variables
         self.saved = EpochStartState(entries={}, variables={})
         self._held: dict[str, _Held] = {}
+        self._too_large: set[str] = set()
 
-    def copy(self, names: Collection[str], feeding: Callable[[Tracked], set[str]]) -> None:
+    def copy(self, names: Collection[str]) -> None:
         """An epoch starts, whose code above the batch loop reads these `names` of the state."""
-        entries = {name: self._copy(name, self._state[name]) for name in self._movable() if name in names}
+        entries = {name: self._copy(name, self._state[name]) for name in self._movable(names)}
         variables = {}
         for tracked in self._variables:
-            is_read = (
-                tracked.use.read_in - {Part.REST} and tracked.use.is_read_first and not tracked.is_of_pass
-            )
+            is_read = tracked.use.is_used_above and tracked.use.is_read_first and not tracked.is_of_pass
             if is_read and tracked.is_saved and tracked.is_open and (value := tracked.value()) is not UNBOUND:
                 variables[tracked.variable.key] = self._copy(tracked.variable.name, value)
-        self.saved = EpochStartState(entries=_made(entries), variables=_made(variables))
-        too_large = {name for name, each in self.saved["entries"].items() if not each["is_whole"]}
-        for tracked in self._variables:
-            if tracked.role is Role.DERIVED and not tracked.is_asked:
-                tracked.is_saved = bool(too_large and too_large & feeding(tracked))
+        self.saved = EpochStartState(entries=entries, variables=variables)
 
-    def go_back(self, saved: EpochStartState, may_change_state: bool) -> None:
-        self.saved = saved
-        for name in self._movable() if may_change_state else ():
+    def save_derived(self) -> None:
+        """Have the variables saved that the code above the batch loop could not work out again."""
+        copies = self.saved["entries"] | self.saved["variables"]
+        moving = {STEP, *(name for name, each in copies.items() if not each["is_whole"])}
+        for tracked in self._variables:
+            if not tracked.derived_from.isdisjoint(moving):
+                tracked.is_saved = True
+
+    def go_back(self, changeable: Collection[str]) -> None:
+        """`changeable` are the names of the state that the code above the batch loop may change."""
+        saved = self.saved
+        for name in self._movable({*changeable, *saved["entries"]}):
             value = self._state[name]
             self._held[name] = _Held(freeze(encode_apart(name, value, self._state)), value, _glance(value))
-        for name in self._held.keys() & saved["entries"].keys():
-            self._put(name, saved["entries"][name]["value"])
-        for key in self._variables.tracked.keys() & saved["variables"].keys():
-            tracked = self._variables.tracked[key]
-            self._variables.assign(tracked, saved["variables"][key]["value"], not tracked.use.is_assigned)
+        for name, copy in saved["entries"].items():
+            if name in self._held and copy["value"]:
+                self._put(name, copy["value"], in_place=False)
+        for key, copy in saved["variables"].items():
+            if (tracked := self._variables.tracked.get(key)) and copy["value"]:
+                self._variables.assign(tracked, copy["value"], tracked.is_restored_in_place)
 
     def go_forward(self, is_loader_open: bool) -> None:
-        """What went back whole stays there until the loader is open, which may change it once more."""
+        """What went back whole stays there until the loader is open, which may change it once more.
+
+        The rest goes forward before that, and in place, since the loader may hold it by now.
+        """
         self._variables.update_state()
         for name, held in list(self._held.items()):
-            copy = self.saved["entries"].get(name)
-            if is_loader_open or not (copy and copy["is_whole"]):
-                value = self._state.get(name)
+            copy, value = self.saved["entries"].get(name), self._state.get(name)
+            is_partial = copy is not None and not copy["is_whole"]
+            if is_partial != is_loader_open:
                 if copy or value is not held.live or _glance(value) != held.glance:
-                    self._put(name, held.frozen)
-                    self._held[name] = held._replace(
-                        live=self._state[name], glance=_glance(self._state[name])
-                    )
-                if copy or is_loader_open:
-                    del self._held[name]
+                    self._put(name, held.frozen, in_place=is_partial)
+                del self._held[name]
         for tracked in self._variables:
             copy = self.saved["variables"].get(tracked.variable.key)
-            if (tracked.is_open or tracked.is_asked) and (is_loader_open or not (copy and copy["is_whole"])):
-                self._variables.restore(tracked)
+            is_partial = copy is not None and not copy["is_whole"]
+            if (tracked.is_open or tracked.is_asked) and (is_loader_open != is_partial or not copy):
+                self._variables.restore(tracked, in_place=is_partial)
 
     def end(self) -> None:
         self.saved = EpochStartState(entries={}, variables={})
@@ -106,34 +111,36 @@ class EpochStart:
     def close(self) -> None:
         self._state, self._held = {}, {}
 
-    def _movable(self) -> list[str]:
+    def _movable(self, names: Collection[str]) -> list[str]:
         """Generators and loaders are moved with the place in the data."""
-        items = self._state.items()
+        items = [(name, each) for name, each in self._state.items() if name in names]
         return [
             name for name, each in items if not (is_generator(each) or (is_loader(each) and stateful(each)))
         ]
 
-    def _copy(self, name: str, value: Any) -> Copy | None:
+    def _copy(self, name: str, value: Any) -> Copy:
+        if name in self._too_large:
+            return Copy(value=None, is_whole=False)
         try:
             entry = encode_apart(name, value, self._state)
         except UnstorableError:
-            return None  # the next save says so
-        is_whole = nbytes_in(entry) <= MOST_BYTES
-        return Copy(value=freeze(entry, math.inf if is_whole else _FEW_ELEMENTS), is_whole=is_whole)
+            return Copy(value=None, is_whole=False)  # the next save says so
+        if nbytes_in(entry) <= MOST_BYTES:
+            return Copy(value=freeze(entry), is_whole=True)
+        # A pickle or a long list cannot be copied in part.
+        if nbytes_in(entry._replace(leaves=[each for each in entry.leaves if not each.element])) > MOST_BYTES:
+            self._too_large.add(name)
+        return Copy(value=None if name in self._too_large else freeze(entry, _FEW_ELEMENTS), is_whole=False)
 
-    def _put(self, name: str, frozen: Frozen) -> None:
-        followers = [each for each in self._variables if each.follows == name and each.use.is_bound]
+    def _put(self, name: str, frozen: Frozen, in_place: bool) -> None:
+        followers = [each for each in self._variables if each.is_following and each.follows == name]
         live = self._state.get(name)
         # Another object may be one that the program starts every epoch from, and must not be written to.
-        in_place = live is self._held[name].live and not any(each.use.is_assigned for each in followers)
-        self._state[name] = value = thaw(frozen, name, live, self._state, in_place)
+        is_own = live is self._held[name].live and all(each.is_restored_in_place for each in followers)
+        self._state[name] = value = thaw(frozen, name, live, self._state, in_place or is_own)
         for tracked in followers:
             tracked.last = value
             tracked.variable.set(value)
-
-
-def _made(copies: dict[str, Copy | None]) -> dict[str, Copy]:
-    return {name: each for name, each in copies.items() if each}
 
 
 def _glance(value: Any) -> bytes:

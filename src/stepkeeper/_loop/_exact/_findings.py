@@ -45,11 +45,17 @@ class Findings:
     def lines(self) -> list[str]:
         return _lines(list(self.standing().values()))
 
+    def say(self, text: str) -> None:
+        """Warn, once, of something that has no line to paste."""
+        if text not in self._told and self._speaks:
+            log.warning(text)
+        self._told.add(text)
+
     def tell(self) -> None:
         """Warn of those that are new."""
         new = {key: each for key, each in self.standing().items() if key not in self._told}
         if new and self._speaks:
-            heading = f"a resume would not be exact{' in this either' if self._told else ''}"
+            heading = f"a resume would not be exact{', for a further reason' if self._told else ''}"
             closing = "What does not matter to training can go into run.ignore(...) instead."
             log.warning(f"{heading}:", lines=[*_lines(list(new.values())), closing])
         self._told.update(new)

@@ -14,7 +14,7 @@ class Fit:
     def __init__(self, state: Mapping[str, Any], speaks: bool) -> None:
         self._state, self._speaks = state, speaks
         self._at_entry = {name: _outline(name, value) for name, value in state.items()}
-        self._leaves: dict[str, Any] = {}  # of each name when it was last looked at
+        self._forms: dict[str, Any] = {}  # of each name when it was last looked at
         self._exempt: set[str] = set()
         self.misfits: dict[str, str] = {}
 
@@ -28,9 +28,10 @@ class Fit:
     def check(self, snapshot: Snapshot) -> None:
         for name in snapshot.trees.keys() - self._exempt - self.misfits.keys() - {RUN_STATE_NAME}:
             leaves = snapshot.regions[name].layout.leaves if name in snapshot.regions else []
-            if self._leaves.get(name) != leaves and (differences := self._differences(name)):
+            form = type(self._state[name]), leaves
+            if self._forms.get(name) != form and (differences := self._differences(name)):
                 self._tell(name, differences)
-            self._leaves[name] = leaves
+            self._forms[name] = form
 
     def close(self) -> None:
         self._state = {}
@@ -50,8 +51,8 @@ class Fit:
         shown = "; ".join(differences[:_MOST_SHOWN]) + more
         self.misfits[name] = f"state[{name!r}] no longer fits what a restart builds ({shown})"
         if self._speaks:
-            advice = "Give it this form before entering the run: prune.identity, for one, adds a mask of ones"
-            log.warning(f"{self.misfits[name]}, so a restart will refuse this checkpoint. {advice}")
+            advice = "Give it this form above the block, as prune.identity does for pruning"
+            log.warning(f"{self.misfits[name]}, so a restart cannot go on from this checkpoint. {advice}")
 
 
 def _outline(name: str, entry: Any) -> dict[str, tuple[str | None, bool]]:
@@ -64,7 +65,7 @@ def _outline(name: str, entry: Any) -> dict[str, tuple[str | None, bool]]:
         elif type(value) is Pickled:
             outline[path] = f"a pickled {type(value.value).__name__}", True
         elif found := stateful(value):
-            outline[path] = found.kind, True
+            outline[path] = "a model" if callable(value) else type(value).__name__, True
             outline |= {f"{path}/{key}": (_form(each), True) for key, each in found.required().items()}
     return outline
 

@@ -1,48 +1,70 @@
 """What training changes in the state's objects that their `state_dict` leaves out, such as gradients."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from typing import Any
 
-from stepkeeper._frameworks import HiddenState, adapters
-from stepkeeper.checkpoint import AttributeChanges, Entry, Frozen, encode_apart, objects_of, thaw
+from stepkeeper._frameworks import Attributes, HiddenState, adapters
+from stepkeeper._loop._caller import is_open
+from stepkeeper.checkpoint import PLAIN_TYPES, AttributeChanges, encode_apart, objects_of, thaw
+
+# By the name of the part that it is of. Each is an `Entry` when it is saved, and a `Frozen` when it is read.
+SavedHidden = dict[str, Any]
 
 
 class Hidden:
     def __init__(self, state: Mapping[str, Any], step: Callable[[], int]) -> None:
-        self._state, objects = state, objects_of(state)
-        owners, seen = {}, set()
-        for path, value in objects.items():
-            for name, attributes in (each for adapter in adapters() for each in adapter.attributes_of(value)):
-                if id(attributes.values) not in seen:
-                    seen.add(id(attributes.values))
-                    owners[f"{path}/{name}"] = attributes
-        self._attributes = AttributeChanges(owners)
+        objects = objects_of(state)
+        listed = {id(each) for each in (*state.values(), *objects.values())}
+        owners = {id(each.values): (path, each) for path, each in reversed(list(_owners(objects, listed)))}
+        self.attributes = AttributeChanges(dict(reversed(owners.values())))
         found = {adapter.library: adapter.hidden_state(objects, step) for adapter in adapters()}
         self._by_library: dict[str, HiddenState] = {name: each for name, each in found.items() if each}
 
     def begin_training(self, zeroes_gradients: bool) -> None:
-        self._attributes.begin()
+        self.attributes.begin()
         for each in self._by_library.values():
             each.begin_training(zeroes_gradients)
 
-    def get(self) -> dict[str, Any]:
-        return {name: each.get() for name, each in self._parts().items()}
+    def saved(self) -> SavedHidden:
+        by_library = {name: encode_apart(name, each.get(), {}) for name, each in self._by_library.items()}
+        return {"attributes": self.attributes.saved(), **by_library}
 
-    def saved(self) -> Entry:
-        return encode_apart("hidden", self.get(), self._state)
-
-    def restore(self, frozen: Frozen) -> None:
-        parts = self._parts()
-        values = thaw(
-            frozen, "hidden", {name: each.template() for name, each in parts.items()}, self._state, False
-        )
-        for name in parts.keys() & values.keys():
-            parts[name].set(values[name])
+    def restore(self, saved: SavedHidden) -> None:
+        self.attributes.restore(saved["attributes"])
+        for name, each in self._by_library.items():
+            if name in saved:
+                each.set(thaw(saved[name], name, each.template(), {}, in_place=False))
 
     def close(self) -> None:
         for each in self._by_library.values():
             each.close()
-        self._state, self._by_library, self._attributes = {}, {}, AttributeChanges({})
+        self._by_library, self.attributes = {}, AttributeChanges({})
 
-    def _parts(self) -> dict[str, Any]:
-        return {"attributes": self._attributes, **self._by_library}
+
+def _owners(objects: Mapping[str, Any], listed: Container[Hashable]) -> Iterator[tuple[str, Attributes]]:
+    for path, value in objects.items():
+        for adapter in adapters():
+            for name, attributes in adapter.attributes_of(value):
+                yield from _with_helpers(f"{path}/{name}", attributes, listed)
+
+
+def _with_helpers(
+    path: str, attributes: Attributes, listed: Container[Hashable]
+) -> Iterator[tuple[str, Attributes]]:
+    """Also those of the user's plain objects that it holds, such as a source of noise or a configuration."""
+    values, is_tracked = attributes
+    helpers = {
+        name: each for name, each in values.items() if is_tracked(name, each) and _is_helper(each, listed)
+    }
+    skipped = frozenset(name for name, each in values.items() if name in helpers or _is_listed(each, listed))
+    yield path, Attributes(values, lambda name, value: name not in skipped and is_tracked(name, value))
+    for name, each in helpers.items():
+        yield f"{path}.{name}", Attributes(vars(each), lambda _, value: not callable(value))
+
+
+def _is_helper(value: Any, listed: Container[Hashable]) -> bool:
+    return hasattr(value, "__dict__") and is_open(value, listed) and not isinstance(value, type)
+
+
+def _is_listed(value: Any, listed: Container[Hashable]) -> bool:
+    return type(value) not in PLAIN_TYPES and id(value) in listed

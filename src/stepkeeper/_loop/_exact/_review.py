@@ -1,189 +1,112 @@
-"""Going over a loop's variables: which to track when it starts, and at times which of them it has changed."""
+"""Judging tracked variables by their values: each is saved unasked, or named, or is not state."""
 
-from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
-from stepkeeper._data import DataPosition, Streams, is_generator
-from stepkeeper._loop._caller import UNBOUND, Flow, Part, Site, Use, Uses, is_open
+from stepkeeper._data import DataPosition, is_generator
+from stepkeeper._frameworks import stateful
+from stepkeeper._loop._caller import UNBOUND, Part, is_open
+from stepkeeper.checkpoint import is_simulation, is_storable
 
-from ._coverage import coverage_of, names_behind
+from ._coverage import Coverage
 from ._findings import Finding, Findings, Remedy
-from ._tracked import Role, Tracked, is_saved_unasked, is_worth_watching
+from ._tracked import Role, Tracked, holds_arrays, is_worth_watching
 from ._variables import Variables
 
 
 class Review:
     def __init__(
-        self,
-        state: Mapping[str, Any],
-        variables: Variables,
-        findings: Findings,
-        position: DataPosition,
-        streams: Streams,
+        self, variables: Variables, findings: Findings, coverage: Coverage, position: DataPosition
     ) -> None:
-        self._state, self._variables, self._findings = state, variables, findings
-        self._position, self._streams = position, streams
-        self._covered: dict[Hashable, str] = {}
-
-    def read(self, site: Site, jobs: Iterable[Any], is_pass: bool) -> tuple[Uses, list[Tracked]]:
-        """Track the variables of a loop that is about to start. A pass is a loop inside `run.epochs`."""
-        if not is_pass:
-            self._covered = self._coverage()
-        uses = self._flow(site).through_loop(site, jobs)
-        later = self._flow(site).after_loop(site).by_identity
-        own_scope, tracked = self._variables.scopes.of_frame(site.frame), []
-        for identity, use in uses.by_identity.items():
-            use.is_read_after = identity in later and later[identity].is_read_first
-            is_local = use.variable.scope is own_scope and use.variable.owner is None
-            if role := self._role(use, is_local, uses.has_pass):
-                tracked.append(self._track(use, role, site, is_pass, uses))
-        return uses, tracked
-
-    def names_read_above(self, uses: Uses) -> set[str]:
-        if any(value is self._state for value in uses.read_above):
-            return set(self._state)
-        followed = {each.follows for each in self._variables if each.follows and _is_used_above(each.use)}
-        return uses.keys_above | followed | names_behind(uses.read_above, self._covered)
-
-    def names_feeding(self, use: Use) -> set[str]:
-        """Those of the state that its value is worked out from."""
-        sources: set[Use] = set()
-        pending = [use]
-        while pending:
-            found = pending.pop().sources - sources
-            sources |= found
-            pending += found
-        return names_behind((each.variable.get() for each in sources), self._covered) - {""}
+        self._variables, self._findings, self._coverage, self._position = (
+            variables,
+            findings,
+            coverage,
+            position,
+        )
+        self.may_save_unasked = True  # not in a loop of the program's own, which a resume never enters
 
     def judge(self, may_wait: bool) -> None:
         """Save what holds arrays from now on, and name the rest. A GPU is read only if it `may_wait`."""
         for tracked in self._variables:
-            key, name = tracked.variable.key, tracked.variable.name
-            is_settled = tracked.is_saved or (tracked.follows is not None and tracked.use.is_bound)
-            if self._findings.is_ignored(name):
-                tracked.is_saved = tracked.is_asked
-            elif is_settled:
-                self._findings.withdraw(key)
+            if self._findings.is_ignored(tracked.variable.name):
+                tracked.is_saved, tracked.follows = tracked.is_asked, None
             elif tracked.is_open and (value := tracked.variable.get()) is not UNBOUND:
-                self._judge(tracked, value, may_wait)
+                self._findings.withdraw(tracked.variable.key)
+                if finding := self._judge(tracked, value, may_wait):
+                    tracked.is_named = True
+                    self._findings.add(*finding)
 
     def save_arrays(self) -> None:
         """The part of `judge` that the source alone decides, for before the first step."""
         for tracked in self._variables:
-            is_state = tracked.role is Role.CARRIED or tracked.is_changing
-            if is_state and tracked.is_open and not (tracked.is_saved or tracked.follows or tracked.is_named):
-                is_wanted = not self._findings.is_ignored(tracked.variable.name)
-                tracked.is_saved = is_wanted and tracked.can_be_saved_unasked(tracked.variable.get())
+            is_state = tracked.is_open and (tracked.role is Role.CARRIED or tracked.is_changing)
+            is_settled = tracked.is_saved or tracked.follows or tracked.is_named
+            if is_state and not is_settled and not self._findings.is_ignored(tracked.variable.name):
+                tracked.is_saved = tracked.can_be_saved_unasked(tracked.variable.get())
 
-    def _judge(self, tracked: Tracked, value: Any, may_wait: bool) -> None:
-        key = tracked.variable.key
-        if tracked.role is Role.CARRIED:
-            is_mirrored = self._variables.entry_holding(tracked, value) is not None and tracked.is_mirrored
-            is_state = True
-        else:
-            is_mirrored = False
-            is_state = tracked.role is Role.WATCHED and self._is_changed(tracked, value, may_wait)
-        if not is_state:
-            self._findings.withdraw(key)
-        elif is_mirrored or tracked.can_be_saved_unasked(value):
-            tracked.is_saved = True
-            self._findings.withdraw(key)
-        elif owner := self._owner_to_pickle(tracked):
-            tracked.is_named = True
-            self._findings.add(owner.key, Finding(owner.name, tracked.place, Remedy.PICKLE))
-        else:
-            tracked.is_named = True
-            self._findings.add(key, tracked.finding(value))
+    def _judge(self, tracked: Tracked, value: Any, may_wait: bool) -> tuple[str, Finding] | None:
+        if tracked.is_following:
+            return None
+        if tracked.is_saved and not self._cannot_come_back(tracked, value):
+            return None
+        if not tracked.is_saved:
+            if not (tracked.role is Role.CARRIED or self._is_changed(tracked, value, may_wait)):
+                return None
+            if self.may_save_unasked and tracked.can_be_saved_unasked(value):
+                tracked.is_saved = True
+                return None
+        if owner := self._owner_to_pickle(tracked):
+            return owner.key, Finding(owner.name, tracked.place, Remedy.PICKLE)
+        return tracked.variable.key, tracked.finding(value)
+
+    def _cannot_come_back(self, tracked: Tracked, value: Any) -> bool:
+        """Of an object that the loop makes and keeps, which a restart would not have to restore into."""
+        use = tracked.use
+        is_needed = tracked.is_asked or use.is_read_first or (use.is_bound and not use.is_always_bound)
+        if tracked.role is Role.DERIVED:
+            called = [source for each in use.sources if callable(source := each.variable.get())]
+            is_output = any(id(each) in self._coverage for each in called)
+            return is_output and is_worth_watching(value) and not is_storable(value)
+        if not (is_needed or use.is_read_after) or id(value) in self._coverage:
+            return False
+        if stateful(value):
+            return not tracked.had_object and (is_needed or tracked.role is Role.LEFTOVER)
+        is_kept = use.is_read_first or holds_arrays(getattr(value, "__dict__", None))
+        return (
+            tracked.role is Role.LEFTOVER and is_kept and is_worth_watching(value) and not is_storable(value)
+        )
 
     def _is_changed(self, tracked: Tracked, value: Any, may_wait: bool) -> bool:
-        if id(value) in self._covered or is_open(value, self._covered) or self._is_of_loader(tracked, value):
+        if tracked.role is not Role.WATCHED or id(value) in self._coverage or is_open(value, self._coverage):
             return False
-        tracked.is_changing = tracked.is_changing or tracked.has_changed(value, self._covered, may_wait)
+        if self._is_of_loader(tracked, value) or self._is_saved_by_another(tracked, value):
+            return False
+        tracked.is_changing = tracked.is_changing or tracked.has_changed(value, self._coverage, may_wait)
         return tracked.is_changing
+
+    def _is_saved_by_another(self, tracked: Tracked, value: Any) -> bool:
+        others = (each for each in self._variables if each.is_saved and not each.use.is_assigned)
+        return any(each is not tracked and each.value() is value for each in others)
 
     def _is_of_loader(self, tracked: Tracked, value: Any) -> bool:
         """The place in the data is saved with all that the training loader keeps."""
-        if (loader := self._position.loader) is None:
-            return tracked.use.read_in == {Part.LOADER} and not tracked.use.is_changed
+        use, variable = tracked.use, tracked.variable
+        if (loader := self._position.passes.loader) is None:
+            return use.read_in == {Part.LOADER} and not use.is_changed
         if is_generator(value):
-            return tracked.use.read_in == {Part.LOADER} and any(
-                value is each for each in loader.all_generators.values()
-            )
-        variable = tracked.variable
-        holders = [
-            variable._replace(path=variable.path[:end]).get() for end in range(1, len(variable.path) + 1)
-        ]
-        is_part = any(
-            holder is part for holder in holders for part in loader.parts.values() if loader.may_draw
+            is_found = any(value is each for each in loader.all_generators.values())
+            return is_found and use.read_in == {Part.LOADER}
+        holders = {id(each.get()) for each in variable.with_owners()}
+        return (
+            loader.may_draw
+            and not use.is_changed
+            and any(id(part) in holders for part in loader.parts.values())
         )
-        return is_part and not tracked.use.is_changed
 
     def _owner_to_pickle(self, tracked: Tracked) -> Any:
         """The user's own replay buffer or environment is named whole, and a trainer's attributes singly."""
         owner = tracked.variable.owner
-        value = owner.get() if owner else None
         if owner is None or tracked.is_of_pass or tracked.use.is_clock or owner.path[-1] == "self":
             return None
-        is_store = hasattr(type(value), "sample") or (
-            hasattr(type(value), "step") and hasattr(type(value), "reset")
-        )
-        return owner if is_store and not names_behind([value], self._covered) - {""} else None
-
-    def _coverage(self) -> dict[Hashable, str]:
-        streams = {id(each): "" for each in self._streams.generators().values()}
-        return {id(self._state): "", **streams, **coverage_of(self._state)}  # type: ignore[dict-item]
-
-    def _flow(self, site: Site) -> Flow:
-        return Flow(self._variables.scopes, site.frame, self._state, self._covered)
-
-    def _role(self, use: Use, is_local: bool, has_pass: bool) -> Role | None:
-        value = use.variable.get()
-        if not use.is_bound:
-            is_watched = use.is_read_first and id(value) not in self._covered and is_worth_watching(value)
-            return Role.WATCHED if is_watched else None
-        # One with no value yet is read only if an earlier pass has bound it, so giving it back does no harm.
-        if use.is_read_first and value is not UNBOUND:
-            return Role.CARRIED
-        if use.is_read_first or use.is_read_after or not is_local:
-            return Role.LEFTOVER
-        if (
-            has_pass
-            and use.bound_in == {Part.ABOVE}
-            and use.read_in - {Part.ABOVE}
-            and self.names_feeding(use)
-        ):
-            return Role.DERIVED
-        is_listed = any(value is each for each in self._state.values()) or self._variables.find(use.variable)
-        return Role.LISTED if is_listed else None
-
-    def _track(self, use: Use, role: Role, site: Site, is_pass: bool, uses: Uses) -> Tracked:
-        variables, value = self._variables, use.variable.get()
-        tracked = variables.find(use.variable) or Tracked(use.variable, role, use, is_of_pass=is_pass)
-        is_outer = is_pass and tracked.is_open and tracked.place
-        if not is_outer or (role.value > tracked.role.value and role is not Role.WATCHED):
-            tracked.role, tracked.place = role, site.place
-            tracked.is_saved = (
-                tracked.is_asked or tracked.variable.key in variables.pending or role is Role.LEFTOVER
-            )
-        if not is_outer:
-            tracked.use = use
-        tracked.is_open = True
-        variables.tracked[tracked.variable.key] = tracked
-        if use.is_bound and tracked.follows is None and not is_outer:
-            variables.follow_if_listed(tracked)
-        if tracked.variable.path[-1] in uses.assigned_keys or tracked.follows in uses.assigned_keys:
-            tracked.follows, tracked.is_mirrored = None, True
-        if role is Role.WATCHED and not is_outer:
-            tracked.is_saved = tracked.is_saved or is_saved_unasked(value)
-            tracked.is_changing = tracked.will_change(value)
-        return tracked
-
-    def note_baselines(self, tracked: Iterable[Tracked]) -> None:
-        """Once the variables are restored."""
-        for each in tracked:
-            if each.role is Role.WATCHED and not each.has_baseline and not each.is_saved:
-                each.note_baseline(each.variable.get(), self._covered)
-
-
-def _is_used_above(use: Use) -> bool:
-    return bool((use.read_in | use.bound_in) - {Part.REST})
+        is_store = hasattr(type(value := owner.get()), "sample") or is_simulation(value)
+        return owner if is_store and not self._coverage.names_behind([value]) else None

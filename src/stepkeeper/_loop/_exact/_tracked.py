@@ -2,15 +2,18 @@
 
 import collections
 import dataclasses
+import functools
 import io
 import itertools
 from collections.abc import Container, Hashable, Iterator
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Any
+
+import numpy as np
 
 from stepkeeper._data import is_generator
 from stepkeeper._frameworks import adapters, array_adapter, stateful
-from stepkeeper._loop._caller import UNBOUND, ClosureScope, Loop, Use, Variable
+from stepkeeper._loop._caller import UNBOUND, Loop, Use, Variable
 from stepkeeper.checkpoint import contents_of, glance_at, is_loader, is_simulation, is_storable, walk
 
 from ._findings import Finding, Remedy
@@ -20,14 +23,12 @@ _OUTPUT_PACKAGES = frozenset({"logging", "matplotlib", "rich", "tqdm"})
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
 
 
-class Role(Enum):
-    LISTED = (
-        auto()
-    )  # it held an entry of the state when the run was entered, and no loop is known to rebind it
-    DERIVED = auto()  # worked out from the state above the batch loop
-    LEFTOVER = (
-        auto()
-    )  # bound in the loop, and read only by code that a resume may reach before it is bound again
+class Role(IntEnum):
+    """In the order of how much a loop depends on the variable."""
+
+    LISTED = auto()  # it holds an entry of the state, and that is all
+    DERIVED = auto()  # worked out above the batch loop, from what training changes
+    LEFTOVER = auto()  # bound in the loop, and read where a resume may come before it is bound again
     WATCHED = auto()  # not rebound, but what it holds may be changed
     CARRIED = auto()  # rebound, and read in the next pass
 
@@ -44,29 +45,50 @@ class Tracked:
     is_asked: bool = False  # by `run.carry`
     is_named: bool = False
     is_changing: bool = False  # for one that is watched
-    is_mirrored: bool = False  # the loop assigns to the entry of the same name
+    had_object: bool = False  # with a state of its own, which a restart builds too
+    derived_from: set[str] = dataclasses.field(default_factory=set)
     follows: str | None = None  # the name in the state that takes its value
     last: Any = UNBOUND  # its value when its loop ended, or when the state last took it
     _glances: tuple[int, bytes, bytes] | None = None
 
     @property
-    def has_baseline(self) -> bool:
-        return self._glances is not None
+    def is_in_loop(self) -> bool:
+        return bool(self.place)
+
+    @property
+    def is_following(self) -> bool:
+        return self.follows is not None and self.use.is_bound
+
+    @property
+    def is_restored_in_place(self) -> bool:
+        """The first value of one that is rebound may be shared. A derived one may be the loader's by now."""
+        return self.role is Role.DERIVED or not self.use.is_assigned
+
+    def note_first_value(self, value: Any) -> None:
+        self.had_object = value is not UNBOUND and stateful(value) is not None
+        self.is_changing, self._glances = self.role is Role.WATCHED and self._will_change(value), None
 
     def value(self) -> Any:
         live = self.variable.get() if self.is_open or self.is_asked else UNBOUND
         return self.last if live is UNBOUND else live
 
-    def note_baseline(self, value: Any, covered: Container[Hashable]) -> None:
-        self._glances = id(value), glance_at(value, covered, may_wait=False), glance_at(value, covered)
+    def note_baseline(self, covered: Container[Hashable]) -> None:
+        """Unless it has one of the same object. A variable of the pass gets a new one in each epoch."""
+        if self.role is Role.WATCHED and not (self.is_saved or self.is_changing):
+            value = self.variable.get()
+            if self._glances is None or self._glances[0] != id(value) or self.is_of_pass:
+                self._glances = (
+                    id(value),
+                    glance_at(value, covered, may_wait=False),
+                    glance_at(value, covered),
+                )
 
     def has_changed(self, value: Any, covered: Container[Hashable], may_wait: bool) -> bool:
-        if self._glances is None or (self._glances[0] != id(value) and self.is_of_pass):
-            self.note_baseline(value, covered)  # made anew for each epoch
-            return False
-        return glance_at(value, covered, may_wait) != self._glances[1 + may_wait]
+        return (
+            self._glances is not None and glance_at(value, covered, may_wait) != self._glances[1 + may_wait]
+        )
 
-    def will_change(self, value: Any) -> bool:
+    def _will_change(self, value: Any) -> bool:
         """Going by the source, so that what changes only late is named early."""
         if is_generator(value) or _is_iterator(value):
             return True
@@ -81,22 +103,32 @@ class Tracked:
         return found is not None and (callable(value) or bool(found.get()))
 
     def can_be_saved_unasked(self, value: Any) -> bool:
-        is_growing = self.use.is_extended and self.role is Role.WATCHED
-        return holds_arrays(value) and not is_growing and is_storable(value)
+        if self.role is Role.WATCHED and self.use.is_extended:  # it grows, and may be only a log
+            return False
+        is_made_in_epoch = self.is_of_pass and self.had_object
+        return (holds_arrays(value) or self.use.is_put_in_state or is_made_in_epoch) and is_storable(value)
 
     def finding(self, value: Any) -> Finding:
         name, place = self.variable.name, self.place
-        if isinstance(self.variable.scope, ClosureScope):
-            fault = f"kept by {self.variable.scope.label}, where it cannot be saved. Keep it in the state"
-            return Finding(name, place, Remedy.OTHER, fault)
+        other = functools.partial(Finding, name, place, Remedy.OTHER)
+        if not self.variable.scope.is_in_reach:
+            return other(
+                f"kept by {self.variable.scope.label}, where it cannot be saved. Keep it in the state"
+            )
+        if self.role is Role.DERIVED:
+            fault = "made with a model that has moved on by the time that its epoch is resumed"
+            return other(f"{fault}. Put what the model gives into a variable first, which is then saved")
         if _is_iterator(value):
-            fault = "an iterator, which a resume would start over. Make it the loop"
-            return Finding(name, place, Remedy.OTHER, fault, f"for batch in run.batches({name}, limit=n):")
-        if not is_storable(value):
-            return Finding(name, place, Remedy.PICKLE)
-        if stateful(value) and self.role is Role.WATCHED and not self.is_of_pass:
-            return Finding(name, place, Remedy.LIST)
-        return Finding(name, place, Remedy.IGNORE if self.use.is_clock else Remedy.CARRY)
+            fault = "an iterator, which a resume would start over. Have the run take the batches"
+            return other(fault, "for batch in run.batches(loader, limit=n):  # inside run.epochs, if it ends")
+        can_be_stored = is_storable(value)
+        if can_be_stored and not stateful(value):
+            return Finding(name, place, Remedy.IGNORE if self.use.is_clock else Remedy.CARRY)
+        if self.role is Role.WATCHED and not self.is_of_pass:
+            return Finding(name, place, Remedy.LIST if can_be_stored else Remedy.PICKLE)
+        entry = name if can_be_stored else f"stepkeeper.Pickled({name})"
+        fault = "an object that the loop makes and keeps. Make it once, above the block, and add to the state"
+        return other(fault, f'"{name.removeprefix("self.")}": {entry},')
 
 
 def holds_arrays(value: Any) -> bool:
@@ -106,8 +138,9 @@ def holds_arrays(value: Any) -> bool:
 
 
 def is_worth_watching(value: Any) -> bool:
+    """A file is not, and neither is an array that is mapped from one."""
     package = type(value).__module__.partition(".")[0]
-    is_constant = value is UNBOUND or isinstance(value, str | bytes | int | float | type | range)
+    is_constant = value is UNBOUND or isinstance(value, str | bytes | int | float | type | range | np.memmap)
     return not (is_constant or package in (*_OUTPUT_PACKAGES, "stepkeeper") or isinstance(value, io.IOBase))
 
 

@@ -1,21 +1,31 @@
 """The driver's one way into this package: it tells of loops, epochs and passes as they begin and end."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, MutableMapping
 from types import FrameType
 from typing import Any, NamedTuple, TypedDict
 
-from stepkeeper._base import cpython, describe, is_user_module, log
+from stepkeeper._base import describe
 from stepkeeper._data import DataPosition, Streams
-from stepkeeper._loop._caller import UNBOUND, Caller, Uses, frames_from, read_caller
+from stepkeeper._loop._caller import (
+    UNBOUND,
+    Caller,
+    Uses,
+    frames_from,
+    loop_around,
+    objects_in_reach,
+    read_caller,
+)
 from stepkeeper._loop._context import NEVER, RunContext
-from stepkeeper.checkpoint import Entry, Frozen, Snapshot
+from stepkeeper.checkpoint import Snapshot
 
+from ._coverage import Coverage
 from ._epoch_start import EpochStart, EpochStartState
 from ._findings import Finding, Findings, Remedy
 from ._fit import Fit
-from ._hidden import Hidden
+from ._hidden import Hidden, SavedHidden
 from ._review import Review
+from ._roles import Roles
 from ._tracked import Role, Tracked
 from ._variables import SavedVariable, Variables
 
@@ -25,7 +35,7 @@ FIRST_STEPS = 3
 
 class UnlistedState(TypedDict):
     variables: dict[str, SavedVariable]
-    hidden: Entry | Frozen
+    hidden: SavedHidden
     epoch_start: EpochStartState
     unsaved: list[str]  # what the warning has named
 
@@ -37,6 +47,8 @@ class _Read(NamedTuple):
     uses: Uses | None
     tracked: list[Tracked]
     depths: list[int]  # how far up the stack its frames are
+    read_above: Collection[str] = ()  # the names of the state that the code above its batch loop reads,
+    changeable_above: Collection[str] = ()  # and those that it could change through them
 
 
 class Unlisted:
@@ -52,15 +64,15 @@ class Unlisted:
         self._counters, self._state, self._position = context.counters, state, position
         self.findings, self.fit = Findings(context.leads), Fit(state, context.leads)
         self.variables = Variables(state, self.fit, entering)
-        self._review = Review(state, self.variables, self.findings, position, streams)
+        self._streams, self._coverage = streams, Coverage()
+        self._roles = Roles(state, self.variables, self._coverage)
+        self._review = Review(self.variables, self.findings, self._coverage, position)
         self._epoch_start = EpochStart(state, self.variables)
         self._resumed: UnlistedState | None = None  # until training is back where it was
         self._passes: dict[Hashable, _Read] = {}
         self._outer: _Read | None = None
-        self._read_above: set[str] = set()
         self._old: dict[int, type] = {}
-        self._speaks = context.leads
-        self._has_looped = self._has_said_unreadable = False
+        self._has_looped = False
         self._first_step = 0
         self.due_step = NEVER  # of the next look at the variables
 
@@ -69,6 +81,7 @@ class Unlisted:
         counters, self._resumed = self._counters, resumed
         self.hidden = Hidden(self._state, lambda: counters.step)
         if resumed:
+            self._epoch_start.saved = resumed["epoch_start"]
             self.variables.resume(resumed["variables"])
             self._restore_hidden()
 
@@ -78,32 +91,41 @@ class Unlisted:
 
     def begin_loop(self, puller: FrameType | None, kind: str, jobs: Iterable[Any]) -> None:
         """An outermost loop starts."""
+        self._survey()
         self._outer = read = self._read(puller, kind, jobs)
-        self._old = self._objects_in_reach(puller)
-        with self._reading():
-            self._read_above = self._review.names_read_above(read.uses) if read.uses else set()
-        _forget_values(read)
+        self._old = objects_in_reach(puller)
         if not self._has_looped:
             self.hidden.begin_training(read.uses.zeroes_gradients if read.uses else True)
         self.variables.restore_for_loop(is_first=not self._has_looped)
         self._restore_hidden()
-        self._review.note_baselines(read.tracked)
-        self._has_looped, self._first_step = True, self._counters.step
-        self.due_step = self._first_step + FIRST_STEPS
+        self._has_looped = True
+        self._begin_watching(read.tracked)
+
+    def begin_own_loop(self, caller: FrameType, jobs: Iterable[Any]) -> None:
+        """`caller` has ended its first step with `end_step`. If it stands in a loop, that is read too."""
+        self._review.may_save_unasked = False
+        with self._reading():
+            if (site := loop_around(caller)) is None:
+                return self.variables.follow_unread()
+            self._survey()
+            _, tracked = self._roles.read(site, jobs, is_pass=False)
+            for each in tracked:
+                each.is_saved = each.is_asked
+            self._begin_watching(tracked)
 
     def begin_inner_loop(self, puller: FrameType | None, kind: str) -> None:
         frames = list(frames_from(puller))
         key = tuple((frame.f_code, frame.f_lasti) for frame in frames[:4])
         if key not in self._passes:
             self._passes[key] = self._read(puller, kind, ())
-            _forget_values(self._passes[key])
         read = self._passes[key]
         for depth in read.depths:
             self.variables.scopes.of_frame(frames[depth])
         for tracked in read.tracked:
             tracked.is_open = True
-            self.variables.tracked[tracked.variable.key] = tracked
-        self._review.note_baselines(read.tracked)
+            if tracked.is_of_pass:
+                tracked.note_baseline(self._coverage)
+        self._epoch_start.save_derived()
 
     def note_leaving(self) -> None:
         """A `for` statement lets go of a loop, which a variable may keep open until its function returns."""
@@ -115,19 +137,18 @@ class Unlisted:
             self.look(may_wait=False)
             self._outer, self._passes, self._old, self.due_step = None, {}, {}, NEVER
         for tracked in self.variables:
-            if tracked.place and (is_outermost or tracked.is_of_pass):
+            if tracked.is_in_loop and (is_outermost or tracked.is_of_pass):
                 tracked.is_open = False
 
     def begin_epoch(self) -> None:
-        uses = self._outer.uses if self._outer else None
-        is_known = uses is not None and uses.has_pass
+        outer = self._outer
+        is_known = outer is not None and outer.uses is not None and outer.uses.has_pass
         if self._position.is_mid_epoch:
-            saved = self._resumed["epoch_start"] if self._resumed else self._epoch_start.saved
-            self._epoch_start.go_back(saved, may_change_state=bool(self._read_above) or not is_known)
-        elif is_known:
+            self._epoch_start.go_back(outer.changeable_above if outer and is_known else self._state)
+        elif outer and is_known:
             self._review.save_arrays()
             self.variables.update_state()
-            self._epoch_start.copy(self._read_above, lambda tracked: self._review.names_feeding(tracked.use))
+            self._epoch_start.copy(outer.read_above)
 
     @contextlib.contextmanager
     def resuming_pass(self) -> Iterator[None]:
@@ -149,7 +170,10 @@ class Unlisted:
 
     def note_caught_up(self) -> None:
         self._resumed = None
-        self.variables.forget_checkpoint()
+        if lost := [
+            name for name in self.variables.forget_checkpoint() if not self.findings.is_ignored(name)
+        ]:
+            self.findings.say(f"the resume is not exact: the loop no longer has the saved variables {lost}")
 
     def is_old(self, value: Any) -> bool:
         """Whether it was there before the outermost loop began."""
@@ -164,23 +188,23 @@ class Unlisted:
     def look(self, may_wait: bool) -> None:
         with self._reading():
             self._review.judge(may_wait)
-        self._position.warn_if_different()
+            for flaw in self._position.passes.flaws():
+                self.findings.add(flaw, Finding("loader", "run.batches", Remedy.OTHER, flaw))
         self.findings.tell()
 
     def saved(self) -> UnlistedState:
         """Also brings the state up to date with the variables that it follows."""
-        if not self._has_looped:
-            self.variables.follow_unread()
         self.variables.update_state()
+        hidden = self.hidden.saved()
+        for name in self.hidden.attributes.unstorable:
+            fault = "changed by training, and cannot be stored. Add it to the state in stepkeeper.Pickled"
+            self.findings.add(name, Finding(name, "the state", Remedy.OTHER, fault))
         self.look(may_wait=False)
-        is_ahead = self._resumed is not None and self._position.is_mid_epoch
         named = [each.name for each in self.findings.standing().values() if each.remedy is not Remedy.IGNORE]
         return UnlistedState(
             variables=self.variables.saved(),
-            hidden=self.hidden.saved(),
-            epoch_start=self._resumed["epoch_start"]
-            if self._resumed and is_ahead
-            else self._epoch_start.saved,
+            hidden=hidden,
+            epoch_start=self._epoch_start.saved,
             unsaved=named,
         )
 
@@ -188,17 +212,13 @@ class Unlisted:
         """Those of the variables that the next steps depend on, whether they are saved or not."""
         with self._reading():
             self._review.judge(may_wait=True)
-        carried = [
-            each for each in self.variables if each.is_asked or each.role is Role.CARRIED or each.is_changing
-        ]
-        values = {
-            each.variable.name: each.variable.get() for each in carried if each.is_open and not each.follows
-        }
-        return {
-            name: each
-            for name, each in values.items()
-            if each is not UNBOUND and not self.findings.is_ignored(name)
-        }
+        values = {}
+        for each in self.variables:
+            name = each.variable.name
+            matters = each.is_asked or each.role is Role.CARRIED or each.is_named or each.is_saved
+            if matters and each.role >= Role.WATCHED and each.is_open and not self.findings.is_ignored(name):
+                values[name] = each.variable.get()
+        return values
 
     def note_snapshot(self, snapshot: Snapshot) -> None:
         self.fit.check(snapshot)
@@ -206,9 +226,20 @@ class Unlisted:
     def close(self) -> None:
         for part in (self.hidden, self.variables, self._epoch_start, self.fit):
             part.close()
-        del self._review, self._state
+        del self._review, self._roles, self._state, self._streams
         self._outer = self._resumed = None
         self._passes = {}
+
+    def _survey(self) -> None:
+        with self._reading():
+            self._coverage.survey(self._state, self._streams.generators().values())
+
+    def _begin_watching(self, tracked: list[Tracked]) -> None:
+        self._survey()  # a restore may have replaced some of it
+        for each in tracked:
+            each.note_baseline(self._coverage)
+        self._first_step = self._counters.step
+        self.due_step = self._first_step + FIRST_STEPS
 
     def _read(self, puller: FrameType | None, kind: str, jobs: Iterable[Any]) -> _Read:
         frames, read = list(frames_from(puller)), _Read(None, None, [], [])
@@ -216,9 +247,15 @@ class Unlisted:
             caller = read_caller(puller, kind, self._outer.loop if self._outer else None)
             self._note_wrappers(caller)
             for site in caller.sites:
-                uses, tracked = self._review.read(site, jobs, is_pass=self._outer is not None)
-                depths = [*read.depths, frames.index(site.frame)]
-                read = _Read(read.loop or site.loop, read.uses or uses, read.tracked + tracked, depths)
+                uses, tracked = self._roles.read(site, jobs, is_pass=self._outer is not None)
+                if read.uses is None:
+                    above = [
+                        self._roles.names_read_above(uses, depth) for depth in (2, 6) if kind == "epochs"
+                    ]
+                    read = _Read(site.loop, uses, [], [], *above)
+                read.tracked.extend(tracked)
+                read.depths.append(frames.index(site.frame))
+                uses.read_above.clear()  # the loop may go on to drop these values
         return read
 
     def _note_wrappers(self, caller: Caller) -> None:
@@ -230,10 +267,8 @@ class Unlisted:
 
     def _note_unreadable(self, why: str) -> None:
         self.variables.follow_unread()
-        if not self._has_said_unreadable and self._speaks:
-            advice = "Put what it keeps from pass to pass in the state, or name it in run.carry"
-            log.warning(f"the loop's variables are neither saved nor checked, since {why}. {advice}")
-        self._has_said_unreadable = True
+        advice = "Put what it keeps from pass to pass in the state, or name it in run.carry"
+        self.findings.say(f"the loop's variables are neither saved nor checked, since {why}. {advice}")
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -244,27 +279,5 @@ class Unlisted:
             self._note_unreadable(f"reading it failed with {describe(error):.300}")
 
     def _restore_hidden(self) -> None:
-        if self._resumed and isinstance(frozen := self._resumed["hidden"], Frozen):
-            self.hidden.restore(frozen)
-
-    def _objects_in_reach(self, puller: FrameType | None) -> dict[int, type]:
-        """The values of the callers' variables, and what those hold directly."""
-        callers = [frame for frame in frames_from(puller) if is_user_module(frame.f_globals.get("__name__"))]
-        scopes = [each for frame in callers for each in (cpython.variables_of(frame), frame.f_globals)]
-        values = [value for scope in scopes for value in list(scope.values())]
-        holders = [
-            getattr(each, "__dict__", None) if is_user_module(type(each).__module__) else each
-            for each in values
-        ]
-        values += [
-            each
-            for holder in holders
-            if type(holder) is dict and len(holder) < 1000
-            for each in holder.values()
-        ]
-        return {id(each): type(each) for each in values}
-
-
-def _forget_values(read: _Read) -> None:
-    if read.uses:
-        read.uses.read_above.clear()  # the loop may go on to drop them
+        if self._resumed:
+            self.hidden.restore(self._resumed["hidden"])

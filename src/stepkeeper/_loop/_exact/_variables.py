@@ -1,7 +1,7 @@
 """The variables of the user's loops in a checkpoint: saving them, and assigning them again."""
 
 import math
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Container, Iterator, Mapping, MutableMapping
 from types import FrameType
 from typing import Any, NotRequired, TypedDict
 
@@ -21,7 +21,7 @@ from stepkeeper.checkpoint import (
 from ._fit import Fit
 from ._tracked import Role, Tracked, holds_arrays
 
-# Of a leftover that is an attribute or a global. It may never be read, so a large one is left out.
+# Of an attribute or a global that each pass binds anew. It may never be read, so a large one is left out.
 _MOST_ELEMENTS = 4096
 
 
@@ -31,6 +31,8 @@ class SavedVariable(TypedDict):
     is_reshaped: NotRequired[bool]  # that entry has other shapes than a restart builds
     is_assigned: bool  # the loop binds it to new objects, so its old one must not be written to
     is_open: bool
+    is_of_pass: bool
+    is_needed: bool  # for the next step
 
 
 def rebuilt_names(saved: Mapping[str, SavedVariable]) -> dict[str, bool]:
@@ -47,8 +49,9 @@ class Variables:
         self.tracked: dict[str, Tracked] = {}
         self.pending: dict[str, SavedVariable] = {}  # until training is back at the checkpoint
         self._restored: set[str] = set()
+        self._listed_ids: dict[str, int] = {}  # of the objects that a restore has replaced in the state
         for variable in self._variables_of(entering):
-            self.follow_if_listed(Tracked(variable, Role.LISTED, Use(variable), is_open=True))
+            self._follow_if_listed(Tracked(variable, Role.LISTED, Use(variable), is_open=True))
 
     def __iter__(self) -> Iterator[Tracked]:
         return iter(list(self.tracked.values()))
@@ -58,27 +61,37 @@ class Variables:
         same = (each for each in self.tracked.values() if each.variable.identity() == identity)
         return self.tracked.get(variable.key) or (next(same, None) if variable.owner else None)
 
-    def follow_if_listed(self, tracked: Tracked) -> None:
-        value, own_name = tracked.variable.get(), tracked.variable.path[-1]
-        names = [name for name, entry in self._state.items() if entry is value]
-        if own_name not in names:
-            # Equal numbers may be one object by chance.
-            is_taken = any(each.follows in names and each.role is not Role.LISTED for each in self)
-            names = (
-                []
-                if is_taken or type(value) in PLAIN_TYPES or (isinstance(value, tuple) and not value)
-                else names
-            )
-        if names:
-            tracked.follows, tracked.last = own_name if own_name in names else names[0], value
-            self.tracked[tracked.variable.key] = tracked
+    def add(self, tracked: Tracked) -> None:
+        self.tracked[tracked.variable.key] = tracked
+
+    def settle_following(self, tracked: Tracked, handled_keys: Container[str]) -> None:
+        """For a variable of a loop that itself reads or assigns `handled_keys` of the state."""
+        if tracked.use.is_bound and tracked.follows is None:
+            self._follow_if_listed(tracked)
+        name = tracked.follows
+        # Under another name, it may only have been a temporary on the way into the state.
+        if name in handled_keys or (name != tracked.variable.path[-1] and tracked.role is not Role.CARRIED):
+            tracked.follows = None
+        elif (
+            name
+            and tracked.use.is_bound
+            and self._listed_ids.get(tracked.variable.key) == id(tracked.variable.get())
+        ):
+            tracked.variable.set(tracked.last)  # the restore has replaced what it held
 
     def resume(self, saved: Mapping[str, SavedVariable]) -> None:
         self.pending = dict(saved)
         for tracked in self:
-            if "is_reshaped" in self.pending.get(tracked.variable.key, ()):
+            if tracked.follows and tracked.last is not self._state[tracked.follows]:
+                self._listed_ids[tracked.variable.key] = id(tracked.last)
+                tracked.last = self._state[tracked.follows]
+            if "is_reshaped" in (self._pending_for(tracked) or ()):
+                self._listed_ids.pop(tracked.variable.key, None)
                 self.restore(tracked)
         self._restored.clear()  # the code above the loop may rebind them again
+
+    def was_saved(self, tracked: Tracked) -> bool:
+        return self._pending_for(tracked) is not None
 
     def carry(self, frame: FrameType, name: str, restores: bool) -> None:
         root, *attributes = name.split(".")
@@ -95,29 +108,32 @@ class Variables:
         tracked = self.find(variable) or Tracked(variable, Role.CARRIED, Use(variable, is_assigned=True))
         if not tracked.is_asked:
             self._encoded(tracked, value)  # refuse now what no checkpoint could hold
+            tracked.had_object = stateful(value) is not None
         tracked.is_asked = tracked.is_saved = True
         tracked.role = Role.CARRIED if tracked.role is Role.LISTED else tracked.role
-        self.tracked[tracked.variable.key] = tracked
+        self.add(tracked)
         if restores and tracked.variable.key not in self._restored:
             self.restore(tracked)
 
     def restore_for_loop(self, is_first: bool) -> None:
         """What ran between two loops has run again, so a variable of the open one is assigned once more."""
         for tracked in self:
-            key, is_ours = tracked.variable.key, tracked.is_open or tracked.is_asked
-            if key not in self.pending or not is_ours or tracked.role is Role.DERIVED:
+            saved, value = self._pending_for(tracked), tracked.variable.get()
+            if not saved or not (tracked.is_open or tracked.is_asked) or tracked.role is Role.DERIVED:
                 continue
-            if key not in self._restored or (self.pending[key]["is_open"] and not is_first):
+            if is_first and tracked.is_following and type(value) in PLAIN_TYPES and value is not tracked.last:
+                self._restored.add(tracked.variable.key)  # a setting that was changed inside the block
+                self.pending.pop(tracked.variable.key)
+            elif tracked.variable.key not in self._restored or (saved["is_open"] and not is_first):
                 self.restore(tracked)
 
-    def restore(self, tracked: Tracked) -> None:
-        key = tracked.variable.key
-        if (saved := self.pending.get(key)) is None:
+    def restore(self, tracked: Tracked, in_place: bool = False) -> None:
+        if (saved := self._pending_for(tracked)) is None:
             return
-        self._restored.add(key)
+        self._restored.add(tracked.variable.key)
         if "value" in saved:
             tracked.is_saved = True
-            self.assign(tracked, saved["value"], in_place=not saved["is_assigned"])
+            self.assign(tracked, saved["value"], in_place or not saved["is_assigned"])
         elif saved["entry"] in self._state:
             tracked.last = self._state[saved["entry"]]
             tracked.follows = saved["entry"] if "is_reshaped" in saved else None
@@ -138,9 +154,14 @@ class Variables:
             if value is not live:
                 tracked.variable.set(value)
 
-    def forget_checkpoint(self) -> None:
-        """Training is back where it was."""
-        self.pending = {}
+    def forget_checkpoint(self) -> list[str]:
+        """Training is back where it was. Returns the variables that it needs, and that were not found."""
+        needed = [
+            key for key, saved in self.pending.items() if saved["is_needed"] and key not in self._restored
+        ]
+        names = [key.partition(": ")[2] for key in needed]
+        self.pending, self._listed_ids = {}, {}
+        return [name for name in names if name.removeprefix("self.").partition(".")[0] not in self._state]
 
     def update_state(self) -> None:
         """Have each name in the state take the value of the variable that follows it."""
@@ -157,13 +178,6 @@ class Variables:
         for tracked in self:
             if tracked.role is Role.LISTED and tracked.variable.path[-1] == tracked.follows:
                 tracked.use.is_bound = tracked.use.is_assigned = holds_arrays(tracked.last)
-
-    def entry_holding(self, tracked: Tracked, value: Any) -> str | None:
-        """The name under which the program itself has put `value` into the state."""
-        if type(value) in PLAIN_TYPES:
-            name = tracked.variable.path[-1]
-            return name if self._state.get(name, UNBOUND) is value else None
-        return next((name for name, entry in self._state.items() if entry is value), None)
 
     def saved(self) -> dict[str, SavedVariable]:
         found = {key: each for key, each in self.pending.items() if key not in self._restored}
@@ -183,29 +197,57 @@ class Variables:
     def close(self) -> None:
         self.tracked, self.pending, self.scopes, self._state = {}, {}, Scopes(), {}
 
+    def _follow_if_listed(self, tracked: Tracked) -> None:
+        value, own_name = tracked.variable.get(), tracked.variable.path[-1]
+        names = [name for name, entry in self._state.items() if entry is value]
+        is_shared_by_chance = type(value) in PLAIN_TYPES or (type(value) is tuple and not value)
+        is_taken = any(each.follows in names and each.is_following for each in self)
+        if own_name in names or (names and not is_shared_by_chance and not is_taken):
+            tracked.follows, tracked.last = own_name if own_name in names else names[0], value
+            self.add(tracked)
+
+    def _pending_for(self, tracked: Tracked) -> SavedVariable | None:
+        """By its key or else by its name, since its function may have been renamed."""
+        key, suffix = tracked.variable.key, f": {tracked.variable.name}"
+        for other, saved in [] if key in self.pending else list(self.pending.items()):
+            is_orphan = other not in self.tracked and saved["is_needed"]
+            if is_orphan and other.endswith(suffix) and saved["is_of_pass"] == tracked.is_of_pass:
+                self.pending[key] = self.pending.pop(other)
+                break
+        return self.pending.get(key)
+
     def _saved(self, tracked: Tracked) -> SavedVariable | None:
+        is_open = tracked.is_open or tracked.is_asked
         saved = SavedVariable(
-            is_assigned=tracked.use.is_assigned, is_open=tracked.is_open or tracked.is_asked
+            is_assigned=not tracked.is_restored_in_place,
+            is_open=is_open,
+            is_of_pass=tracked.is_of_pass,
+            is_needed=tracked.role >= Role.WATCHED and (tracked.is_open or not tracked.is_of_pass),
         )
         if tracked.follows is not None and tracked.use.is_bound:
             return saved | {"entry": tracked.follows, "is_reshaped": self._fit.is_reshaped(tracked.follows)}
         if not tracked.is_saved or (value := tracked.value()) is UNBOUND:
             return None
-        if type(value) not in PLAIN_TYPES and (entry := self.entry_holding(tracked, value)):
-            return saved | {"entry": entry}
+        for name, entry in self._state.items() if type(value) not in PLAIN_TYPES else ():
+            if entry is value:
+                return saved | {"entry": name}
+        encoded = self._encoded_if_wanted(tracked, value)
+        return saved | {"value": encoded} if encoded else None
+
+    def _encoded_if_wanted(self, tracked: Tracked, value: Any) -> Entry | None:
+        if stateful(value) and not tracked.had_object and tracked.role is not Role.DERIVED:
+            return None  # a restart would have nothing to restore it into, and the user has been told
         try:
-            entry_ = self._encoded(tracked, value)
+            encoded = self._encoded(tracked, value)
         except UnstorableError:
             if tracked.is_asked:
                 raise
-            tracked.is_saved = tracked.role in (Role.LEFTOVER, Role.DERIVED)
+            tracked.is_saved = tracked.role < Role.WATCHED  # or else it is named
             return None
-        is_guess = tracked.role is Role.LEFTOVER and not (
-            tracked.use.is_read_first or tracked.use.is_read_after
-        )
-        is_large = sum(math.prod(leaf.shape) for leaf in entry_.leaves) > _MOST_ELEMENTS
-        is_unwanted = (is_guess and is_large) or (tracked.role is Role.LEFTOVER and stateful(value))
-        return None if is_unwanted and not tracked.is_asked else saved | {"value": entry_}
+        use = tracked.use
+        is_guess = tracked.role is Role.LEFTOVER and use.is_always_bound and not use.is_read_after
+        is_large = sum(math.prod(leaf.shape) for leaf in encoded.leaves) > _MOST_ELEMENTS
+        return None if is_guess and is_large and not (tracked.is_asked or use.is_read_first) else encoded
 
     def _encoded(self, tracked: Tracked, value: Any) -> Entry:
         try:

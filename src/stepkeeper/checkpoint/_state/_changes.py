@@ -7,10 +7,13 @@ from typing import Any
 from stepkeeper._frameworks import Attributes
 
 from ._digest import glance_at
-from ._encode import is_storable
+from ._encode import encode_apart, is_storable
+from ._freezing import thaw
 from ._walk import PLAIN_TYPES
 
 _ABSENT = object()
+# Others may share an attribute that was changed in place, and the first value of one that was rebound.
+_KINDS = {"rebound": False, "in place": True}
 
 
 class AttributeChanges:
@@ -19,29 +22,50 @@ class AttributeChanges:
     def __init__(self, owners: Mapping[str, Attributes]) -> None:
         self._owners = {path: _Owner(attributes) for path, attributes in owners.items()}
 
+    @property
+    def unstorable(self) -> list[str]:
+        """Those that were changed in place and could not be saved."""
+        return [f"{path}.{name}" for path, owner in self._owners.items() for name in owner.unstorable]
+
     def begin(self) -> None:
         """Count from now. What was restored counts as changed for good."""
         for owner in self._owners.values():
             owner.begin()
 
-    def get(self) -> dict[str, dict[str, Any]]:
-        return {path: changed for path, owner in self._owners.items() if (changed := owner.changed())}
-
-    def template(self) -> dict[str, dict[str, Any]]:
-        return {path: owner.tracked() for path, owner in self._owners.items()}
-
-    def set(self, changes: Mapping[str, dict[str, Any]]) -> None:
+    def saved(self) -> dict[str, Any]:
+        """An `Entry` for each kind of change that there is."""
+        found: dict[str, dict[str, dict[str, Any]]] = {}
         for path, owner in self._owners.items():
-            owner.set(changes.get(path, {}))
+            for name, value in owner.changed().items():
+                kind = "in place" if owner.is_first_value(name, value) else "rebound"
+                found.setdefault(kind, {}).setdefault(path, {})[name] = value
+        return {kind: encode_apart("attributes", changes, {}) for kind, changes in found.items()}
+
+    def keep(self) -> dict[str, Any]:
+        """`saved`, with what has changed by now counting as changed for good."""
+        for owner in self._owners.values():
+            owner.set(owner.changed())
+        return self.saved()
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """From what `saved` gave, once that is frozen."""
+        for owner in self._owners.values():
+            owner.reset()
+        for kind, frozen in saved.items():
+            live = {path: owner.tracked() for path, owner in self._owners.items()}
+            for path, changed in thaw(frozen, "attributes", live, {}, _KINDS[kind]).items():
+                if path in self._owners:
+                    self._owners[path].set(changed)
 
 
 class _Owner:
-    __slots__ = ("_all", "_baseline", "_glances", "_is_tracked", "_restored", "_values")
+    __slots__ = ("_all", "_baseline", "_glances", "_is_tracked", "_restored", "_values", "unstorable")
 
     def __init__(self, attributes: Attributes) -> None:
         self._values, self._is_tracked = attributes
         self._baseline: dict[str, Any] = {}
         self._restored: set[str] = set()
+        self.unstorable: list[str] = []
         self.begin()
 
     def tracked(self) -> dict[str, Any]:
@@ -51,9 +75,10 @@ class _Owner:
         self._all = list(self._values.values())
         fresh = {name: value for name, value in self.tracked().items() if name not in self._restored}
         self._baseline |= fresh
-        self._glances = {
-            name: _glance(value) for name, value in fresh.items() if type(value) not in PLAIN_TYPES
-        }
+        self._glances = {name: _glance(each) for name, each in fresh.items() if type(each) not in PLAIN_TYPES}
+
+    def is_first_value(self, name: str, value: Any) -> bool:
+        return type(value) not in PLAIN_TYPES and value is self._baseline.get(name)
 
     def changed(self) -> dict[str, Any]:
         values = self._values
@@ -61,14 +86,21 @@ class _Owner:
         if is_as_it_was and not (self._glances or self._restored):  # as nearly all modules of a model are
             return {}
         changed = {name: value for name, value in self.tracked().items() if self._has_changed(name, value)}
-        # A flag that came back without the object that it stands for would do harm.
-        if all(type(value) in PLAIN_TYPES or is_storable(value) for value in changed.values()):
-            return changed
-        return {name: value for name, value in changed.items() if name == "training"}
+        lost = [
+            name for name, value in changed.items() if not (type(value) in PLAIN_TYPES or is_storable(value))
+        ]
+        self.unstorable = [name for name in lost if self.is_first_value(name, changed[name])]
+        # A flag such as `is_ready` would do harm if it came back without the object that it stands for.
+        if lost:
+            lost += [name for name, value in changed.items() if value is True and name != "training"]
+        return {name: value for name, value in changed.items() if name not in lost}
+
+    def reset(self) -> None:
+        self._values.update(self._baseline)
 
     def set(self, changed: dict[str, Any]) -> None:
         self._restored.update(changed)
-        self._values.update(self._baseline | changed)
+        self._values.update(changed)
 
     def _has_changed(self, name: str, value: Any) -> bool:
         before = self._baseline.get(name, _ABSENT)

@@ -1,7 +1,10 @@
 """Running a program in this process, as if it were started and stopped again and again."""
 
 import contextlib
+import functools
+import gc
 import logging
+import operator
 import os
 import re
 import runpy
@@ -14,6 +17,17 @@ from stepkeeper import Preempted, Run
 from stepkeeper._cli.check import Check, Outcome
 
 _ROUTINE = r"stepkeeper: (resumed \S+ at step \d+(; it has finished.*)?|at step .*|.* as it was saved.*)"
+
+
+_frozen_modules = set()
+
+
+def freeze_heap():
+    """Entering a run searches the heap for loaders, so keep the frameworks that tests import out of it."""
+    if len(sys.modules) > len(_frozen_modules) + 200:
+        _frozen_modules.update(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 class Warnings(logging.Handler):
@@ -36,24 +50,17 @@ class Warnings(logging.Handler):
         logging.getLogger("stepkeeper").removeHandler(self)
 
 
-class Stopper:
-    """Not a function, which would be read as a part of the program's loop."""
-
-    def __init__(self, run, is_due):
-        self.run, self.is_due = run, is_due
-
-    def __call__(self, step):
-        if self.is_due(self.run):
-            signal.raise_signal(signal.SIGTERM)
-
-
 def stopping(is_due):
     """Every Run in the block gets SIGTERM at the boundaries for which `is_due(run)` holds."""
     begin = Run._driver_for_loop
 
     def begin_loop(run):
         if "stop" not in run._training.boundary.jobs.users:
-            run.every(Stopper(run, is_due), steps=1, epochs=1, name="stop")
+            # Behind operator.call, it is not read as a part of the program's loop.
+            job = functools.partial(
+                operator.call, lambda step: is_due(run) and signal.raise_signal(signal.SIGTERM)
+            )
+            run.every(job, steps=1, epochs=1, name="stop")
         return begin(run)
 
     return mock.patch.object(Run, "_driver_for_loop", begin_loop)
@@ -67,6 +74,23 @@ def through_stops(train, every=1, most=50):
             with contextlib.suppress(Preempted):
                 return train()
     raise AssertionError("it makes no progress")
+
+
+def assert_exact(tmp_path, train, strides=(1, 5)):
+    """`train(directory)` gives the same with stops as without, and nothing is said. Returns that."""
+    with Warnings() as said:
+        unbroken = train(tmp_path / "unbroken")
+        for every in strides:
+            assert through_stops(functools.partial(train, tmp_path / f"every-{every}"), every) == unbroken
+    assert said == []
+    return unbroken
+
+
+def warning_of(train, directory):
+    with Warnings() as said:
+        train(directory)
+    assert len(said) == 1, said
+    return said[0]
 
 
 def run_script(script, directory):

@@ -1,0 +1,132 @@
+"""`stepkeeper check` on real processes. tests/exact has its verdicts on many more programs."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from exact_support import check_script
+
+PROGRAM = """
+    import random, sys
+    from stepkeeper import Run
+
+    if "--unseeded" not in sys.argv:
+        random.seed(0)
+    rate, state = 1.0, {"weight": 0.0}
+    with Run("real", state, resume=False) as run:
+        if "--carry" in sys.argv:
+            run.carry("rate")
+        for epoch in run.epochs(100):
+            for batch in run.batches(range(1000)):
+                state["weight"] += rate * random.random()
+            rate /= 2
+    open("final", "w").close()
+"""
+
+ACCELERATE = """
+    import torch
+    from accelerate import Accelerator
+    from stepkeeper import Run
+
+    torch.manual_seed(0)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    loader = torch.utils.data.DataLoader(torch.randn(15, 2), 2, shuffle=True)
+    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+    with Run("real", {"model": model, "optimizer": optimizer}) as run:
+        for epoch in run.epochs(3):
+            for batch in run.batches(loader):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(batch).square().mean())
+                    optimizer.step()
+                    optimizer.zero_grad()
+"""
+
+
+def check(folder, source, *arguments):
+    (folder / "train.py").write_text(textwrap.dedent(source))
+    command = [sys.executable, "-m", "stepkeeper", "check", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def test_an_exact_program_gets_status_0_and_its_own_files_are_left_alone(tmp_path):
+    result = check(tmp_path, PROGRAM, "train.py", "--carry", "--steps", "1")
+    assert (result.returncode, result.stdout) == (
+        0,
+        "exact: 12 steps give the same bits unbroken, and with stops after steps 2, 4, 6\n"
+        f"  checked: the run of {tmp_path / 'real'}, each pass cut to 4 batches, "
+        "and nothing after its block\n",
+    )
+    assert [each.name for each in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_a_difference_gets_status_1_with_its_step_entry_and_cause(tmp_path):
+    result = check(tmp_path, PROGRAM, "-m", "train")
+    assert result.returncode == 1
+    for text in (
+        "differs after step 5",
+        "entries that differ: weight",
+        "the variable rate",
+        'run.carry("rate")',
+    ):
+        assert text in result.stdout
+
+
+def test_a_program_that_is_not_seeded_gets_status_3(tmp_path):
+    result = check(tmp_path, PROGRAM, "--json", "--steps", "6", "train.py", "--unseeded")
+    found = json.loads(result.stdout)
+    assert (result.returncode, found["result"], found["step"], found["entries"]) == (
+        3,
+        "unrepeatable",
+        1,
+        ["weight"],
+    )
+    assert any("the random stream random is not seeded" in cause for cause in found["causes"])
+
+
+@pytest.mark.parametrize(
+    ("source", "script", "why"),
+    [
+        ("1 / 0", "train.py", "ZeroDivisionError"),
+        ("", "train.py", "took no step"),
+        ("", "gone.py", "no script"),
+    ],
+)
+def test_a_program_that_cannot_be_checked_gets_status_2(tmp_path, source, script, why):
+    result = check(tmp_path, source, script)
+    assert (result.returncode, why in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (
+            "run.state['sum'] += random.random() + (run.step == run.first and random.random())",
+            "random stream random",
+        ),
+        ("assert run.first == 0", "the resume fails"),
+    ],
+)
+def test_a_cause_that_no_warning_names_is_found(tmp_path, step, cause):
+    lines = [
+        "import random, stepkeeper",
+        "random.seed(0)",
+        "with stepkeeper.Run('real', {'sum': 0}) as run:",
+        "    run.first = run.step",
+        "    for _ in run.steps(20):",
+        f"        {step}",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    verdict = check_script(tmp_path / "train.py", tmp_path / "scratch")
+    assert (verdict.result, verdict.step, cause in verdict.causes[0]) == ("differs", 2, True)
+
+
+@pytest.mark.timeout(300)
+def test_accelerate_on_two_processes_is_exact_in_the_middle_of_an_accumulation(tmp_path):
+    pytest.importorskip("accelerate")
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    result = check(tmp_path, ACCELERATE, "--steps", "4", *torchrun, *loopback, "train.py")
+    assert (result.returncode, result.stdout.count("\n")) == (0, 2), result.stdout + result.stderr
