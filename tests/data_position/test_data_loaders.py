@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from exact_support import Warnings, assert_exact
+from exact_support import Warnings, assert_exact, warning_of
 from tqdm import tqdm
 
 from stepkeeper import Run
@@ -52,6 +52,11 @@ class Buffered(torch.utils.data.IterableDataset):
 def endless(loader):
     while True:
         yield from loader
+
+
+def mixed(loaders):
+    while True:
+        yield next(loaders[torch.randint(2, ())])
 
 
 def trainer(make, epochs=2, **options):
@@ -177,6 +182,7 @@ def test_a_loader_that_is_not_as_it_was_is_named(tmp_path, caplog, first, second
 SHARING = {
     "buffer": lambda: DataLoader(Buffered()),
     "endless": lambda: endless(DataLoader(Augmented(6), 2, shuffle=True)),
+    "mixed": lambda: mixed([endless(DataLoader(range(at, at + 5), shuffle=True)) for at in (0, 10)]),
     "chained": lambda: itertools.chain(*(DataLoader(Augmented(), 2, shuffle=True) for _ in range(4))),
 }
 
@@ -186,7 +192,7 @@ SHARING = {
 def test_a_loader_that_shares_a_stream_with_the_step_resumes_exactly(tmp_path, monkeypatch, kind, most_notes):
     monkeypatch.setattr(_tape, "MOST_NOTES", most_notes)
     unbroken = assert_exact(tmp_path, trainer(SHARING[kind], limit=9), strides=[3])
-    is_forked = (kind, most_notes) == ("buffer", 4)
+    is_forked = kind in ("buffer", "mixed") and most_notes == 4
     assert (unbroken != without_stepkeeper(SHARING[kind], limit=9)) == is_forked
 
 
@@ -200,6 +206,54 @@ def test_a_sampler_of_ones_own_remembers_its_order_from_pass_to_pass(tmp_path):
             return iter(self.order.tolist())
 
     assert_exact(tmp_path, trainer(lambda: DataLoader(range(6), 2, sampler=Reshuffling()), epochs=3))
+
+
+def test_what_the_program_does_to_a_sampler_between_passes_is_not_undone(tmp_path):
+    class Sampler:
+        def __iter__(self):
+            return iter(self.order)
+
+        def shuffle(self, seed):
+            self.order = random.Random(seed).sample(range(6), 6)
+
+    def train(directory):
+        loader = DataLoader(range(6), 3, sampler=(sampler := Sampler()))
+        with Run(directory, {"seen": []}) as run:
+            for epoch in run.epochs(4):
+                sampler.shuffle(epoch)
+                for batch in run.batches(loader):
+                    run.state["seen"] += batch.tolist()
+        return run.state["seen"]
+
+    assert_exact(tmp_path, train, strides=[3, 6])
+
+
+class LateGenerator(Augmented):
+    rng = None
+
+    def __getitem__(self, index):
+        self.rng = self.rng or random.Random(0)
+        return self.rng.random()
+
+
+class KeepsIterator:
+    def __init__(self):
+        self.batches = itertools.count()
+
+    def __iter__(self):
+        return itertools.islice(self.batches, 4)
+
+
+def test_workers_that_make_a_generator_late_load_the_finished_batches_again(tmp_path):
+    assert_exact(tmp_path, trainer(lambda: DataLoader(LateGenerator(), 3, num_workers=1)), strides=[2])
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [(lambda: DataLoader(LateGenerator(), 2), "loader.dataset.rng late"), (KeepsIterator, "loader.batches")],
+)
+def test_what_a_loader_keeps_and_a_resume_would_lose_is_named_in_the_first_steps(tmp_path, make, why):
+    assert why in warning_of(trainer(make), tmp_path)
 
 
 def test_a_shuffled_stream_in_a_stateful_loader_loses_no_example(tmp_path):

@@ -1,5 +1,7 @@
 """What training changes in an object, and its `state_dict` leaves out."""
 
+import types
+
 import pytest
 from exact_support import Warnings, assert_exact, through_stops, warning_of
 
@@ -131,6 +133,63 @@ def test_what_training_has_not_changed_is_left_to_an_edited_program(tmp_path):
         with Run(tmp_path, {"model": model}) as run:
             list(run.steps(total))
     assert (model[1].p, model.training, model[0].weight.requires_grad) == (0.3, False, False)
+
+
+def test_what_a_module_shares_stays_shared_beside_an_attribute_that_cannot_be_stored(tmp_path):
+    class Policy(nn.Module):
+        def __init__(self, settings, mask):
+            super().__init__()
+            self.settings, self.mask, self.spread = settings, mask, 1.0
+
+        def forward(self):
+            self.spread *= 0.9
+            self.distribution = torch.distributions.Normal(self.mask * self.settings.scale, self.spread)
+            return self.distribution.sample().item()
+
+    def train(directory):
+        torch.manual_seed(0)
+        settings, mask = types.SimpleNamespace(scale=1.0), torch.ones(())
+        with Run(
+            directory, {"policy": (policy := Policy(settings, mask)), "settings": settings, "sum": 0}
+        ) as run:
+            for _ in run.steps(6):
+                settings.scale *= 2
+                mask += 1
+                run.state["sum"] += policy()
+        return run.state["sum"]
+
+    assert_exact(tmp_path, train, strides=[2])
+
+
+def test_what_is_made_for_each_epoch_and_a_parameter_of_no_module_resume(tmp_path):
+    def train(directory):
+        scale = nn.Parameter(torch.ones(()))
+        optimizer = torch.optim.Adam([*(model := seeded_model()).parameters(), scale], 0.1)
+        with Run(directory, {"model": model, "optimizer": optimizer}) as run:
+            for _ in run.epochs(2):
+                warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=3)
+                for step in run.batches(range(4)):
+                    (model(torch.randn(2, 3)) * scale).sum().backward()
+                    if step % 2:
+                        optimizer.step()
+                        optimizer.zero_grad()
+                        warm_up.step()
+        return weights_of(model), scale.item()
+
+    assert_exact(tmp_path, train, strides=[1])
+
+
+def test_nnx_streams_and_metrics_that_are_not_listed_are_saved_and_not_drawn_from(tmp_path):
+    nnx = pytest.importorskip("flax.nnx")
+
+    def train(directory):
+        rngs, metrics = nnx.Rngs(0), nnx.MultiMetric(loss=nnx.metrics.Average("loss"))
+        with Run(directory) as run:
+            for _ in run.steps(6):
+                metrics.update(loss=rngs.uniform())
+        return int(rngs.default.count[...]), float(metrics.compute()["loss"])
+
+    assert assert_exact(tmp_path, train, strides=[2])[0] == 6
 
 
 def test_an_optimizers_state_follows_each_parameter_by_its_name(tmp_path):

@@ -1,6 +1,8 @@
 """The variables of a loop: saved unasked, followed by the state, carried on request, or named."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import queue
 import random
@@ -16,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tqdm import tqdm
 
-from stepkeeper import Checkpointer, Run, UnstorableError
+from stepkeeper import Checkpointer, Pickled, Run, UnstorableError
 from stepkeeper._loop._exact import _epoch_start, _roles
 
 
@@ -131,13 +133,6 @@ def test_variables_outlast_one_loop_into_the_next(tmp_path):
 
 
 def test_the_attributes_of_an_object_are_carried_with_it(tmp_path):
-    class Meter:
-        def __init__(self):
-            self.total = self.count = 0
-
-        def update(self, value):
-            self.total, self.count = self.total + value, self.count + 1
-
     def train(directory):
         meter = Meter()
         with Run(directory) as run:
@@ -229,6 +224,179 @@ def test_a_right_program_hears_nothing(tmp_path):
         return run.state["sum"]
 
     assert assert_exact(tmp_path, train) == 16
+
+
+def test_a_variable_that_is_worked_out_from_an_entry_of_its_name_does_not_overwrite_it(tmp_path):
+    def train(directory):
+        rate, noise = 1.0, np.ones(1)
+        with Run(directory, {"rate": rate, "fixed noise": noise, "sum": 0}) as run:
+            for step in run.steps(6):
+                rate, noise = run.state["rate"] / 2, np.full(1, step)
+                run.state["sum"] += rate
+        return run.state["sum"], run.state["fixed noise"].tolist()
+
+    assert assert_exact(tmp_path, train) == (3, [1])
+
+
+def test_variables_are_found_after_their_function_is_renamed_and_missed_if_they_are_gone(tmp_path, caplog):
+    def first_name(total):
+        weights, hidden, gone = np.zeros((3, 1))
+        with Run(tmp_path, {"weights": weights}) as run:
+            for _ in run.steps(total):
+                weights, hidden, gone = weights + 1, hidden + 1, gone + 1
+
+    def second_name(total):
+        weights, hidden = np.zeros((2, 1))
+        with Run(tmp_path, {"weights": weights}) as run:
+            for _ in run.steps(total):
+                weights, hidden = weights + 1, hidden + 1
+        return weights.item(), hidden.item()
+
+    first_name(3)
+    assert second_name(5) == (5, 5)
+    assert "the loop no longer has the saved variables ['gone']" in caplog.text
+
+
+def test_what_is_copied_or_counted_before_a_loop_comes_back_as_it_was(tmp_path, monkeypatch):
+    monkeypatch.setattr(_epoch_start, "MOST_BYTES", 0)
+
+    def one_epoch(run, weights, teacher):
+        anchor, rate = weights * 2, 0.9**run.step
+        for _ in run.batches(range(3)):
+            weights += rate * (anchor + teacher)
+
+    def train(directory):
+        weights = np.ones(100)
+        with Run(directory, {"weights": weights}) as run:
+            teacher = weights.copy()
+            for _ in run.epochs(2):
+                one_epoch(run, weights, teacher)
+        return weights.tolist()
+
+    assert_exact(tmp_path, train, strides=[1])
+
+
+class Meters:
+    def __init__(self):
+        self.by_name = collections.defaultdict(Meter)
+
+    def each(self, batches):
+        for at, batch in enumerate(batches):
+            yield batch
+            print(at, "of", len(batches))
+
+
+class Meter:
+    def __init__(self):
+        self.total = self.count = 0
+
+    def update(self, value):
+        self.total, self.count = self.total + value, self.count + 1
+
+
+@pytest.mark.parametrize("is_pasted", [False, True])
+def test_the_meters_of_an_epoch_are_named_with_lines_that_work(tmp_path, is_pasted):
+    def one_epoch(run):
+        losses, meters = Meter(), Meters()
+        shown = [losses]
+        if is_pasted:
+            run.carry("losses")
+            kept_by_name = Pickled(meters.by_name)  # noqa: F841
+            run.carry("kept_by_name")
+        for batch in meters.each(run.batches(range(4))):
+            losses.update(batch)
+            meters.by_name["loss"].update(batch)
+            print(shown)
+        return vars(losses), vars(meters.by_name["loss"])
+
+    def train(directory):
+        with Run(directory, {"results": []}) as run:
+            for _ in run.epochs(2):
+                run.state["results"].append(one_epoch(run))
+        return run.state["results"]
+
+    if is_pasted:
+        assert_exact(tmp_path, train)
+    else:
+        pasted = [line.strip() for line in warning_of(train, tmp_path).splitlines() if "run.carry" in line]
+        assert pasted == [
+            'run.carry("losses")',
+            'kept_by_name = Pickled(meters.by_name); run.carry("kept_by_name")',
+        ]
+
+
+def test_what_callbacks_jobs_and_late_objects_keep_is_named(tmp_path):
+    class Trainer:
+        def fit(self, run, callbacks):
+            for _ in run.steps(4):
+                if not hasattr(self, "meters"):
+                    self.meters = Meters()
+                self.meters.by_name["steps"].update(1)
+                for callback in callbacks.get("step", []):
+                    callback()
+
+    class Decay:
+        rate = 1.0
+
+        def __call__(self, step):
+            self.rate /= 2
+
+    def train(directory):
+        calls, decay = 0, Decay()
+
+        def count():
+            nonlocal calls
+            calls += 1
+
+        with Run(directory) as run:
+            run.every(decay, steps=100)
+            Trainer().fit(run, {"step": [count]})
+
+    said = warning_of(train, tmp_path)
+    assert [name for name in ("calls", "self.meters", ".rate") if name not in said] == []
+
+
+def test_what_each_pass_leaves_as_it_found_it_is_not_named(tmp_path):
+    def train(directory):
+        predictions, row = [], {}
+        with Run(directory, {"sum": 0}) as run:
+            for step in run.steps(6):
+                predictions.append(step)
+                run.state["sum"] += sum(predictions)
+                predictions = []
+                row["step"] = step
+                print(row)
+        return run.state["sum"]
+
+    assert_exact(tmp_path, train)
+
+
+@pytest.mark.parametrize("wrap", [functools.partial(tqdm, disable=True), functools.partial(map, str)])
+def test_variables_of_a_function_that_returns_from_a_loop_in_a_variable_are_saved_or_named(tmp_path, wrap):
+    def take_steps(run):
+        hidden, steps = np.zeros(1), wrap(run.steps())
+        for _ in steps:
+            hidden = hidden + 1
+            if run.step % 5 == 4:
+                break
+        return hidden.item()
+
+    with Warnings() as said:
+        for _ in range(2):
+            with Run(tmp_path) as run:
+                result = take_steps(run)
+    assert (result == 10) != any("hidden at" in each for each in said)
+
+
+def test_a_loop_of_ones_own_around_end_step_is_read_too(tmp_path):
+    def train(directory):
+        hidden = np.zeros(1)
+        with Run(directory) as run:
+            while run.step < 5:
+                hidden = hidden + 1
+                run.end_step()
+
+    assert 'run.carry("hidden")' in warning_of(train, tmp_path)
 
 
 def look_ahead(batches):

@@ -122,7 +122,7 @@ def as_text(verdict: Verdict) -> str:
             resumed = (
                 f"resumed at {describe_place(verdict.resumed_at)}" if verdict.resumed_at else "started again"
             )
-            lines = [f"not exact: {resumed}, the run differs{where}"]
+            lines = [f"not exact: {resumed}, the run {'fails' if verdict.error else f'differs{where}'}"]
         lines += [f"  entries that differ: {', '.join(verdict.entries)}"] if verdict.entries else []
         lines += [f"  likely cause: {cause}" for cause in verdict.causes]
     if verdict.warning:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
@@ -112,6 +113,9 @@ def stateful(value: Any, objects: StateObjects = dict) -> Stateful | None:
     may_have_methods = hasattr(kind, "state_dict") or hasattr(kind, "__getattr__")
     if may_have_methods or "state_dict" in getattr(value, "__dict__", ()):
         save, load = getattr(value, "state_dict", None), getattr(value, "load_state_dict", None)
-        if callable(save) and callable(load) and not isinstance(value, type):
+        # A `__getattr__` may answer any name, as flax's `Rngs` does with a stream that a call draws from.
+        is_declared = hasattr(kind, "state_dict") or "state_dict" in getattr(value, "__dict__", ())
+        are_methods = is_declared or inspect.isroutine(save) or isinstance(save, functools.partial)
+        if are_methods and callable(save) and callable(load) and not isinstance(value, type):
             return Stateful("state_dict", save, load)
     return None

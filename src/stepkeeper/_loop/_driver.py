@@ -49,6 +49,14 @@ class Batching(NamedTuple):
     # Given the batches to come and the count of those that are finished, it returns the ones to train on.
     filter: Callable[[Iterator[Any], int], Iterator[Any]] | None = None
 
+    def steps(self) -> int | None:
+        """How many the whole pass has, as far as that can be known."""
+        lengths = [] if self.limit is None else [self.limit]
+        if isinstance(self.loader, Sized):
+            with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
+                lengths.append(len(self.loader))
+        return -(-min(lengths) // (self.group or 1)) if lengths else None
+
 
 class _OpenLoop(NamedTuple):
     generator: weakref.ref[Steps]  # weak, or `break` would not close it
@@ -116,13 +124,14 @@ class StepDriver:
 
     def batches(self, batching: Batching) -> Loop:
         if Level.EPOCHS in self._open:
-            return self._tracked(Level.STEPS, "batches", self._pass(batching, has_code_below=True))
+            body = self._pass(batching, has_code_below=True)
+            return self._tracked(Level.STEPS, "batches", body, batching.steps())
         if self._total_epochs is not None:
             raise RuntimeError(
                 "a further pass of run.batches could not be resumed: put it in `for epoch in run.epochs(n)`, "
                 "or iterate over a loader that is not for training directly"
             )
-        return self._tracked(Level.STEPS, "batches", self._only_pass(batching))
+        return self._tracked(Level.STEPS, "batches", self._only_pass(batching), batching.steps())
 
     def begin_own_loop(self, caller: FrameType) -> None:
         """`caller` is about to end the first step, in a loop that is not ours."""
@@ -162,7 +171,7 @@ class StepDriver:
             self._deferred = None
         self._raise_deferred()
 
-    def _tracked(self, level: Level, kind: str, body: Steps) -> Loop:
+    def _tracked(self, level: Level, kind: str, body: Steps, length: int | None = None) -> Loop:
         def track() -> Steps:
             self._refuse_other_thread()
             if Level.STEPS in self._open or level in self._open:
@@ -189,7 +198,7 @@ class StepDriver:
 
         generator = track()
         reference = weakref.ref(generator)
-        return Loop(generator, functools.partial(self._on_leave, level))
+        return Loop(generator, functools.partial(self._on_leave, level), length)
 
     def _read_loop(self, kind: str, is_outermost: bool, puller: FrameType | None) -> None:
         if self._unlisted and is_outermost:
@@ -411,13 +420,9 @@ class StepDriver:
         self._shutdown.errors.note_harmless("the loader", sys.exception())
 
     def _estimate_total(self, batching: Batching) -> None:
-        lengths, group = [] if batching.limit is None else [batching.limit], batching.group or 1
-        if isinstance(batching.loader, Sized):
-            with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
-                lengths.append(len(batching.loader))
-        if not lengths:
+        if (per_epoch := batching.steps()) is None:
             return
-        per_epoch = -(-min(lengths) // group)
+        group = batching.group or 1
         epoch_start = self._counters.step - -(-self._position.passes.taken // group)
         epochs_left = (self._total_epochs or 1) - self._counters.epoch
         self._counters.total_steps = epoch_start + per_epoch * epochs_left

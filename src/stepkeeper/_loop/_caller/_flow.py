@@ -1,10 +1,13 @@
 """What one pass of a loop does with each variable, also in the user's functions that it calls."""
 
 import ast
+import itertools
 import re
 import types
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
+
+from stepkeeper.checkpoint import walk
 
 from ._control import ControlFlow
 from ._names import Callee, Target, callee_in, callee_of, is_open, names_of_frame, names_of_function, resolve
@@ -53,7 +56,9 @@ class Flow(ControlFlow):
             with self._perhaps():
                 self._follow_job(job)
         self._uses.read_keys = keys_of_step
-        self._uses.finish(self._bound)
+        self._uses.finish(
+            self._bound, may_end_early=any(isinstance(each, ast.Continue) for each in ast.walk(loop))
+        )
         return self._uses
 
     def before_loop(self) -> Uses:
@@ -103,15 +108,13 @@ class Flow(ControlFlow):
         if variable.identity() not in self._bound:
             use.is_read_first = True
         use.read_in.add(self._part)
+        use.ends_as_it_began = False
         self._read.append(use)
         if self._part is not Part.REST and not is_harmless:
             self._uses.read_above.append(value)
-        if type(value) in (list, tuple, dict) and len(value) <= _FEW and depth == 0:
-            for callee in filter(
-                None, map(callee_in, list(value.values() if type(value) is dict else value))
-            ):
-                with self._perhaps():
-                    self._follow(callee, callee.receiver, {})
+        for callee in _callbacks_in(value):
+            with self._perhaps():
+                self._follow(callee, callee.receiver, {})
         # Code that is handed the whole object may change any attribute.
         is_instance = not isinstance(value, type | types.ModuleType) and is_open(value, self._in_state)
         if is_instance and depth < 2 and variable.path[0] not in self._names.rebound:
@@ -154,6 +157,9 @@ class Flow(ControlFlow):
                 if self._key_of_state(entry) is not None and (variable := self._variable(given)):
                     self._uses.of(variable).is_put_in_state = True
             for use in self._bind(target, is_in_place):
+                use.ends_as_it_began = not (is_in_place or self._conditions) and _is_literal(
+                    value, use.variable.get()
+                )
                 use.note_value(sources, operands, is_clock, is_copy=bool(called & _COPIERS))
             if isinstance(target, ast.Name) and target.id in self._names.aliases:
                 self._names.aliases[target.id] = alias
@@ -176,6 +182,7 @@ class Flow(ControlFlow):
         use = self._uses.of(variable)
         use.is_bound, use.is_assigned = True, use.is_assigned or not is_in_place
         use.bound_in.add(self._part)
+        use.ends_as_it_began = False
         self._bound.add(variable.identity())
         return [use]
 
@@ -265,3 +272,24 @@ class Flow(ControlFlow):
             self._block(definition.body if isinstance(definition.body, list) else [definition.body])
         self._calls.pop()
         self._names = outer
+
+
+def _callbacks_in(value: Any) -> list[Callee]:
+    """The user's functions in a list or a dict, such as one of lists by event."""
+
+    def items(each: Any) -> Iterable[tuple[Any, Any]]:
+        is_small = isinstance(each, list | tuple | dict) and len(each) <= _FEW
+        return (each.items() if isinstance(each, dict) else enumerate(each)) if is_small else ()
+
+    inside = [each for path, each in itertools.islice(walk(value, items), 4 * _FEW) if path]
+    return [callee for each in inside if (callee := callee_in(each))]
+
+
+def _is_literal(node: ast.expr, value: Any) -> bool:
+    """Whether `node` is a literal that spells `value`."""
+    try:
+        literal = ast.literal_eval(node)
+    except ValueError:
+        return False
+    is_empty = isinstance(literal, list | dict | tuple) and not literal
+    return type(literal) is type(value) and (not value if is_empty else repr(literal) == repr(value))

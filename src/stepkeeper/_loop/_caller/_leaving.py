@@ -84,8 +84,21 @@ def _failed_instructions(frame: FrameType) -> list[int]:
 class Loop(Iterator[Any]):
     """A generator that calls `on_leave` when a `for` over it ends early, even if a variable holds it."""
 
-    def __init__(self, generator: Generator[Any, None, None], on_leave: Callable[[Leaving], None]) -> None:
-        self.generator, self.on_leave = generator, on_leave
+    def __init__(
+        self, generator: Generator[Any, None, None], on_leave: Callable[[Leaving], None], length: int | None
+    ) -> None:
+        self.generator, self.on_leave, self._length = generator, on_leave, length
+
+    def __len__(self) -> int:
+        """Of the whole pass, also on a resume. Loggers that wrap a loader ask for it."""
+        if self._length is None:
+            raise TypeError(
+                "only run.batches has a length, and only if its loader has one or limit= is given"
+            )
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         iterator = _ForStatements(self.generator)

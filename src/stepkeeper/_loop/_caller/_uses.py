@@ -28,6 +28,7 @@ class Use:
     is_changed: bool = False  # in place, going by the name of a method, or by `x[i] = ...`
     is_extended: bool = False
     is_reset: bool = False
+    ends_as_it_began: bool = False  # each pass last assigns it the literal that it holds now
     is_only_overwritten: bool | None = None  # each pass sets the same keys first; None until that shows
     is_put_in_state: bool = False
     is_clock: bool = False
@@ -96,9 +97,10 @@ class Uses:
             each is use or (Part.ABOVE in each.bound_in and use in each.all_sources()) for each in read_later
         )
 
-    def finish(self, surely_bound: Container[Hashable]) -> None:
+    def finish(self, surely_bound: Container[Hashable], may_end_early: bool) -> None:
         for identity, use in self.by_identity.items():
             use.is_always_bound = identity in surely_bound
+            use.ends_as_it_began = use.ends_as_it_began and not may_end_early
         uses = self.by_identity.values()
         while found := [
             use for use in uses if not use.is_clock and any(each.is_clock for each in use.operands)

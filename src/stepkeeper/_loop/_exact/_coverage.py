@@ -1,9 +1,10 @@
 """Which live objects are saved with the state, and under which of its names."""
 
+import collections
 import contextlib
 import itertools
 import types
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any
 
 from stepkeeper._base import is_user_module
@@ -22,6 +23,9 @@ class Coverage:
 
     def __contains__(self, key: object) -> bool:
         return key in self._names
+
+    def with_ids(self, ids: Iterable[int]) -> Container[Hashable]:
+        return collections.ChainMap(self._names, dict.fromkeys(ids))
 
     def survey(self, state: Mapping[str, Any], streams: Iterable[Any]) -> None:
         self._names = dict.fromkeys(map(id, (state, *streams)))

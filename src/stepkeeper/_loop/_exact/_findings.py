@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from stepkeeper._base import log
 
+PICKLED_IMPORT = " (Pickled is imported from stepkeeper)"
+
 
 class Remedy(Enum):
     CARRY = auto()
@@ -56,7 +58,7 @@ class Findings:
         new = {key: each for key, each in self.standing().items() if key not in self._told}
         if new and self._speaks:
             heading = f"a resume would not be exact{', for a further reason' if self._told else ''}"
-            closing = "What does not matter to training can go into run.ignore(...) instead."
+            closing = "A name that a resume can do without may go into run.ignore(...) instead."
             log.warning(f"{heading}:", lines=[*_lines(list(new.values())), closing])
         self._told.update(new)
 
@@ -71,7 +73,7 @@ def _lines(findings: list[Finding]) -> list[str]:
     for (remedy, place), names in groups.items():
         listed, quoted = ", ".join(names), ", ".join(f'"{name}"' for name in names)
         if remedy is Remedy.CARRY:
-            lines.append(f"{listed}: kept from pass to pass, and not saved. Above the loop at {place}, paste")
+            lines.append(f"{listed}: kept between steps, and not saved. Above the loop at {place}, paste")
             lines.append(f"    run.carry({quoted})")
         elif remedy is Remedy.IGNORE:
             lines.append(
@@ -79,12 +81,11 @@ def _lines(findings: list[Finding]) -> list[str]:
             )
             lines.append(f"    run.ignore({quoted})")
         elif remedy is not Remedy.OTHER:
-            value = "{}" if remedy is Remedy.LIST else "stepkeeper.Pickled({})"
+            value = "{}" if remedy is Remedy.LIST else "Pickled({})"
             entries = [f'"{name.removeprefix("self.")}": {value.format(name)},' for name in names]
-            lines += [
-                f"{listed}: changed by the loop, and not in the state. Add to the state",
-                f"    {' '.join(entries)}",
-            ]
+            note = "" if remedy is Remedy.LIST else PICKLED_IMPORT
+            lines.append(f"{listed}: changed by the loop, and not in the state. Add to the state{note}")
+            lines.append(f"    {' '.join(entries)}")
     for each in findings:
         if each.remedy is Remedy.OTHER:
             lines.append(f"{each.name} at {each.place}: {each.fault}")

@@ -1,11 +1,13 @@
 """Judging tracked variables by their values: each is saved unasked, or named, or is not state."""
 
+from collections.abc import Container, Hashable
 from typing import Any
 
+from stepkeeper._base import is_user_module
 from stepkeeper._data import DataPosition, is_generator
 from stepkeeper._frameworks import stateful
 from stepkeeper._loop._caller import UNBOUND, Part, is_open
-from stepkeeper.checkpoint import is_simulation, is_storable
+from stepkeeper.checkpoint import PLAIN_TYPES, Pickled, is_simulation, is_storable
 
 from ._coverage import Coverage
 from ._findings import Finding, Findings, Remedy
@@ -23,10 +25,17 @@ class Review:
             coverage,
             position,
         )
+        self._accounted_for: Container[Hashable] = coverage
         self.may_save_unasked = True  # not in a loop of the program's own, which a resume never enters
+
+    def accounted_for(self) -> Container[Hashable]:
+        """The state's objects, and those whose attributes are tracked one by one."""
+        owners = (each.variable.owner for each in self._variables if each.is_open or each.is_asked)
+        return self._coverage.with_ids(id(owner.get()) for owner in owners if owner)
 
     def judge(self, may_wait: bool) -> None:
         """Save what holds arrays from now on, and name the rest. A GPU is read only if it `may_wait`."""
+        self._accounted_for = self.accounted_for()
         for tracked in self._variables:
             if self._findings.is_ignored(tracked.variable.name):
                 tracked.is_saved, tracked.follows = tracked.is_asked, None
@@ -50,14 +59,14 @@ class Review:
         if tracked.is_saved and not self._cannot_come_back(tracked, value):
             return None
         if not tracked.is_saved:
+            if self._is_saved_by_another(tracked):
+                return None
             if not (tracked.role is Role.CARRIED or self._is_changed(tracked, value, may_wait)):
                 return None
             if self.may_save_unasked and tracked.can_be_saved_unasked(value):
                 tracked.is_saved = True
                 return None
-        if owner := self._owner_to_pickle(tracked):
-            return owner.key, Finding(owner.name, tracked.place, Remedy.PICKLE)
-        return tracked.variable.key, tracked.finding(value)
+        return self._finding_of_owner(tracked) or (tracked.variable.key, tracked.finding(value))
 
     def _cannot_come_back(self, tracked: Tracked, value: Any) -> bool:
         """Of an object that the loop makes and keeps, which a restart would not have to restore into."""
@@ -79,14 +88,22 @@ class Review:
     def _is_changed(self, tracked: Tracked, value: Any, may_wait: bool) -> bool:
         if tracked.role is not Role.WATCHED or id(value) in self._coverage or is_open(value, self._coverage):
             return False
-        if self._is_of_loader(tracked, value) or self._is_saved_by_another(tracked, value):
+        if self._is_of_loader(tracked, value):
             return False
-        tracked.is_changing = tracked.is_changing or tracked.has_changed(value, self._coverage, may_wait)
+        tracked.is_changing = tracked.is_changing or tracked.has_changed(value, self._accounted_for, may_wait)
         return tracked.is_changing
 
-    def _is_saved_by_another(self, tracked: Tracked, value: Any) -> bool:
-        others = (each for each in self._variables if each.is_saved and not each.use.is_assigned)
-        return any(each is not tracked and each.value() is value for each in others)
+    def _is_saved_by_another(self, tracked: Tracked) -> bool:
+        """As the same object under another name, or inside a `Pickled` that is carried."""
+        values = [each.value() for each in self._variables if each.is_saved]
+        if any(type(each) is Pickled for each in values):
+            holders = [each.get() for each in tracked.variable.with_owners()]
+            return any(
+                type(each) is Pickled and each.value is holder for each in values for holder in holders
+            )
+        own = tracked.variable.get()
+        others = (each for each in self._variables if each.is_saved and each.is_restored_in_place)
+        return tracked.role is Role.WATCHED and any(each.value() is own for each in others)
 
     def _is_of_loader(self, tracked: Tracked, value: Any) -> bool:
         """The place in the data is saved with all that the training loader keeps."""
@@ -103,10 +120,17 @@ class Review:
             and any(id(part) in holders for part in loader.parts.values())
         )
 
-    def _owner_to_pickle(self, tracked: Tracked) -> Any:
-        """The user's own replay buffer or environment is named whole, and a trainer's attributes singly."""
+    def _finding_of_owner(self, tracked: Tracked) -> tuple[str, Finding] | None:
+        """A replay buffer, an environment or a meter is named whole, and a trainer's attributes singly."""
         owner = tracked.variable.owner
-        if owner is None or tracked.is_of_pass or tracked.use.is_clock or owner.path[-1] == "self":
+        if owner is None or owner.path[-1] == "self" or not owner.scope.is_in_reach:
             return None
-        is_store = hasattr(type(value := owner.get()), "sample") or is_simulation(value)
-        return owner if is_store and not self._coverage.names_behind([value]) else None
+        value = owner.get()
+        if not is_user_module(type(value).__module__) or self._coverage.names_behind([value]):
+            return None
+        is_store = hasattr(type(value), "sample") or is_simulation(value)
+        if is_store and not tracked.is_of_pass:
+            return owner.key, Finding(owner.name, tracked.place, Remedy.PICKLE)
+        attributes = getattr(value, "__dict__", {}).values()
+        is_meter = all(type(each) in PLAIN_TYPES for each in attributes) and hasattr(value, "update")
+        return (owner.key, Finding(owner.name, tracked.place, Remedy.CARRY)) if is_meter else None

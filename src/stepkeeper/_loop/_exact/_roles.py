@@ -50,6 +50,8 @@ class Roles:
             is_scratch = use.is_only_overwritten and type(value) is dict
             is_watched = use.is_read_first and id(value) not in self._coverage and is_worth_watching(value)
             return Role.WATCHED if is_watched and not is_scratch else None
+        if use.ends_as_it_began and not self._variables.find(use.variable):
+            return None
         # One with no value yet is read only if an earlier pass has bound it, so giving it back does no harm.
         if use.is_read_first and value is not UNBOUND:
             return Role.CARRIED

@@ -16,7 +16,7 @@ from stepkeeper._frameworks import adapters, array_adapter, stateful
 from stepkeeper._loop._caller import UNBOUND, Loop, Use, Variable
 from stepkeeper.checkpoint import contents_of, glance_at, is_loader, is_simulation, is_storable, walk
 
-from ._findings import Finding, Remedy
+from ._findings import PICKLED_IMPORT, Finding, Remedy
 
 # What these hold is for display.
 _OUTPUT_PACKAGES = frozenset({"logging", "matplotlib", "rich", "tqdm"})
@@ -98,8 +98,9 @@ class Tracked:
             return True
         if is_simulation(value) or hasattr(type(value), "partial_fit"):
             return True
-        # An optimizer may have no state, and shows it at once if it has.
-        found = None if is_loader(value) or hasattr(value, "param_groups") else stateful(value)
+        if type(value).__name__ == "SGD":  # which may have no state, and shows it at once if it has
+            return False
+        found = None if is_loader(value) else stateful(value)
         return found is not None and (callable(value) or bool(found.get()))
 
     def can_be_saved_unasked(self, value: Any) -> bool:
@@ -119,14 +120,22 @@ class Tracked:
             fault = "made with a model that has moved on by the time that its epoch is resumed"
             return other(f"{fault}. Put what the model gives into a variable first, which is then saved")
         if _is_iterator(value):
-            fault = "an iterator, which a resume would start over. Have the run take the batches"
-            return other(fault, "for batch in run.batches(loader, limit=n):  # inside run.epochs, if it ends")
+            fault = "an iterator, which a resume would start over. Loop over it, or over its loader, with"
+            return other(
+                fault, "run.batches(loader)  # limit= ends an epoch; group= gives a step several batches"
+            )
         can_be_stored = is_storable(value)
         if can_be_stored and not stateful(value):
             return Finding(name, place, Remedy.IGNORE if self.use.is_clock else Remedy.CARRY)
         if self.role is Role.WATCHED and not self.is_of_pass:
             return Finding(name, place, Remedy.LIST if can_be_stored else Remedy.PICKLE)
-        entry = name if can_be_stored else f"stepkeeper.Pickled({name})"
+        if self.role is Role.WATCHED:
+            fault = (
+                f"made anew for each epoch, and changed by the loop. Above the loop, paste{PICKLED_IMPORT}"
+            )
+            kept = f"kept_{self.variable.path[-1]}"
+            return other(fault, f'{kept} = Pickled({name}); run.carry("{kept}")')
+        entry = name if can_be_stored else f"Pickled({name})"
         fault = "an object that the loop makes and keeps. Make it once, above the block, and add to the state"
         return other(fault, f'"{name.removeprefix("self.")}": {entry},')
 

@@ -73,7 +73,8 @@ class Unlisted:
         self._outer: _Read | None = None
         self._old: dict[int, type] = {}
         self._has_looped = False
-        self._first_step = 0
+        self._first_step = self._left_at_step = 0
+        self._stale: list[Tracked] = []
         self.due_step = NEVER  # of the next look at the variables
 
     def begin(self, resumed: UnlistedState | None) -> None:
@@ -87,7 +88,7 @@ class Unlisted:
 
     def carry(self, frame: FrameType, names: Iterable[str]) -> None:
         for name in names:
-            self.variables.carry(frame, name, restores=self._outer is None)
+            self.variables.carry(frame, name, self._outer is None, bool(self._outer and self._outer.uses))
 
     def begin_loop(self, puller: FrameType | None, kind: str, jobs: Iterable[Any]) -> None:
         """An outermost loop starts."""
@@ -123,16 +124,21 @@ class Unlisted:
             self.variables.scopes.of_frame(frames[depth])
         for tracked in read.tracked:
             tracked.is_open = True
-            if tracked.is_of_pass:
-                tracked.note_baseline(self._coverage)
+        if watched := [each for each in read.tracked if each.is_of_pass and each.role is Role.WATCHED]:
+            accounted_for = self._review.accounted_for()
+            for tracked in watched:
+                tracked.note_baseline(accounted_for)
         self._epoch_start.save_derived()
 
     def note_leaving(self) -> None:
         """A `for` statement lets go of a loop, which a variable may keep open until its function returns."""
         self.variables.note_last_values()
+        self._left_at_step = self._counters.step
 
     def end_loop(self, is_outermost: bool) -> None:
         self.variables.note_last_values()
+        if is_outermost and self._counters.step > self._left_at_step + 1:
+            self._stale = self.variables.out_of_reach()
         if is_outermost:
             self.look(may_wait=False)
             self._outer, self._passes, self._old, self.due_step = None, {}, {}, NEVER
@@ -199,6 +205,11 @@ class Unlisted:
         for name in self.hidden.attributes.unstorable:
             fault = "changed by training, and cannot be stored. Add it to the state in stepkeeper.Pickled"
             self.findings.add(name, Finding(name, "the state", Remedy.OTHER, fault))
+        for each in self._stale:
+            fault = (
+                "lost when its function returned. Put enumerate, or the like, in the `for` statement itself"
+            )
+            self.findings.add(each.variable.key, Finding(each.variable.name, each.place, Remedy.OTHER, fault))
         self.look(may_wait=False)
         named = [each.name for each in self.findings.standing().values() if each.remedy is not Remedy.IGNORE]
         return UnlistedState(
@@ -228,7 +239,7 @@ class Unlisted:
             part.close()
         del self._review, self._roles, self._state, self._streams
         self._outer = self._resumed = None
-        self._passes = {}
+        self._passes, self._stale = {}, []
 
     def _survey(self) -> None:
         with self._reading():
@@ -236,8 +247,9 @@ class Unlisted:
 
     def _begin_watching(self, tracked: list[Tracked]) -> None:
         self._survey()  # a restore may have replaced some of it
+        accounted_for = self._review.accounted_for()
         for each in tracked:
-            each.note_baseline(self._coverage)
+            each.note_baseline(accounted_for)
         self._first_step = self._counters.step
         self.due_step = self._first_step + FIRST_STEPS
 
@@ -267,7 +279,7 @@ class Unlisted:
 
     def _note_unreadable(self, why: str) -> None:
         self.variables.follow_unread()
-        advice = "Put what it keeps from pass to pass in the state, or name it in run.carry"
+        advice = "Put what it keeps between steps in the state, or name it in run.carry"
         self.findings.say(f"the loop's variables are neither saved nor checked, since {why}. {advice}")
 
     @contextlib.contextmanager

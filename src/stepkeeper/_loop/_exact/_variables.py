@@ -93,7 +93,8 @@ class Variables:
     def was_saved(self, tracked: Tracked) -> bool:
         return self._pending_for(tracked) is not None
 
-    def carry(self, frame: FrameType, name: str, restores: bool) -> None:
+    def carry(self, frame: FrameType, name: str, restores: bool, is_of_pass: bool) -> None:
+        """Without `restores`, a resume assigns it when its loop starts."""
         root, *attributes = name.split(".")
         variable = Variable(self.scopes.variable(frame, root).scope, (root, *attributes))
         if (value := variable.get()) is UNBOUND:
@@ -103,9 +104,10 @@ class Variables:
         if is_open(value, ()) and not hasattr(type(value), "__dataclass_fields__"):
             for attribute, each in list(getattr(value, "__dict__", {}).items()):
                 if not callable(each) or stateful(each):
-                    self.carry(frame, f"{name}.{attribute}", restores)
+                    self.carry(frame, f"{name}.{attribute}", restores, is_of_pass)
             return
-        tracked = self.find(variable) or Tracked(variable, Role.CARRIED, Use(variable, is_assigned=True))
+        use = Use(variable, is_assigned=True)
+        tracked = self.find(variable) or Tracked(variable, Role.CARRIED, use, is_of_pass=is_of_pass)
         if not tracked.is_asked:
             self._encoded(tracked, value)  # refuse now what no checkpoint could hold
             tracked.had_object = stateful(value) is not None
@@ -193,6 +195,11 @@ class Variables:
             is_saved = tracked.is_saved and (tracked.is_open or tracked.is_asked)
             if is_saved and tracked.follows is None and (value := tracked.variable.get()) is not UNBOUND:
                 tracked.last = value
+
+    def out_of_reach(self) -> list[Tracked]:
+        """Those that are saved, of a function that has returned while its loop was still open."""
+        saved = [each for each in self if each.is_open and (each.is_saved or each.is_following)]
+        return [each for each in saved if each.is_in_loop and not each.variable.scope.values()]
 
     def close(self) -> None:
         self.tracked, self.pending, self.scopes, self._state = {}, {}, Scopes(), {}

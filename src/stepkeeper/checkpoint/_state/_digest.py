@@ -94,6 +94,9 @@ class _Digest:
         # Asking a loader for its state may start its workers.
         if (self._is_thorough or not is_loader(value)) and (found := stateful(value)):
             return [found.get()], True
+        for adapter in self._adapters:
+            if split := adapter.split(value):
+                return split[1].values(), True
         is_own = is_record(type(value)) or is_user_module(type(value).__module__) or is_simulation(value)
         return _attributes(value), counts_plain and (is_own or self._is_thorough)
 
