@@ -25,25 +25,6 @@ PROGRAM = """
     open("final", "w").close()
 """
 
-ACCELERATE = """
-    import torch
-    from accelerate import Accelerator
-    from stepkeeper import Run
-
-    torch.manual_seed(0)
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
-    model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
-    loader = torch.utils.data.DataLoader(torch.randn(15, 2), 2, shuffle=True)
-    model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
-    with Run("real", {"model": model, "optimizer": optimizer}) as run:
-        for epoch in run.epochs(3):
-            for batch in run.batches(loader):
-                with accelerator.accumulate(model):
-                    accelerator.backward(model(batch).square().mean())
-                    optimizer.step()
-                    optimizer.zero_grad()
-"""
-
 
 def check(folder, source, *arguments):
     (folder / "train.py").write_text(textwrap.dedent(source))
@@ -121,12 +102,3 @@ def test_a_cause_that_no_warning_names_is_found(tmp_path, step, cause):
     (tmp_path / "train.py").write_text("\n".join(lines))
     verdict = check_script(tmp_path / "train.py", tmp_path / "scratch")
     assert (verdict.result, verdict.step, cause in verdict.causes[0]) == ("differs", 2, True)
-
-
-@pytest.mark.timeout(300)
-def test_accelerate_on_two_processes_is_exact_in_the_middle_of_an_accumulation(tmp_path):
-    pytest.importorskip("accelerate")
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    loopback = ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    result = check(tmp_path, ACCELERATE, "--steps", "4", *torchrun, *loopback, "train.py")
-    assert (result.returncode, result.stdout.count("\n")) == (0, 2), result.stdout + result.stderr

@@ -24,6 +24,7 @@ _context.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
+        "accelerate",
         "stepkeeper",
     ]
 )

@@ -80,12 +80,15 @@ def train(run, model, optimizer, loader):
     run.every(lambda step: run.log(score=-abs(step - 8)), steps=4, rank=0, name="score")
     report("started", step=run.step)
     for _ in run.epochs(OPTIONS.get("epochs", 3)):
+        if "accumulate" in OPTIONS:
+            optimizer.param_groups[0]["lr"] *= 0.5
         for x, y in run.batches(loader):
             loss = (model(x) - y).square().mean()
             misbehave(run, "step")
-            optimizer.zero_grad()
             loss.backward()
-            optimizer.step()
+            if (run.step + 1) % OPTIONS.get("accumulate", 1) == 0:
+                optimizer.step()
+                optimizer.zero_grad()
             run.state["own"] += loss.detach()
             time.sleep(OPTIONS.get("pause", 0))
     report("trained")

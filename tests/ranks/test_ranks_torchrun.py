@@ -8,6 +8,7 @@ import pytest
 from ranks_launcher import Launch, train
 
 from stepkeeper import Checkpointer
+from stepkeeper._cli.check import Check, Outcome
 
 torch = pytest.importorskip("torch")
 
@@ -39,6 +40,48 @@ def uninterrupted(tmp_path_factory):
         return results[parallel]
 
     return get
+
+
+def test_sharded_gradients_that_wait_and_the_start_of_the_epoch_come_back(tmp_path):
+    options, stopped = {"parallel": "fsdp", "accumulate": 3}, tmp_path / "stopped"
+    for step in (4, 9):  # in the first epoch, which began with no moments, and in the second
+        failing(stopped, fault=[1, "step", step, "SIGTERM"], **options)
+        (stopped / "struck").unlink()
+    assert checkpoints(stopped).steps() == [5, 10]
+    assert bits(train(stopped, **options)) == bits(train(tmp_path / "unbroken", **options))
+
+
+ACCELERATE = """
+import torch
+from accelerate import Accelerator
+from stepkeeper import Run
+
+torch.manual_seed(0)
+accelerator = Accelerator(cpu=True, gradient_accumulation_steps=3)
+model = torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+loader = torch.utils.data.DataLoader(torch.randn(15, 2), 2, shuffle=True)
+model, optimizer, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+with Run("unused", {"model": model, "optimizer": optimizer}) as run:
+    for epoch in run.epochs(2):
+        for batch in run.batches(loader):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch).square().mean())
+                optimizer.step()
+                optimizer.zero_grad()
+"""
+
+
+def test_check_proves_accelerate_exact_on_two_processes_also_in_mid_accumulation(tmp_path):
+    pytest.importorskip("accelerate")
+    (script := tmp_path / "train.py").write_text(ACCELERATE)
+
+    def program(variables):
+        with Launch(tmp_path, script=[script], environment=variables) as launch:
+            launch.wait()
+        return Outcome(launch.launchers[0].exitcode, launch.output)
+
+    verdict = Check(program, 8, tmp_path, say=print).verdict()
+    assert (verdict.result, verdict.steps, len(verdict.stops), verdict.warning) == ("exact", 8, 4, [])
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])

@@ -54,14 +54,9 @@ def compare_unbroken(first: Notes, second: Notes) -> tuple[Verdict, set[_Name]]:
         ]
         if entries or _DATA in found or key not in second:
             verdict.result = "unrepeatable"
-            _note_difference(
-                verdict,
-                first,
-                key,
-                entries,
-                [_unseeded(*each) for each in sorted(noise) if each[0] != "entry"],
-            )
-            verdict.causes.append("a kernel that is not deterministic, or a clock or an id in the state")
+            causes = [_unseeded(*each) for each in sorted(noise) if each[0] != "entry"]
+            causes.append("a kernel that is not deterministic, or a clock or an id in the state")
+            _note_difference(verdict, first, key, entries, causes)
             break
     return verdict, noise
 
@@ -78,11 +73,7 @@ def compare_resumed(
     suspects: dict[_Name, None] = {}
     for key, note in expected.items():
         if key not in notes:
-            cause = (
-                "the resume fails"
-                if error
-                else "the resume does not take this step, or takes it in another epoch"
-            )
+            cause = "the resume fails" if error else "the resume does not take this step in this epoch"
             suspects, verdict.error = {("", cause): None, **suspects}, error
         found = _differences(note, notes.get(key)) - noise
         suspects |= dict.fromkeys(sorted(each for each in found if each[0] != "entry"))
@@ -107,32 +98,34 @@ def describe_place(place: Place) -> str:
 
 
 def as_text(verdict: Verdict) -> str:
+    lines = [_headline(verdict)]
     if verdict.result == "exact":
-        stops = ", ".join(dict.fromkeys(f"{step:,}" for step, _ in verdict.stops))
-        lines = [
-            f"exact: {verdict.steps:,} steps give the same bits unbroken, and with stops after steps {stops}"
-        ]
         cut = f", each pass cut to {verdict.cut_at:,} batches" if verdict.cut_at else ""
         lines.append(f"  checked: the run of {verdict.run}{cut}, and nothing after its block")
-    else:
-        where = f" after step {verdict.step:,}" if verdict.step is not None else ""
-        where += "" if verdict.rank is None else f", on rank {verdict.rank}"
-        lines = [f"not repeatable: two unbroken runs differ{where}"]
-        if verdict.result == "differs":
-            resumed = (
-                f"resumed at {describe_place(verdict.resumed_at)}" if verdict.resumed_at else "started again"
-            )
-            lines = [f"not exact: {resumed}, the run {'fails' if verdict.error else f'differs{where}'}"]
-        lines += [f"  entries that differ: {', '.join(verdict.entries)}"] if verdict.entries else []
-        lines += [f"  likely cause: {cause}" for cause in verdict.causes]
+    if verdict.entries:
+        lines.append(f"  entries that differ: {', '.join(verdict.entries)}")
+    lines += [f"  likely cause: {cause}" for cause in verdict.causes]
     if verdict.warning:
-        lines.append(
-            "the run warns of this" + (", which these steps do not show:" if not verdict.status else ":")
-        )
-        lines += [f"  {line}" for line in verdict.warning]
+        unseen = "" if verdict.status else ", which these steps do not show"
+        lines += [f"the run warns of this{unseen}:", *(f"  {line}" for line in verdict.warning)]
     if verdict.error:
         lines += ["the program's last lines:", *(f"  {line}" for line in verdict.error.splitlines())]
     return "\n".join(map(printable, lines))
+
+
+def _headline(verdict: Verdict) -> str:
+    if verdict.result == "exact":
+        stops = ", ".join(dict.fromkeys(f"{step:,}" for step, _ in verdict.stops))
+        return (
+            f"exact: {verdict.steps:,} steps give the same bits unbroken, and with stops after steps {stops}"
+        )
+    where = f"after step {verdict.step or 0:,}" + (
+        "" if verdict.rank is None else f", on rank {verdict.rank}"
+    )
+    if verdict.result == "unrepeatable":
+        return f"not repeatable: two unbroken runs differ {where}"
+    resumed = f"resumed at {describe_place(verdict.resumed_at)}" if verdict.resumed_at else "started again"
+    return f"not exact: {resumed}, the run " + ("fails" if verdict.error else f"differs {where}")
 
 
 def _note_difference(

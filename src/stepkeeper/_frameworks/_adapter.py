@@ -42,6 +42,8 @@ class Stateful(NamedTuple):
     places_arrays: bool = False
     # The keys of its state that a restart must build too, each with its array, or None if any will do.
     required: Callable[[], dict[str, Any]] = dict
+    # The live values that guide a restore which checks nothing. The default is `get()`.
+    guide: Callable[[], Any] | None = None
     # For a generator: a value that changes with its state, and that is quick to get and to compare.
     mark: Callable[[], Any] | None = None
 

@@ -1,9 +1,10 @@
 """The training thread's side of a run: its loops, and the jobs and saves at their boundaries."""
 
+from ._batching import Batching
 from ._boundary import Boundary
 from ._checkpoint_job import CheckpointJob
 from ._context import NEVER, RunContext, StepCounters
-from ._driver import Batching, StepDriver
+from ._driver import StepDriver
 from ._exact import Unlisted, UnlistedState, rebuilt_names
 from ._job import WAIT, BackgroundCall, Period, UserJob
 from ._jobs import EPOCH_END

@@ -4,9 +4,8 @@ import contextlib
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterator
 from enum import Enum, auto
-from itertools import chain, islice
 from time import monotonic_ns
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from stepkeeper._base import Hook
 from stepkeeper._data import DataPosition
 from stepkeeper.stats import BACKLOG, Laps
 
+from ._batching import Batching
 from ._boundary import Boundary
 from ._caller import Leaving, Loop, stack_of
 from ._context import NEVER, RunContext
@@ -38,24 +38,6 @@ class _Pass(Enum):
     NOT_BEGUN = auto()
     PARTIAL = auto()
     WHOLE = auto()
-
-
-class Batching(NamedTuple):
-    """The arguments of `run.batches`."""
-
-    loader: Iterable[Any]
-    group: int | None = None
-    limit: int | None = None
-    # Given the batches to come and the count of those that are finished, it returns the ones to train on.
-    filter: Callable[[Iterator[Any], int], Iterator[Any]] | None = None
-
-    def steps(self) -> int | None:
-        """How many the whole pass has, as far as that can be known."""
-        lengths = [] if self.limit is None else [self.limit]
-        if isinstance(self.loader, Sized):
-            with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
-                lengths.append(len(self.loader))
-        return -(-min(lengths) // (self.group or 1)) if lengths else None
 
 
 class _OpenLoop(NamedTuple):
@@ -397,16 +379,6 @@ class StepDriver:
         self._pass_began = self._counters.step, self._position.passes.taken, batching.group or 1
         return batches
 
-    def _shaped(self, batches: Iterator[Any], batching: Batching) -> Iterator[Any]:
-        passes = self._position.passes
-        if batching.limit is not None:
-            batches = islice(batches, max(batching.limit - passes.taken, 0))
-        if batching.filter:
-            batches = batching.filter(batches, passes.taken)
-        if batching.group and passes.loader:
-            batches = passes.loader.groups(chain(batches), batching.group)
-        return self._position.undoable(batches) if self._boundary.checkpoint else chain(batches)
-
     def _resumes_below_break(self) -> bool:
         """The checkpoint is of the moment when `break` left this pass, so leave it again."""
         if self._position.is_mid_epoch or not self._boundary.resumes_after(OUT_OF_PASS):
@@ -447,8 +419,10 @@ class StepDriver:
         opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
         if self._resumes_below_break():
             return
-        batches = self._shaped(batches, batching)
         passes = position.passes
+        batches = batching.items(batches, passes.taken, passes.loader)
+        if self._boundary.checkpoint:
+            batches = position.undoable(batches)
         waits, steps = self._data_series.spans, self._step_series.spans
         ending = self._cross(Place.BATCHES_START, run_owed=not position.is_mid_epoch)
         while not ending:

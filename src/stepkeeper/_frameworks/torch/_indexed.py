@@ -1,6 +1,7 @@
 """A pass over a map-style DataLoader: going to a batch by the sampler alone, with nothing loaded.
 
 Every iterator of a DataLoader asks `_next_index` what to load next, so that is wrapped while a run is open.
+So is `__next__`, for a spy.
 """
 
 import collections
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from stepkeeper._frameworks._adapter import DataTools, LoadEvent
@@ -24,6 +25,8 @@ _waiting: "weakref.WeakSet[DataLoaderPass]" = weakref.WeakSet()  # for their loa
 
 
 class _Activity:
+    """Of all loaders in the process."""
+
     spy: Callable[[LoadEvent], None] | None = None
     is_warming_up = False
 
@@ -67,9 +70,7 @@ def spy_on_loads(spy: Callable[[LoadEvent], None] | None) -> None:
 def indexed_pass(
     loader: Any, tools: DataTools, taken: Callable[[], int], look_ahead: int
 ) -> "DataLoaderPass | None":
-    if not issubclass(type(loader), DataLoader) or isinstance(
-        loader.dataset, torch.utils.data.IterableDataset
-    ):
+    if not issubclass(type(loader), DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     # A subclass may make other batches of those that it loads.
     if not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):
@@ -95,7 +96,7 @@ def _next_index(iterator: Any) -> Any:
 
 
 def _is_indexed(iterator: Any) -> bool:
-    return not isinstance(iterator._dataset, torch.utils.data.IterableDataset)
+    return not isinstance(iterator._dataset, IterableDataset)
 
 
 def _begin_pass(iterator: Any) -> None:
@@ -155,8 +156,9 @@ class DataLoaderPass:
     def flaws(self) -> list[str]:
         if not (self.workers and self._persists):
             return []
-        flaws = ["its persistent workers make a generator late. Make it in worker_init_fn"]
-        flaws = flaws if self.workers.has_late_generator else []
+        flaws = []
+        if self.workers.has_late_generator:
+            flaws.append("its persistent workers make a generator late. Make it in worker_init_fn")
         if self.workers.drew and getattr(self._iterator(), "stepkeeper_has_strayed", False):
             flaws.append("its persistent workers also load outside run.batches. Use another loader there")
         return flaws
@@ -179,12 +181,8 @@ class DataLoaderPass:
             self._doubt = "it had workers, which augmented the data at random"
         if self._data not in state["data"]:
             self._doubt = "its dataset holds other examples, or holds them in another order"
-        self._resumed, self._resumed_at, self._reloaded, self._draws = (
-            state,
-            taken,
-            min(reloaded, taken),
-            draws,
-        )
+        self._resumed, self._resumed_at = state, taken
+        self._reloaded, self._draws = min(reloaded, taken), draws
         return taken
 
     def note_opened(self, batches: Iterator[Any]) -> None:
@@ -221,9 +219,8 @@ class DataLoaderPass:
         if self._recent and (batch := self._recent[0]).number == taken - 1:
             examples, last = batch.examples, self._fingerprint(batch.keys)
         workers = self.workers.state(taken, self._number) if self.workers else None
-        size = self._batch_size
         return {
-            "batch_size": size,
+            "batch_size": self._batch_size,
             "examples": examples,
             "last": last,
             "data": (self._data, self._tools.fingerprint(_sample_of(self._dataset))),
@@ -234,10 +231,8 @@ class DataLoaderPass:
         """Persistent workers load what they were asked for even if the pass is cut short, and draw for it."""
         _waiting.discard(self)
         iterator = self._iterator()
-        is_still_ours = (
-            iterator is not None and iterator.stepkeeper_pass and iterator.stepkeeper_pass() is self
-        )
-        if self.workers and self._persists and is_still_ours and not iterator._shutdown:
+        follower = iterator.stepkeeper_pass if iterator is not None else None
+        if self.workers and self._persists and follower and follower() is self and not iterator._shutdown:
             while iterator._tasks_outstanding:
                 iterator._get_data()
                 iterator._tasks_outstanding -= 1

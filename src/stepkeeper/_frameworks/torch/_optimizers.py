@@ -30,6 +30,11 @@ def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
         state["state"] = {at: ShardedLike(each) for at, each in enumerate(parameters) if is_sharded(each)}
         return state
 
+    def guide() -> Any:
+        state = template()
+        state["state"] |= optimizer.state_dict().get("state", {})
+        return state
+
     def objection(state: Any) -> str | None:
         if not _is_standard(state):
             return None
@@ -44,7 +49,7 @@ def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
             optimizer.load_state_dict(state)
         _put_back(optimizer, before)
 
-    return Stateful("state_dict", get, load, template, objection, places_arrays=True)
+    return Stateful("state_dict", get, load, template, objection, places_arrays=True, guide=guide)
 
 
 def _is_standard(state: Any) -> bool:

@@ -125,7 +125,9 @@ class EpochStart:
             entry = encode_apart(name, value, self._state)
         except UnstorableError:
             return Copy(value=None, is_whole=False)  # the next save says so
-        if nbytes_in(entry) <= MOST_BYTES:
+        # By the whole arrays, since all ranks must store their shards of one, or none.
+        wholes = [leaf._replace(shape=leaf.shard[0]) if leaf.shard else leaf for leaf in entry.leaves]
+        if nbytes_in(entry._replace(leaves=wholes)) <= MOST_BYTES:
             return Copy(value=freeze(entry), is_whole=True)
         # A pickle or a long list cannot be copied in part.
         if nbytes_in(entry._replace(leaves=[each for each in entry.leaves if not each.element])) > MOST_BYTES:

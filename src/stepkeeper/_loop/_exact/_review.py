@@ -19,12 +19,8 @@ class Review:
     def __init__(
         self, variables: Variables, findings: Findings, coverage: Coverage, position: DataPosition
     ) -> None:
-        self._variables, self._findings, self._coverage, self._position = (
-            variables,
-            findings,
-            coverage,
-            position,
-        )
+        self._variables, self._findings = variables, findings
+        self._coverage, self._position = coverage, position
         self._accounted_for: Container[Hashable] = coverage
         self.may_save_unasked = True  # not in a loop of the program's own, which a resume never enters
 
@@ -95,15 +91,11 @@ class Review:
 
     def _is_saved_by_another(self, tracked: Tracked) -> bool:
         """As the same object under another name, or inside a `Pickled` that is carried."""
-        values = [each.value() for each in self._variables if each.is_saved]
-        if any(type(each) is Pickled for each in values):
-            holders = [each.get() for each in tracked.variable.with_owners()]
-            return any(
-                type(each) is Pickled and each.value is holder for each in values for holder in holders
-            )
-        own = tracked.variable.get()
-        others = (each for each in self._variables if each.is_saved and each.is_restored_in_place)
-        return tracked.role is Role.WATCHED and any(each.value() is own for each in others)
+        saved = [(each, each.value()) for each in self._variables if each.is_saved]
+        in_place = {id(value) for each, value in saved if each.is_restored_in_place}
+        pickled = {id(value.value) for _, value in saved if type(value) is Pickled}
+        holders = [id(each.get()) for each in tracked.variable.with_owners()]
+        return not pickled.isdisjoint(holders) or (tracked.role is Role.WATCHED and holders[-1] in in_place)
 
     def _is_of_loader(self, tracked: Tracked, value: Any) -> bool:
         """The place in the data is saved with all that the training loader keeps."""

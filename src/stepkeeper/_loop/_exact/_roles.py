@@ -69,9 +69,8 @@ class Roles:
         names |= {each.key for each in sources if each.key} | ({STEP} if uses.step in sources else set())
         for each in sources:
             known = self._variables.find(each.variable)
-            if (each.is_read_first and (each.is_bound or each.is_changed)) or (
-                known and known.role >= Role.WATCHED
-            ):
+            is_moving = each.is_read_first and (each.is_bound or each.is_changed)
+            if is_moving or (known and known.role >= Role.WATCHED):
                 names |= {(known and known.follows) or each.variable.key}
         return names
 

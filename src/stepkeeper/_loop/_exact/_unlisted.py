@@ -82,7 +82,8 @@ class Unlisted:
         counters, self._resumed = self._counters, resumed
         self.hidden = Hidden(self._state, lambda: counters.step)
         if resumed:
-            self._epoch_start.saved = resumed["epoch_start"]
+            if self._position.is_mid_epoch:
+                self._epoch_start.saved = resumed["epoch_start"]
             self.variables.resume(resumed["variables"])
             self._restore_hidden()
 
@@ -133,7 +134,8 @@ class Unlisted:
     def note_leaving(self) -> None:
         """A `for` statement lets go of a loop, which a variable may keep open until its function returns."""
         self.variables.note_last_values()
-        self._left_at_step = self._counters.step
+        if not self.variables.out_of_reach():
+            self._left_at_step = self._counters.step
 
     def end_loop(self, is_outermost: bool) -> None:
         self.variables.note_last_values()

@@ -72,11 +72,7 @@ class Variables:
         # Under another name, it may only have been a temporary on the way into the state.
         if name in handled_keys or (name != tracked.variable.path[-1] and tracked.role is not Role.CARRIED):
             tracked.follows = None
-        elif (
-            name
-            and tracked.use.is_bound
-            and self._listed_ids.get(tracked.variable.key) == id(tracked.variable.get())
-        ):
+        if tracked.is_following and self._listed_ids.get(tracked.variable.key) == id(tracked.variable.get()):
             tracked.variable.set(tracked.last)  # the restore has replaced what it held
 
     def resume(self, saved: Mapping[str, SavedVariable]) -> None:

@@ -116,9 +116,7 @@ class _Decoder:
 
     def _frozen(self, node: Node, live: Any, path: KeyPath) -> Frozen:
         # Its arrays are read now, since the checkpoint may be gone by the time that they are needed.
-        arrays: dict[str, Stored] = {
-            own: ArrayCopy.of(self._stored({"key": key})) for own, key in node["keys"].items()
-        }
+        arrays = {own: ArrayCopy.of(self._stored({"key": key})) for own, key in node["keys"].items()}
         return Frozen(node["tree"], arrays)
 
     def _pickled(self, node: Node, live: Any, path: KeyPath) -> Any:
@@ -146,7 +144,7 @@ class _Decoder:
             return self._plan.differ(path, f"{stored}; the state has a {have}{advice}")
         mode = Mode(in_place=False, places_arrays=not found.places_arrays)
         is_strict = self._plan.is_strict
-        guide = found.template() if found.template and is_strict else found.get()
+        guide = ((found.template if is_strict else found.guide) or found.get)()
         value = self._in_mode(mode, node["state"], guide, path)
         if is_strict and found.objection and (objection := found.objection(value)):
             self._plan.differ(path, objection)

@@ -17,13 +17,13 @@ def nbytes_in(entry: Entry) -> int:
 
 def freeze(entry: Entry, most_elements: float = math.inf) -> Frozen:
     """Copy the arrays of `entry`, other than those with more than `most_elements`."""
-    arrays: dict[str, Stored] = {}
+    arrays: dict[str, ArrayCopy] = {}
     copies: dict[Adapter, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for leaf, source in zip(entry.leaves, entry.sources, strict=True):
         shape, offsets = leaf.shard or (leaf.shape, (0,) * len(leaf.shape))
         if leaf.element is None or math.prod(shape) <= most_elements:
             memory = aligned_array(leaf.shape, DTYPES[leaf.dtype].carrier)
-            arrays[leaf.key] = ArrayCopy(leaf.dtype, shape, [(offsets, memory)])
+            arrays[leaf.key] = ArrayCopy(leaf.dtype, shape, [(offsets, memory)], leaf.shard is not None)
             sources, targets = copies[leaf.adapter]
             sources.append(source)
             targets.append(leaf.adapter.target(memory, leaf.dtype))

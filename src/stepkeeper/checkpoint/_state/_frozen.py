@@ -21,13 +21,16 @@ class Entry(NamedTuple):
 class ArrayCopy:
     """A `Stored` array. Each read gives a new copy, since what is built from it may be changed."""
 
-    def __init__(self, dtype: str, shape: Shape, parts: list[tuple[Shape, NDArray[Any]]]) -> None:
+    def __init__(
+        self, dtype: str, shape: Shape, parts: list[tuple[Shape, NDArray[Any]]], is_sharded: bool
+    ) -> None:
         """`parts` has each shard's offsets and memory, with this rank's last."""
-        self.dtype, self.shape, self.parts = dtype, shape, parts
+        self.dtype, self.shape, self.parts, self.is_sharded = dtype, shape, parts, is_sharded
 
     @classmethod
     def of(cls, stored: Stored) -> "ArrayCopy":
-        return cls(stored.dtype, stored.shape, [(offsets, read()) for offsets, _, read in stored.shards()])
+        parts = [(offsets, read()) for offsets, _, read in stored.shards()]
+        return cls(stored.dtype, stored.shape, parts, is_sharded=len(parts) > 1)
 
     def whole(self) -> NDArray[Any]:
         return _copy(self.parts[-1][1])
@@ -45,19 +48,14 @@ def _copy(memory: NDArray[Any]) -> NDArray[Any]:
 class Frozen:
     """An array of the tree that `arrays` lacks was left out, and a restore keeps the live one."""
 
-    def __init__(self, tree: Any, arrays: dict[str, Stored]) -> None:
+    def __init__(self, tree: Any, arrays: dict[str, ArrayCopy]) -> None:
         self.tree, self.arrays = tree, arrays
 
     def entry(self) -> Entry:
         entry = Entry(self.tree, [], [])
         for key, stored in self.arrays.items():
-            offsets, memory = _own_part(stored)
-            shard = None if memory.shape == stored.shape else (stored.shape, offsets)
+            offsets, memory = stored.parts[-1]
+            shard = (stored.shape, offsets) if stored.is_sharded else None
             entry.leaves.append(Leaf(key, stored.dtype, memory.shape, shard, adapter("numpy")))
             entry.sources.append(memory)
         return entry
-
-
-def _own_part(stored: Stored) -> tuple[Shape, NDArray[Any]]:
-    assert isinstance(stored, ArrayCopy)
-    return stored.parts[-1]

@@ -1,0 +1,33 @@
+"""The arguments of `run.batches`, and how they turn a loader's batches into steps."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sized
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from stepkeeper._data import Loader
+
+
+class Batching(NamedTuple):
+    loader: Iterable[Any]
+    group: int | None = None
+    limit: int | None = None
+    # Given the batches to come and the count of those that are finished, it returns the ones to train on.
+    filter: Callable[[Iterator[Any], int], Iterator[Any]] | None = None
+
+    def steps(self) -> int | None:
+        """How many the whole pass has, as far as that can be known."""
+        lengths = [] if self.limit is None else [self.limit]
+        if isinstance(self.loader, Sized):
+            with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
+                lengths.append(len(self.loader))
+        return -(-min(lengths) // (self.group or 1)) if lengths else None
+
+    def items(self, batches: Iterator[Any], taken: int, loader: Loader | None) -> Iterator[Any]:
+        """What the steps get of the `batches` that follow the first `taken`."""
+        if self.limit is not None:
+            batches = islice(batches, max(self.limit - taken, 0))
+        if self.filter:
+            batches = self.filter(batches, taken)
+        batches = chain(batches)  # which, unlike some iterators, `iter` does not start over
+        return loader.groups(batches, self.group) if self.group and loader else batches
