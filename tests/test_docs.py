@@ -24,6 +24,7 @@ def test_the_examples_are_found():
 def test_the_examples_on_a_page_run_as_one_script(page, run_program):
     result = run_program(SCRIPTS[page])
     assert result.returncode == 0, result.stderr
+    assert "would not be exact" not in result.stderr
 
 
 def test_the_api_reference_has_every_public_name():

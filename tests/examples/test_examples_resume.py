@@ -42,6 +42,7 @@ def both_ways(run_program, tmp_path, monkeypatch):
             arguments = stop or -1, EXAMPLES / script, "--directory", folder, *options.split()
             result = run_program(LAUNCHER, *arguments, start_new_session=True, timeout=280)
             assert result.returncode == (128 + signal.SIGTERM if stop else 0), result.stderr
+            assert not re.search("stepkeeper: .*(exact|neither saved|not as it was|fits)", result.stderr)
             assert f"starting at step {start}\n" in result.stdout
             return result.stdout
 

@@ -50,11 +50,14 @@ def _region(stored: Stored, wanted: Any) -> NDArray[Any]:
     from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
     shards = {offsets: (shape, reader) for offsets, shape, reader in stored.shards() if math.prod(shape)}
-    if sum(math.prod(shape) for shape, _ in shards.values()) != math.prod(stored.shape):
-        raise LookupError("the stored shards do not make up one whole tensor")
     shape, reader = shards.get(tuple(wanted.offsets), (None, None))
     if reader and shape == tuple(wanted.sizes):
         return reader()
+    # A copy in memory has only this rank's shard, which may be empty.
+    if math.prod(wanted.sizes) and sum(math.prod(shape) for shape, _ in shards.values()) != math.prod(
+        stored.shape
+    ):
+        raise LookupError("the stored shards do not make up one whole tensor")
     chunks = [_chunk(offsets, shape) for offsets, (shape, _) in shards.items()]
     metadata = TensorStorageMetadata(TensorProperties(), torch.Size(stored.shape), chunks)
     region = np.empty(tuple(wanted.sizes), DTYPES[stored.dtype].carrier)

@@ -75,7 +75,7 @@ class _Owner:
         self._all = list(self._values.values())
         fresh = {name: value for name, value in self.tracked().items() if name not in self._restored}
         self._baseline |= fresh
-        self._glances = {name: _glance(each) for name, each in fresh.items() if type(each) not in PLAIN_TYPES}
+        self._glances = {name: _glance(each) for name, each in fresh.items() if not _is_constant(each)}
 
     def is_first_value(self, name: str, value: Any) -> bool:
         return type(value) not in PLAIN_TYPES and value is self._baseline.get(name)
@@ -85,7 +85,8 @@ class _Owner:
         is_as_it_was = len(values) == len(self._all) and all(map(operator.is_, values.values(), self._all))
         if is_as_it_was and not (self._glances or self._restored):  # as nearly all modules of a model are
             return {}
-        changed = {name: value for name, value in self.tracked().items() if self._has_changed(name, value)}
+        suspects = [*self._glances, *sorted(self._restored)] if is_as_it_was else self.tracked()
+        changed = {name: values[name] for name in suspects if name in values and self._has_changed(name)}
         lost = [
             name for name, value in changed.items() if not (type(value) in PLAIN_TYPES or is_storable(value))
         ]
@@ -102,13 +103,17 @@ class _Owner:
         self._restored.update(changed)
         self._values.update(changed)
 
-    def _has_changed(self, name: str, value: Any) -> bool:
-        before = self._baseline.get(name, _ABSENT)
+    def _has_changed(self, name: str) -> bool:
+        before, value = self._baseline.get(name, _ABSENT), self._values[name]
         if name in self._restored or type(value) is not type(before):
             return True
-        if type(value) in PLAIN_TYPES:
+        if _is_constant(value) and _is_constant(before):
             return bool(value != before)
         return value is not before or _glance(value) != self._glances.get(name)
+
+
+def _is_constant(value: Any) -> bool:
+    return type(value) in PLAIN_TYPES or (type(value) is tuple and all(map(_is_constant, value)))
 
 
 def _glance(value: Any) -> bytes:
