@@ -16,7 +16,7 @@ from unittest import mock
 from stepkeeper import Preempted, Run
 from stepkeeper._cli.check import Check, Outcome
 
-_ROUTINE = r"stepkeeper: (resumed \S+ at step \d+(; it has finished.*)?|at step .*|.* as it was saved.*)"
+_ROUTINE = r"stepkeeper: (resumed \S+ at step \d+(; it has finished.*)?|at step .*)"
 
 
 _frozen_modules = set()

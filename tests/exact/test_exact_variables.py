@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import functools
+import importlib
 import itertools
 import queue
 import random
+import sys
 import threading
 import time
 import types
@@ -354,6 +356,33 @@ def test_what_callbacks_jobs_and_late_objects_keep_is_named(tmp_path):
 
     said = warning_of(train, tmp_path)
     assert [name for name in ("calls", "self.meters", ".rate") if name not in said] == []
+
+
+def test_the_lines_to_paste_work_for_variables_of_other_modules_and_of_callers(tmp_path, monkeypatch):
+    (tmp_path / "schedule.py").write_text("rate = 1.0\ndef decay():\n    global rate\n    rate /= 2\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "schedule", raising=False)
+    schedule = importlib.import_module("schedule")
+
+    def fit(run, callback, rng, pasted):
+        run.carry(*pasted)
+        for _ in run.steps(6):
+            schedule.decay()
+            callback(rng.random())
+
+    def train(directory, pasted=()):
+        total, schedule.rate = 0, 1.0
+
+        def add(value):
+            nonlocal total
+            total += value * schedule.rate
+
+        with Run(directory) as run:
+            fit(run, add, random.Random(0), pasted)
+        return total
+
+    assert 'run.carry("rate", "rng", "total")' in warning_of(train, tmp_path / "as written")
+    assert_exact(tmp_path, functools.partial(train, pasted=["rate", "rng", "total"]))
 
 
 def test_what_each_pass_leaves_as_it_found_it_is_not_named(tmp_path):

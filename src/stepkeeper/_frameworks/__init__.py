@@ -13,6 +13,7 @@ from ._adapter import (
     LoadEvent,
     Node,
     Piece,
+    Settings,
     Shape,
     ShardedLike,
     Stateful,

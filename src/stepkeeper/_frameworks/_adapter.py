@@ -1,6 +1,5 @@
 """What stepkeeper needs to know about a library. Each library has one adapter."""
 
-import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
@@ -14,6 +13,7 @@ from stepkeeper._ranks import Team, TrainingThread
 Node = dict[str, Any]  # a JSON object in a manifest's tree
 Bytes = NDArray[np.uint8]
 Shape = tuple[int, ...]
+Settings = dict[tuple[int, str], Any]  # by the number of a group, and their name
 Shard = tuple[Shape, Shape]  # the whole array's shape, and where this part starts in it
 
 
@@ -282,9 +282,9 @@ class Adapter:
     def prepare_ranks(self, state: Mapping[str, Any]) -> None:
         """Called on all of several ranks, before the restore."""
 
-    def watching_restore(self, state: Mapping[str, Any]) -> AbstractContextManager[None]:
-        """A block around a run's restore, to tell the user what that has overridden."""
-        return contextlib.nullcontext()
+    def settings_of(self, value: Any, /) -> Settings:
+        """Those that a program gives to `value`, and a restore overrides."""
+        return {}
 
     # Loaders
 

@@ -5,6 +5,7 @@ from typing import Any, NotRequired, TypedDict
 
 from stepkeeper._base import log
 from stepkeeper._data import DataPosition, PositionState
+from stepkeeper._frameworks import Settings
 from stepkeeper._history import MetricsState, Recorder
 from stepkeeper._loop import JobsState, RunContext, Unlisted, UnlistedState, rebuilt_names
 from stepkeeper._ranks import Team
@@ -35,12 +36,14 @@ class RunState(TypedDict):
     position: PositionState
     companions: Companions
     unlisted: NotRequired[UnlistedState]
+    settings: NotRequired[dict[str, Settings]]  # as the program built them when the run began
 
 
 def collect_state(
     state: State,
     position: DataPosition,
     unlisted: Unlisted,
+    settings: dict[str, Settings],
     recorder: Recorder,
     jobs: JobsState,
     save_secs: float | None,
@@ -53,6 +56,7 @@ def collect_state(
         jobs=jobs,
         position=position.state(),
         unlisted=unlisted.saved(),
+        settings=settings,
         companions={"metrics": recorder.state()} if recorder.context.leads else {},
     )
     return {**state, RUN_STATE_NAME: own}

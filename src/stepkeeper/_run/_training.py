@@ -25,6 +25,7 @@ from stepkeeper.coordinator import EARLY_ENDS, Preempted
 
 from ._limits import TimeLimit
 from ._saved_state import RunState, State, collect_state, resume_run
+from ._settings import report_overridden, settings_of
 
 # How long a process that is ending itself still waits for a write under way.
 LAST_WRITE_SECS = 60
@@ -59,7 +60,9 @@ class Training:
         if checkpoints:
             self.unlisted = unlisted = self._restore(checkpoints, state, options.resume, entering)
             deadline = options.time_limit.deadline if options.time_limit else math.inf
-            collect = functools.partial(collect_state, state, position, unlisted, recorder)
+            collect = functools.partial(
+                collect_state, state, position, unlisted, self._first_settings, recorder
+            )
             self.saver = Saver(context, checkpoints, collect, deadline)
             self.saver.before_commit.subscribe(recorder.before_commit)
             self.saver.on_snapshot.subscribe(unlisted.note_snapshot)
@@ -129,17 +132,20 @@ class Training:
     def _restore(
         self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
     ) -> Unlisted:
-        context = self.context
+        context, written = self.context, settings_of(state)
         for adapter in () if context.is_alone else adapters():
             adapter.prepare_ranks(state)
-        with context.stats.span("restore"), contextlib.ExitStack() as watchers:
-            for adapter in adapters() if context.leads else ():
-                watchers.enter_context(adapter.watching_restore(state))
+        with context.stats.span("restore"):
             # Measuring refuses now, on every rank, whatever a save would.
             self._entry_bytes: int = context.team.agree("open", lambda: _measure(state), list, scatter=True)
             unlisted = Unlisted(context, state, self._position, self.streams, entering)
             self.resumed = resume_run(context, checkpoints, state, self._position, resume)
             unlisted.begin(self.resumed.get("unlisted") if self.resumed else None)
+        first = self.resumed.get("settings", {}) if self.resumed else {}
+        if self.resumed and context.leads:
+            report_overridden(written, first, settings_of(state))
+        # A checkpoint of format 1 does not say what the program built first.
+        self._first_settings = written if self.resumed is None else first
         return unlisted
 
     def _drop_held_snapshot(self) -> None:

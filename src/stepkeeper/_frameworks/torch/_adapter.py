@@ -30,7 +30,7 @@ from ._gradients import ParameterState
 from ._indexed import indexed_pass, spy_on_loads
 from ._loaders import drop_loaded_state, finish_lazy_load, loader_generators, shield_workers, unshield_workers
 from ._modules import attributes_of, module_state, parts_of
-from ._optimizers import optimizer_state, reporting_overridden_settings
+from ._optimizers import optimizer_state, settings_of
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
@@ -77,7 +77,7 @@ class TorchAdapter(Adapter):
     capture_scalar = staticmethod(capture_tensor)
     team = staticmethod(distributed_team)
     prepare_ranks = staticmethod(settle_buckets)
-    watching_restore = staticmethod(reporting_overridden_settings)
+    settings_of = staticmethod(settings_of)
     loader_generators = staticmethod(loader_generators)
     guard_loaders = staticmethod(shield_workers)
     release_loaders = staticmethod(unshield_workers)

@@ -1,13 +1,10 @@
 """Optimizers: their state follows each parameter by its name, and their groups come back."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from stepkeeper._base import log
-from stepkeeper._frameworks._adapter import ShardedLike, Stateful, StateObjects
+from stepkeeper._frameworks._adapter import Settings, ShardedLike, Stateful, StateObjects
 
 from ._gradients import names_of_parameters
 from ._shards import is_sharded
@@ -166,25 +163,10 @@ def _is_builtin(optimizer: Any) -> bool:
     return str(type(optimizer).__module__).startswith("torch.optim")
 
 
-@contextlib.contextmanager
-def reporting_overridden_settings(state: Any) -> Iterator[None]:
-    """Around a restore: say so if it undoes an edit to an optimizer's settings, such as a lower rate."""
-    optimizers = {name: value for name, value in state.items() if isinstance(value, torch.optim.Optimizer)}
-    written = {name: _settings(optimizer) for name, optimizer in optimizers.items()}
-    yield
-    for name, optimizer in optimizers.items():
-        changes = {
-            f"{setting} is {saved!r}, not {written[name][group, setting]!r}": None
-            for (group, setting), saved in _settings(optimizer).items()
-            if written[name].get((group, setting), saved) != saved
-        }
-        if changes:
-            advice = "To change a setting, do so inside the `with` block"
-            log.warning(f"{name!r} goes on as it was saved: {'; '.join(changes)}. {advice}")
-
-
-def _settings(optimizer: Any) -> dict[tuple[int, str], Any]:
+def settings_of(optimizer: Any) -> Settings:
     """The plain settings of each group, less those that a scheduler moves."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        return {}
     return {
         (index, setting): value
         for index, group in enumerate(optimizer.param_groups)

@@ -176,6 +176,26 @@ class Scopes:
             return Variable(self.of_globals(frame.f_globals), (name,))
         return Variable(self.of_frame(frame), (name,))
 
+    def nearest(self, frame: types.FrameType, name: str) -> Variable:
+        """For a name in a warning, which may be a caller's variable, or a global of a helper's module."""
+        own = [
+            each
+            for each in frames_from(frame)
+            if each is frame or is_user_module(each.f_globals.get("__name__"))
+        ]
+        for each in own:
+            if (variable := self.variable(each, name)).get() is not UNBOUND:
+                return variable
+        modules = [
+            vars(each)
+            for key, each in list(sys.modules.items())
+            if type(each) is types.ModuleType and is_user_module(key)
+        ]
+        having = [values for values in modules if name in values]
+        return (
+            Variable(self.of_globals(having[0]), (name,)) if len(having) == 1 else self.variable(frame, name)
+        )
+
     def captured(self, function: Any, name: str, stack: types.FrameType) -> Variable:
         """What `name` means in a nested function that is not running."""
         closure = ClosureScope(f"{function.__qualname__}.<closure>", function)

@@ -7,7 +7,7 @@ from stepkeeper._base import is_user_module
 from stepkeeper._data import DataPosition, is_generator
 from stepkeeper._frameworks import stateful
 from stepkeeper._loop._caller import UNBOUND, Part, is_open
-from stepkeeper.checkpoint import PLAIN_TYPES, Pickled, is_simulation, is_storable
+from stepkeeper.checkpoint import Pickled, is_simulation, is_storable
 
 from ._coverage import Coverage
 from ._findings import Finding, Findings, Remedy
@@ -62,7 +62,11 @@ class Review:
             if self.may_save_unasked and tracked.can_be_saved_unasked(value):
                 tracked.is_saved = True
                 return None
-        return self._finding_of_owner(tracked) or (tracked.variable.key, tracked.finding(value))
+        can_be_listed = tracked.variable.scope in self._variables.entering_scopes
+        return self._finding_of_owner(tracked) or (
+            tracked.variable.key,
+            tracked.finding(value, can_be_listed),
+        )
 
     def _cannot_come_back(self, tracked: Tracked, value: Any) -> bool:
         """Of an object that the loop makes and keeps, which a restart would not have to restore into."""
@@ -124,5 +128,5 @@ class Review:
         if is_store and not tracked.is_of_pass:
             return owner.key, Finding(owner.name, tracked.place, Remedy.PICKLE)
         attributes = getattr(value, "__dict__", {}).values()
-        is_meter = all(type(each) in PLAIN_TYPES for each in attributes) and hasattr(value, "update")
+        is_meter = hasattr(value, "update") and all(map(is_storable, attributes))
         return (owner.key, Finding(owner.name, tracked.place, Remedy.CARRY)) if is_meter else None

@@ -109,7 +109,8 @@ class Tracked:
         is_made_in_epoch = self.is_of_pass and self.had_object
         return (holds_arrays(value) or self.use.is_put_in_state or is_made_in_epoch) and is_storable(value)
 
-    def finding(self, value: Any) -> Finding:
+    def finding(self, value: Any, can_be_listed: bool) -> Finding:
+        """It `can_be_listed` if its name is known where the state is made."""
         name, place = self.variable.name, self.place
         other = functools.partial(Finding, name, place, Remedy.OTHER)
         if not self.variable.scope.is_in_reach:
@@ -127,6 +128,8 @@ class Tracked:
         can_be_stored = is_storable(value)
         if can_be_stored and not stateful(value):
             return Finding(name, place, Remedy.IGNORE if self.use.is_clock else Remedy.CARRY)
+        if self.role is Role.WATCHED and can_be_stored and not can_be_listed:
+            return Finding(name, place, Remedy.CARRY)
         if self.role is Role.WATCHED and not self.is_of_pass:
             return Finding(name, place, Remedy.LIST if can_be_stored else Remedy.PICKLE)
         if self.role is Role.WATCHED:

@@ -50,6 +50,7 @@ class Variables:
         self.pending: dict[str, SavedVariable] = {}  # until training is back at the checkpoint
         self._restored: set[str] = set()
         self._listed_ids: dict[str, int] = {}  # of the objects that a restore has replaced in the state
+        self.entering_scopes = {self.scopes.of_frame(entering), self.scopes.of_globals(entering.f_globals)}
         for variable in self._variables_of(entering):
             self._follow_if_listed(Tracked(variable, Role.LISTED, Use(variable), is_open=True))
 
@@ -92,7 +93,7 @@ class Variables:
     def carry(self, frame: FrameType, name: str, restores: bool, is_of_pass: bool) -> None:
         """Without `restores`, a resume assigns it when its loop starts."""
         root, *attributes = name.split(".")
-        variable = Variable(self.scopes.variable(frame, root).scope, (root, *attributes))
+        variable = Variable(self.scopes.nearest(frame, root).scope, (root, *attributes))
         if (value := variable.get()) is UNBOUND:
             raise NameError(
                 f"run.carry({name!r}): there is no such variable here; give it its first value above"
