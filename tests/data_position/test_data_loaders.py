@@ -228,6 +228,20 @@ def test_what_the_program_does_to_a_sampler_between_passes_is_not_undone(tmp_pat
     assert_exact(tmp_path, train, strides=[3, 6])
 
 
+def test_the_programs_own_set_epoch_stands_and_its_changes_to_a_dataset_are_named(tmp_path):
+    def train(directory):
+        sampler = torch.utils.data.DistributedSampler(data := Augmented(), num_replicas=1, rank=0)
+        loader = DataLoader(data, 5, sampler=sampler)
+        with Run(directory) as run:
+            for epoch in run.epochs(1):
+                sampler.set_epoch(epoch + 7)
+                for _ in run.batches(loader):
+                    assert sampler.epoch == 7
+                loader.dataset.size += 1
+
+    assert 'run.carry("loader.dataset.size")' in warning_of(train, tmp_path)
+
+
 class LateGenerator(Augmented):
     rng = None
 

@@ -250,9 +250,11 @@ def test_frozen_helpers_and_idle_ones_are_not_named(tmp_path):
         model, teacher, criterion = seeded_model(), seeded_model().eval(), nn.MSELoss()
         wrapped, scaler = nn.DataParallel(model), torch.amp.GradScaler("cpu", enabled=False)
         optimizer, parameters = torch.optim.SGD(model.parameters(), 0.1), list(model.parameters())
+        precision = torch.autocast("cpu", torch.bfloat16)
         with Run(directory, {"model": model}) as run:
             for _ in run.steps(5):
-                x = torch.randn(2, 3)
+                with precision:
+                    x = torch.randn(2, 3)
                 optimizer.zero_grad()
                 scaler.scale(criterion(wrapped(x), teacher(x).detach())).backward()
                 nn.utils.clip_grad_norm_(parameters, 1)
@@ -286,6 +288,15 @@ def test_a_new_object_or_another_shape_is_named_at_the_next_save(tmp_path, chang
                 run.state["late"] = change()
 
     assert "state['late'] no longer fits what a restart builds" in warning_of(train, tmp_path)
+
+
+def test_a_layer_that_is_replaced_by_one_of_its_shape_is_named(tmp_path):
+    def train(directory):
+        with Run(directory, {"model": (model := seeded_model())}) as run:
+            for _ in run.steps(1):
+                model[2] = nn.Linear(3, 1)
+
+    assert "a layer or a parameter has been replaced" in warning_of(train, tmp_path)
 
 
 def test_a_collection_of_metrics_keeps_its_totals(tmp_path):

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import importlib
 import itertools
+import operator
+import os
 import queue
 import random
 import sys
@@ -240,6 +242,60 @@ def test_a_variable_that_is_worked_out_from_an_entry_of_its_name_does_not_overwr
     assert assert_exact(tmp_path, train) == (3, [1])
 
 
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_variable_that_a_function_trains_for_an_epoch_and_returns_is_followed_in_both(tmp_path, is_listed):
+    def train_epoch(run, weights):
+        for batch in run.batches(range(3)):
+            weights = weights * 2 + batch
+        return weights
+
+    def plainly(directory):
+        weights = np.zeros(1)
+        with Run(directory, {"weights": weights} if is_listed else {}) as run:
+            for _ in run.epochs(3):
+                weights = train_epoch(run, weights)
+        return weights.item(), run.state.get("weights", weights).item()
+
+    def averaging(directory):
+        weights = np.zeros(1)
+        with Run(directory, {"weights": weights} if is_listed else {}) as run:
+            for _ in run.epochs(3):
+                trained = train_epoch(run, weights)
+                weights = (weights + trained) / 2
+        return weights.item()
+
+    assert assert_exact(tmp_path / "plainly", plainly) == (292, 292)
+    assert_exact(tmp_path / "averaging", averaging)
+
+
+def test_the_code_between_two_loops_changes_the_state_once(tmp_path):
+    def train(directory):
+        with Run(directory, {"rate": 1.0, "sum": 0}) as run:
+            for total in (3, 6, 9):
+                for _ in run.steps(total):
+                    run.state["sum"] += run.state["rate"]
+                if total < 9:
+                    run.state["rate"] /= 2
+        return run.state["sum"]
+
+    assert assert_exact(tmp_path, train) == 5.25
+
+
+def test_what_the_loop_sets_for_code_that_is_not_followed_comes_back(tmp_path):
+    def train(directory):
+        scale, pool = 1, threading.Thread()
+        weigh = functools.partial(operator.call, lambda: scale * pool.size)
+        pool.size = 1
+        with Run(directory, {"sum": 0}) as run:
+            for step in run.steps(6):
+                run.state["sum"] += weigh()
+                if step == 1:
+                    scale, pool.size = 2, 3
+        return run.state["sum"]
+
+    assert assert_exact(tmp_path, train) == 26
+
+
 def test_variables_are_found_after_their_function_is_renamed_and_missed_if_they_are_gone(tmp_path, caplog):
     def first_name(total):
         weights, hidden, gone = np.zeros((3, 1))
@@ -469,6 +525,20 @@ def listed(run):
         pass
 
 
+def pulled_twice(run):
+    batches = run.batches(range(4))
+    for _ in batches:
+        next(batches)
+
+
+def swapped(run):
+    activation = abs
+    for step in run.steps(4):
+        activation(step)
+        if step == 1:
+            activation = round
+
+
 def pulled(run):
     batches = iter(range(4))
     for _ in run.steps(4):
@@ -484,6 +554,8 @@ def pulled(run):
         (capped, "limit=n"),
         (prefetched, "any wrapper goes inside"),
         (listed, "any wrapper goes inside"),
+        (pulled_twice, "group=2"),
+        (swapped, "Choose it anew"),
         (pulled, "an iterator, which a resume would start over"),
     ],
 )
@@ -539,7 +611,9 @@ def test_the_cells_of_a_notebook_are_read(run_program):
         shell.run_cell(loop + "        hidden = hidden + 1\\n        step()").raise_error()
         print(shell.user_ns["hidden"])
     """
-    first, second = (run_program(source, total, env={"IPYTHONDIR": "ipython"}) for total in (3, 5))
+    first, second = (
+        run_program(source, total, env=os.environ | {"IPYTHONDIR": "ipython"}) for total in (3, 5)
+    )
     assert 'run.carry("count")' in first.stderr
     assert second.stdout.endswith("[5.]\n")
 

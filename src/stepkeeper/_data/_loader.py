@@ -24,8 +24,14 @@ _MOST_ELEMENTS, _MOST_ITEMS = 1 << 22, 100_000
 class Loader:
     """A loader, with the samplers, datasets and generators that it leads to."""
 
-    def __init__(self, loader: Iterable[Any], shared_generators: Iterable[Any], epoch: int = 0) -> None:
-        self.loader, self._epoch = loader, epoch
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        shared_generators: Iterable[Any],
+        epoch: int = 0,
+        program_sets_epoch: bool = False,
+    ) -> None:
+        self.loader, self._epoch, self._program_sets_epoch = loader, epoch, program_sets_epoch
         self.may_draw = not (type(loader) in (list, tuple, range) or array_adapter(type(loader)))
         self.parts = parts_of(loader)
         is_lossy = any(
@@ -73,9 +79,10 @@ class Loader:
         return [path for path, each in self._held_iterators().items() if self._iterators.get(path) is each]
 
     def late_generators(self) -> list[str]:
-        """Those that it has made since this pass began, and keeps."""
+        """Those that its dataset has made since this pass began, and keeps."""
         known = set(map(id, self.all_generators.values()))
-        return [path for path, each in generators_behind(self._layers[-1]).items() if id(each) not in known]
+        found = generators_behind(self._layers[-1]).items()
+        return [path for path, each in found if id(each) not in known and "sampler" not in path]
 
     def _own_iterables(self) -> dict[str, Any]:
         own = {path: part for path, part in self.parts.items() if is_user_module(type(part).__module__)}
@@ -102,7 +109,8 @@ class Loader:
                 adapter.skip_passes(self._layers[-1], passes)
 
     def set_epoch(self) -> None:
-        for part in self.parts.values():
+        # A wrapper such as Accelerate's counts its passes, and must be told whatever the program does.
+        for part in self._layers[:-1] if self._program_sets_epoch else self.parts.values():
             if callable(getattr(type(part), "set_epoch", None)):
                 part.set_epoch(self._epoch)
 

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from stepkeeper._frameworks import adapters
 from stepkeeper.checkpoint import AttributeChanges, Frozen, encode, freeze
@@ -13,8 +13,13 @@ from ._reading import Reading, ReadingState, Surroundings
 from ._streams import States, rewound, same, set_states, states_of
 from ._tape import Habits, new_habits
 
-# Whether an object is older than the outermost loop, and so may be given to every pass.
-IsOld = Callable[[Any], bool]
+
+class Program(NamedTuple):
+    """What reading the user's loop has shown."""
+
+    # Whether an object is older than the outermost loop, and so may be given to every pass.
+    is_old: Callable[[Any], bool] = lambda loader: False
+    calls_set_epoch: bool = False
 
 
 class LoaderState(TypedDict, total=False):
@@ -36,7 +41,7 @@ class LoaderState(TypedDict, total=False):
 
 
 def unused_loader() -> LoaderState:
-    return {"passes": 0, "reused": None, "origin": {}, "habits": new_habits(may_fork=True)}
+    return {"passes": 0, "reused": None, "origin": {}, "habits": new_habits(is_current=True)}
 
 
 class Passes:
@@ -51,7 +56,7 @@ class Passes:
 
     def resume(self, known: LoaderState) -> None:
         self.known = known
-        known.setdefault("habits", new_habits(may_fork=False))
+        known.setdefault("habits", new_habits(is_current=False))
 
     def state(self) -> LoaderState:
         if self.loader is None:
@@ -71,11 +76,11 @@ class Passes:
             self._reading.warn_if_different()
         return self._reading.flaws() if self._reading and self.known.get("is_lasting") else []
 
-    def start(self, loader: Loader, is_old: IsOld) -> Iterator[Any]:
+    def start(self, loader: Loader, program: Program) -> Iterator[Any]:
         known, last = self.known, self.loader
         own_state = None
         if last is None:
-            known.setdefault("is_lasting", is_old(loader.loader))
+            known.setdefault("is_lasting", program.is_old(loader.loader))
             own_state = self._take_up(loader)
         else:
             known["reused"], known["is_lasting"] = (

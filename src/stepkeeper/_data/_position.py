@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ._fetch_undo import FetchUndo
 from ._loader import Loader, guard_loaders
-from ._passes import IsOld, LoaderState, Passes, unused_loader
+from ._passes import LoaderState, Passes, Program, unused_loader
 from ._reading import Surroundings
 from ._streams import States, same, states_of
 
@@ -159,15 +159,17 @@ class DataPosition:
         self.passes.end()
         self._phase = Phase.DONE
 
-    def begin_pass(self, loader: Iterable[Any], epoch: int, is_old: IsOld) -> Iterator[Any]:
+    def begin_pass(self, loader: Iterable[Any], epoch: int, program: Program) -> Iterator[Any]:
         """The batches of this epoch that are still to come."""
         guard_loaders()
-        opened = Loader(loader, self._streams.generators().values(), epoch)
+        # The version that wrote format 1 overrode the program's own call.
+        is_left_to_program = program.calls_set_epoch and self.passes.known["habits"]["is_current"]
+        opened = Loader(loader, self._streams.generators().values(), epoch, is_left_to_program)
         opened.set_epoch()
         if self._resumed is not None and self.is_mid_epoch:
             return self._resume_pass(opened, self._resumed)
         self._before_pass, self._at_pass = self.passes.state().copy(), self._streams.capture()
-        batches = self.passes.start(opened, is_old)
+        batches = self.passes.start(opened, program)
         self._phase, self._before_pass, self._resumed = Phase.OPEN, None, None
         return batches
 

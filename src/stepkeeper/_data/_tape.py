@@ -33,7 +33,7 @@ class Habits(TypedDict):
 
     trials_left: int
     draws_from: list[str]
-    may_fork: bool  # False in a run that was begun by a version that never forked
+    is_current: bool  # False in a run that was begun in format 1, whose bits must stay: it never forks
 
 
 class TapeState(TypedDict):
@@ -45,8 +45,8 @@ class TapeState(TypedDict):
     has_gaps: bool
 
 
-def new_habits(may_fork: bool) -> Habits:
-    return {"trials_left": _TRIAL_FETCHES, "draws_from": [], "may_fork": may_fork}
+def new_habits(is_current: bool) -> Habits:
+    return {"trials_left": _TRIAL_FETCHES, "draws_from": [], "is_current": is_current}
 
 
 class Tape:
@@ -88,7 +88,7 @@ class Tape:
     ) -> Iterator[Any]:
         habits, state, is_affordable = self._habits, self._state, True
         for number in itertools.count(first):
-            if state["noted"] >= MOST_NOTES and state["may_fork"] and habits["may_fork"]:
+            if state["noted"] >= MOST_NOTES and state["may_fork"] and habits["is_current"]:
                 yield from self._forked(batches, self._fork(number))
                 return
             is_trial = habits["trials_left"] > 0 or number == 0

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from stepkeeper._base import Hook
-from stepkeeper._data import DataPosition
+from stepkeeper._data import DataPosition, Program
 from stepkeeper.stats import BACKLOG, Laps
 
 from ._batching import Batching
@@ -332,7 +332,9 @@ class StepDriver:
         """Return False if the checkpoint is of the moment when `break` left this loop, so it is over."""
         self._outermost_total = total
         self._position.begin_loop(again)
-        if self._unlisted and not again and not self._position.is_mid_epoch:
+        if self._unlisted and again:
+            self._unlisted.note_loop_is_past()
+        elif self._unlisted and not self._position.is_mid_epoch:
             self._unlisted.note_caught_up()
         if again or not self._boundary.resumes_after(self._outermost_name()):
             return True
@@ -369,10 +371,10 @@ class StepDriver:
             advice = "Chain the training loaders into one, and iterate over a validation loader directly"
             raise RuntimeError(f"{why}. {advice}")
         self._pass_state = _Pass.PARTIAL
-        is_old = self._unlisted.is_old if self._unlisted else bool
+        program = self._unlisted.program() if self._unlisted else Program()
         try:
             with self._resuming():
-                batches = self._position.begin_pass(batching.loader, self._counters.epoch, is_old)
+                batches = self._position.begin_pass(batching.loader, self._counters.epoch, program)
         except Exception:
             self._save_after_loader_error()
             raise

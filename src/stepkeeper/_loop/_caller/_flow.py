@@ -13,7 +13,14 @@ from ._control import ControlFlow
 from ._names import Callee, Target, callee_in, callee_of, is_open, names_of_frame, names_of_function, resolve
 from ._scopes import Scopes, Variable
 from ._sites import Site
-from ._syntax import definition_of, last_name, names_in, statements_after, statements_before
+from ._syntax import (
+    definition_of,
+    last_name,
+    names_in,
+    names_that_functions_share,
+    statements_after,
+    statements_before,
+)
 from ._uses import Part, Use, Uses
 
 _EXTENDERS = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "add"})
@@ -56,6 +63,9 @@ class Flow(ControlFlow):
             with self._perhaps():
                 self._follow_job(job)
         self._uses.read_keys = keys_of_step
+        for name in names_that_functions_share(self._site.frame.f_code) & set(self._names.rebound):
+            if variable := self._names(name):
+                self._uses.of(variable).is_read_unseen = True
         self._uses.finish(
             self._bound, may_end_early=any(isinstance(each, ast.Continue) for each in ast.walk(loop))
         )
@@ -107,6 +117,7 @@ class Flow(ControlFlow):
         use, value = self._uses.of(variable), variable.get()
         if variable.identity() not in self._bound:
             use.is_read_first = True
+            use.is_read_below = use.is_read_below or (self._part is Part.REST and not self._calls)
         use.read_in.add(self._part)
         use.ends_as_it_began = False
         self._read.append(use)
@@ -176,10 +187,13 @@ class Flow(ControlFlow):
             return []
         if isinstance(node, ast.Attribute):
             self._uses.attributes.add(node.attr)
-        if (variable := self._variable(node)) is None:
+        target = resolve(node, self._names, self._in_state, is_changed=True)
+        if target is None or target.rest:
             self._store_into(node)
             return []
-        use = self._uses.of(variable)
+        use = self._uses.of(variable := target.variable)
+        if variable != self._variable(node):
+            use.is_read_unseen = True  # by the library whose object it is in
         use.is_bound, use.is_assigned = True, use.is_assigned or not is_in_place
         use.bound_in.add(self._part)
         use.ends_as_it_began = False
@@ -225,6 +239,10 @@ class Flow(ControlFlow):
             self._children(call)
 
     def _call_method(self, call: ast.Call, target: Target, name: str) -> None:
+        if name in _CHANGERS and len(target.rest) > 1 and isinstance(call.func, ast.Attribute):
+            inner = resolve(call.func.value, self._names, self._in_state, is_changed=True)
+            if inner and not inner.rest and type(inner.variable.get()) in (list, dict, set):
+                target = Target(inner.variable, (name,))
         variable, value = target.variable, target.variable.get()
         for keyword in call.keywords if value is self._state else ():
             self._uses.assigned_keys.add(keyword.arg or "")

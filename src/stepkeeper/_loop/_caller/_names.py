@@ -4,11 +4,11 @@ import ast
 import functools
 import inspect
 import types
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Collection, Container, Hashable
 from typing import Any, NamedTuple
 
 from stepkeeper._base import is_user_module
-from stepkeeper._frameworks import stateful
+from stepkeeper._frameworks import array_adapter, stateful
 from stepkeeper.checkpoint import is_record
 
 from ._scopes import UNBOUND, Scopes, Variable, attribute_of
@@ -19,7 +19,7 @@ class Names:
 
     def __init__(self, outer: Callable[[str], Variable | None], aliases: dict[str, Variable | None]) -> None:
         self._outer, self.aliases = outer, aliases
-        self.rebound: Container[str] = ()  # by the loop, so that today's value tells nothing
+        self.rebound: Collection[str] = ()  # by the loop, so that today's value tells nothing
         self.clocks: set[str] = set()  # locals that hold a clock reading
 
     def __call__(self, name: str) -> Variable | None:
@@ -53,25 +53,38 @@ class Target(NamedTuple):
     rest: tuple[str, ...]
 
 
-def resolve(node: ast.expr, names: Names, in_state: Container[Hashable]) -> Target | None:
-    """None unless `node` is a name, or a chain of attributes on one."""
+def resolve(
+    node: ast.expr, names: Names, in_state: Container[Hashable], is_changed: bool = False
+) -> Target | None:
+    """None unless `node` is a name, or a chain of attributes on one.
+
+    A library's object is one variable, except for what the program's own code `is_changed` in it.
+    """
     attributes: list[str] = []
     while isinstance(node, ast.Attribute):
         attributes.insert(0, node.attr)
         node = node.value
     if not isinstance(node, ast.Name) or (variable := names(node.id)) is None:
         return None
-    while attributes and node.id not in names.rebound:
-        owner = variable.get()
-        child = attribute_of(owner, attributes[0])
-        is_new = child is UNBOUND and not hasattr(
-            owner if isinstance(owner, type) else type(owner), attributes[0]
-        )
+    found, is_reached = Target(variable, tuple(attributes)), True
+    for at, name in enumerate(() if node.id in names.rebound else attributes, 1):
+        owner, variable = variable.get(), variable.attribute(name)
+        child = attribute_of(owner, name)
+        is_new = child is UNBOUND and not hasattr(owner if isinstance(owner, type) else type(owner), name)
         is_ours = id(child) in in_state and id(owner) not in in_state
-        if not (is_ours or (is_open(owner, in_state) and (child is not UNBOUND or is_new))):
+        if is_reached and (is_ours or (is_open(owner, in_state) and (child is not UNBOUND or is_new))):
+            found = Target(variable, tuple(attributes[at:]))
+            continue
+        if child is UNBOUND or id(owner) in in_state or not _may_hold_variables(owner):
             break
-        variable = variable.attribute(attributes.pop(0))
-    return Target(variable, tuple(attributes))
+        if is_reached := is_open(child, in_state) or (is_changed and at == len(attributes)):
+            found = Target(variable, tuple(attributes[at:]))
+    return found
+
+
+def _may_hold_variables(value: Any) -> bool:
+    is_ours = type(value).__module__.startswith(("stepkeeper.", "tqdm."))
+    return not (is_ours or isinstance(value, types.ModuleType | type) or array_adapter(type(value)))
 
 
 def is_open(value: Any, in_state: Container[Hashable]) -> bool:

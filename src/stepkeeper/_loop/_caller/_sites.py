@@ -16,6 +16,8 @@ from ._syntax import LOOPS, around, definition_of, last_name, names_in
 OUR_LOOPS = ("batches", "steps", "epochs")
 _COUNTS = {"batches": "batch", "steps": "step", "epochs": "epoch"}
 _PLACES = frozenset(_COUNTS.values())
+_PLAIN_LOOP = "for batch in run.batches(wrapper(loader)):  # any wrapper goes inside"
+_ZIPS = ("zip", "zip_longest")
 _GATHERERS = frozenset({"append", "appendleft", "extend", "put", "add", "insert"})
 
 
@@ -26,6 +28,14 @@ class Site(NamedTuple):
     @property
     def place(self) -> str:
         return _place(self.frame, self.loop.lineno)
+
+    @property
+    def run_name(self) -> str:
+        nodes = ast.walk(self.loop.iter if isinstance(self.loop, ast.For) else self.loop.test)
+        ours = (each for each in nodes if isinstance(each, ast.Attribute) and each.attr in OUR_LOOPS)
+        return next(
+            (ast.unparse(each.value) for each in ours if "run" in ast.unparse(each.value).lower()), "run"
+        )
 
 
 class Wrapper(NamedTuple):
@@ -66,7 +76,10 @@ def read_caller(puller: FrameType | None, kind: str, outer_loop: ast.AST | None)
             sites.append(Site(frame, loop))
             wrappers += _misled_calls(frame, loop, definition, kind) if isinstance(loop, ast.For) else ()
         elif kind == "batches":
-            wrappers.append(_reads_ahead(code.co_name, frame, kind))
+            fault = (
+                "are not taken by a `for` statement, one for each step, and a resume skips the finished ones"
+            )
+            wrappers.append(Wrapper(kind, _place(frame, line), fault, _PLAIN_LOOP))
         break
     return Caller(sites, wrappers, None)
 
@@ -84,7 +97,9 @@ def _place(frame: FrameType, line: int) -> str:
 
 
 def _operation(frame: FrameType) -> str:
-    return opname[frame.f_code.co_code[frame.f_lasti]]
+    """From Python 3.12 on, a frame that runs a generator may stand at a cache after its instruction."""
+    instructions = frame.f_code.co_code[: frame.f_lasti + 1 : 2]
+    return opname[instructions.rstrip(b"\0")[-1]]
 
 
 def _is_pulled_by(loop: Any, frame: FrameType) -> bool:
@@ -110,12 +125,14 @@ def _hands_on(loop: Any) -> bool:
 
 def _reads_ahead(name: str, frame: FrameType, kind: str) -> Wrapper:
     fault = f"takes from run.{kind} what is not trained on at once, though a checkpoint counts it as done"
-    remedy = "for batch in run.batches(wrapper(loader)):  # any wrapper goes inside"
-    return Wrapper(name.strip("<>"), _place(frame, frame.f_lineno), fault, remedy)
+    return Wrapper(name.strip("<>"), _place(frame, frame.f_lineno), fault, _PLAIN_LOOP)
 
 
 def _misled_calls(frame: FrameType, loop: ast.For, definition: Any, kind: str) -> Iterator[Wrapper]:
     place = _place(frame, loop.lineno)
+    pulls = [each for each in ast.walk(loop) if isinstance(each, ast.Call) and last_name(each.func) == "next"]
+    if any(ast.dump(each) == ast.dump(loop.iter) for call in pulls for each in call.args[:1]):
+        yield Wrapper("next", place, "ends a step in the middle of one", "run.batches(loader, group=2)")
     for call, scope in _calls_around(loop.iter, frame, definition, set()):
         name, others = last_name(call.func), [*call.args, *(each.value for each in call.keywords)]
         if any(_mentions_place(each, scope) for each in others):
@@ -124,7 +141,7 @@ def _misled_calls(frame: FrameType, loop: ast.For, definition: Any, kind: str) -
             start = ast.unparse(others[1]) + " + " if others[1:] else ""
             remedy = f"enumerate({ast.unparse(call.args[0])}, {start}run.{_COUNTS[kind]})"
             yield Wrapper(name, place, "would count from its start again", remedy)
-        elif name in ("zip", "zip_longest"):
+        elif name in _ZIPS:
             yield Wrapper(
                 name, place, "would start its other arguments over", "run.batches(zip(first, second))"
             )
@@ -141,7 +158,7 @@ def _calls_around(node: Any, frame: FrameType, scope: Any, seen: set[Any]) -> It
     if isinstance(node, ast.Call) and last_name(node.func) not in OUR_LOOPS:
         yield node, scope
         for each in (*node.args, *(keyword.value for keyword in node.keywords)):
-            if last_name(node.func) in ("zip", "zip_longest") or each in node.args[:1] or not node.args:
+            if (each in node.args[:1] or not node.args) and last_name(node.func) not in _ZIPS:
                 yield from _calls_around(each, frame, scope, seen)
     elif isinstance(node, ast.IfExp):
         yield from _calls_around(node.body, frame, scope, seen)

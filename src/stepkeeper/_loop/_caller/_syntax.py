@@ -1,6 +1,7 @@
 """The syntax tree of the user's code. With no source, nothing is found."""
 
 import ast
+import dis
 import functools
 import linecache
 import threading
@@ -55,6 +56,16 @@ def _definitions(source: str) -> dict[tuple[str, int], ast.AST]:
 
 def names_in(nodes: Iterable[ast.AST], use: type[ast.expr_context]) -> set[str]:
     return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, use)}
+
+
+def names_that_functions_share(code: CodeType) -> set[str]:
+    """The variables of `code` that a function inside it can read, such as a dataset's or a schedule's."""
+    shared = set(code.co_cellvars)
+    inner = [each for each in code.co_consts if type(each) is CodeType]
+    for each in inner if code.co_name == "<module>" else ():
+        inner += [nested for nested in each.co_consts if type(nested) is CodeType]
+        shared |= {op.argval for op in dis.get_instructions(each) if op.opname == "LOAD_GLOBAL"}
+    return shared
 
 
 def last_name(node: ast.expr | None) -> str:

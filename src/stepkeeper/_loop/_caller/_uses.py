@@ -22,6 +22,8 @@ class Use:
     key: str | None = None  # for an entry of the state, which stands in for a variable
     is_read_first: bool = False  # before it is surely bound, so its value comes from the pass before
     is_read_after: bool = False  # the loop
+    is_read_below: bool = False  # first, by the loop's own code from the batch loop on
+    is_read_unseen: bool = False  # perhaps, by code that is not followed
     is_bound: bool = False
     is_always_bound: bool = False  # in every pass
     is_assigned: bool = False  # bound to another object, which `+=` does not do to an array

@@ -73,12 +73,23 @@ class EpochStart:
             if not tracked.derived_from.isdisjoint(moving):
                 tracked.is_saved = True
 
+    def hold(self, names: Collection[str]) -> None:
+        """Note these entries as the checkpoint has them, before code runs that has run before."""
+        for name in self._movable(names):
+            value = self._state[name]
+            self._held[name] = _Held(freeze(encode_apart(name, value, self._state)), value, _glance(value))
+
+    def put_back(self) -> None:
+        """Undo what the code between two loops has changed a second time."""
+        for name, held in self._held.items():
+            if self._state.get(name) is not held.live or _glance(self._state[name]) != held.glance:
+                self._put(name, held.frozen, in_place=False)
+        self._held = {}
+
     def go_back(self, changeable: Collection[str]) -> None:
         """`changeable` are the names of the state that the code above the batch loop may change."""
         saved = self.saved
-        for name in self._movable({*changeable, *saved["entries"]}):
-            value = self._state[name]
-            self._held[name] = _Held(freeze(encode_apart(name, value, self._state)), value, _glance(value))
+        self.hold({*changeable, *saved["entries"]})
         for name, copy in saved["entries"].items():
             if name in self._held and copy["value"]:
                 self._put(name, copy["value"], in_place=False)
@@ -139,10 +150,7 @@ class EpochStart:
         live = self._state.get(name)
         # Another object may be one that the program starts every epoch from, and must not be written to.
         is_own = live is self._held[name].live and all(each.is_restored_in_place for each in followers)
-        self._state[name] = value = thaw(frozen, name, live, self._state, in_place or is_own)
-        for tracked in followers:
-            tracked.last = value
-            tracked.variable.set(value)
+        self._variables.set_entry(name, thaw(frozen, name, live, self._state, in_place or is_own))
 
 
 def _glance(value: Any) -> bytes:

@@ -1,5 +1,6 @@
 """What a resume would get wrong, gathered into one warning with the lines to paste."""
 
+import re
 from collections import defaultdict
 from enum import Enum, auto
 from typing import NamedTuple
@@ -31,6 +32,7 @@ class Findings:
         self._all: dict[str, Finding] = {}
         self._told: set[str] = set()
         self.ignored: set[str] = set()
+        self.run_names: dict[str, str] = {}  # by the place of a loop, what the run is called there
 
     def add(self, key: str, finding: Finding) -> None:
         self._all.setdefault(key, finding)
@@ -45,7 +47,7 @@ class Findings:
         return {key: each for key, each in self._all.items() if not self.is_ignored(each.name)}
 
     def lines(self) -> list[str]:
-        return _lines(list(self.standing().values()))
+        return _lines(list(self.standing().values()), self.run_names)
 
     def say(self, text: str) -> None:
         """Warn, once, of something that has no line to paste."""
@@ -59,11 +61,11 @@ class Findings:
         if new and self._speaks:
             heading = f"a resume would not be exact{', for a further reason' if self._told else ''}"
             closing = "A name that a resume can do without may go into run.ignore(...) instead."
-            log.warning(f"{heading}:", lines=[*_lines(list(new.values())), closing])
+            log.warning(f"{heading}:", lines=[*_lines(list(new.values()), self.run_names), closing])
         self._told.update(new)
 
 
-def _lines(findings: list[Finding]) -> list[str]:
+def _lines(findings: list[Finding], run_names: dict[str, str]) -> list[str]:
     groups: dict[tuple[Remedy, str], list[str]] = defaultdict(list)
     for each in findings:
         groups[each.remedy, each.place if each.remedy in (Remedy.CARRY, Remedy.IGNORE) else ""].append(
@@ -74,12 +76,12 @@ def _lines(findings: list[Finding]) -> list[str]:
         listed, quoted = ", ".join(names), ", ".join(f'"{name}"' for name in names)
         if remedy is Remedy.CARRY:
             lines.append(f"{listed}: kept between steps, and not saved. Above the loop at {place}, paste")
-            lines.append(f"    run.carry({quoted})")
+            lines.append(f"    {run_names.get(place, 'run')}.carry({quoted})")
         elif remedy is Remedy.IGNORE:
             lines.append(
                 f"{listed}: not saved, which suits a clock reading. Above the loop at {place}, paste"
             )
-            lines.append(f"    run.ignore({quoted})")
+            lines.append(f"    {run_names.get(place, 'run')}.ignore({quoted})")
         elif remedy is not Remedy.OTHER:
             value = "{}" if remedy is Remedy.LIST else "Pickled({})"
             entries = [f'"{name.removeprefix("self.")}": {value.format(name)},' for name in names]
@@ -89,5 +91,6 @@ def _lines(findings: list[Finding]) -> list[str]:
     for each in findings:
         if each.remedy is Remedy.OTHER:
             lines.append(f"{each.name} at {each.place}: {each.fault}")
-            lines += [f"    {each.line}"] if each.line else []
+            line = re.sub(r"(?<![\w.])run(?=\.)", run_names.get(each.place, "run"), each.line)
+            lines += [f"    {line}"] if line else []
     return lines

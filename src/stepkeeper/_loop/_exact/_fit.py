@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepkeeper._base import log
-from stepkeeper._frameworks import array_adapter, stateful
+from stepkeeper._frameworks import adapters, array_adapter, stateful
 from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, objects_of
 
 _MOST_SHOWN = 4
@@ -15,8 +15,12 @@ class Fit:
         self._state, self._speaks = state, speaks
         self._at_entry = {name: _outline(name, value) for name, value in state.items()}
         self._forms: dict[str, Any] = {}  # of each name when it was last looked at
+        self._members: dict[str, tuple[int, set[int]]] = {}  # the ids of each model, and of its parts
         self._exempt: set[str] = set()
         self.misfits: dict[str, str] = {}
+
+    def begin_training(self) -> None:
+        self._members = {name: (id(value), _members_of(value)) for name, value in self._state.items()}
 
     def is_reshaped(self, name: str) -> bool:
         """Of a name that follows a variable, and so is built anew if it has to be."""
@@ -31,10 +35,18 @@ class Fit:
             form = type(self._state[name]), leaves
             if self._forms.get(name) != form and (differences := self._differences(name)):
                 self._tell(name, differences)
+            elif self._has_lost_a_member(name):
+                self._tell(name, ["a layer or a parameter has been replaced"])
             self._forms[name] = form
 
     def close(self) -> None:
         self._state = {}
+
+    def _has_lost_a_member(self, name: str) -> bool:
+        model, members = self._members.get(name, (0, set()))
+        return (
+            bool(members) and model == id(self._state[name]) and not members <= _members_of(self._state[name])
+        )
 
     def _differences(self, name: str) -> list[str]:
         built, now = self._at_entry.get(name, {}), _outline(name, self._state[name])
@@ -55,6 +67,12 @@ class Fit:
             log.warning(f"{self.misfits[name]}, so a restart cannot go on from this checkpoint. {advice}")
 
 
+def _members_of(value: Any) -> set[int]:
+    """Buffers come and go, and so do the parameters that FSDP gathers."""
+    parts = [part for adapter in adapters() for part in adapter.parts_of(value) or ()]
+    return {id(part) for part in parts if callable(part) or type(part).__name__ == "Parameter"}
+
+
 def _outline(name: str, entry: Any) -> dict[str, tuple[str | None, bool]]:
     """The form of each part, and whether a restart must build it for the checkpoint's to be taken."""
     outline: dict[str, tuple[str | None, bool]] = {}
@@ -65,7 +83,7 @@ def _outline(name: str, entry: Any) -> dict[str, tuple[str | None, bool]]:
         elif type(value) is Pickled:
             outline[path] = f"a pickled {type(value.value).__name__}", True
         elif found := stateful(value):
-            outline[path] = "a model" if callable(value) else type(value).__name__, True
+            outline[path] = type(value).__name__, True
             outline |= {f"{path}/{key}": (_form(each), True) for key, each in found.required().items()}
     return outline
 

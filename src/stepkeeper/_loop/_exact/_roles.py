@@ -57,7 +57,7 @@ class Roles:
             return Role.CARRIED
         if uses.has_pass and uses.feeds_pass(use) and not use.is_read_first and self._feeding(use, uses):
             return Role.DERIVED
-        if use.is_read_first or use.is_read_after or not is_local:
+        if use.is_read_first or use.is_read_after or use.is_read_unseen or not is_local:
             return Role.LEFTOVER
         is_listed = any(value is each for each in self._state.values()) or self._variables.find(use.variable)
         return Role.LISTED if is_listed else None

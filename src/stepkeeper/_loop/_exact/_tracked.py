@@ -126,6 +126,10 @@ class Tracked:
                 fault, "run.batches(loader)  # limit= ends an epoch; group= gives a step several batches"
             )
         can_be_stored = is_storable(value)
+        is_choice = is_loader(value) or (callable(value) and not holds_arrays(_state_of(value)))
+        if self.use.is_assigned and is_choice and not (can_be_stored and not stateful(value)):
+            fault = "swapped for another, which a resume would not do again. Choose it anew each time, as in"
+            return other(fault, f"{name} = second if run.epoch >= n else first")
         if can_be_stored and not stateful(value):
             return Finding(name, place, Remedy.IGNORE if self.use.is_clock else Remedy.CARRY)
         if self.role is Role.WATCHED and can_be_stored and not can_be_listed:
@@ -158,6 +162,10 @@ def is_worth_watching(value: Any) -> bool:
 
 def is_saved_unasked(value: Any) -> bool:
     return any(adapter.is_saved_unasked(value) for adapter in adapters())
+
+
+def _state_of(value: Any) -> Any:
+    return found.get() if (found := stateful(value)) else None
 
 
 def _contents(value: Any) -> Any:

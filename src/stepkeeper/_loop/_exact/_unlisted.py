@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple, TypedDict
 
 from stepkeeper._base import describe
-from stepkeeper._data import DataPosition, Streams
+from stepkeeper._data import DataPosition, Program, Streams
 from stepkeeper._loop._caller import (
     UNBOUND,
     Caller,
@@ -93,10 +93,12 @@ class Unlisted:
 
     def begin_loop(self, puller: FrameType | None, kind: str, jobs: Iterable[Any]) -> None:
         """An outermost loop starts."""
+        self._epoch_start.put_back()
         self._survey()
         self._outer = read = self._read(puller, kind, jobs)
         self._old = objects_in_reach(puller)
         if not self._has_looped:
+            self.fit.begin_training()
             self.hidden.begin_training(read.uses.zeroes_gradients if read.uses else True)
         self.variables.restore_for_loop(is_first=not self._has_looped)
         self._restore_hidden()
@@ -124,6 +126,8 @@ class Unlisted:
         for depth in read.depths:
             self.variables.scopes.of_frame(frames[depth])
         for tracked in read.tracked:
+            if tracked.is_following and tracked.is_of_pass:
+                tracked.last = tracked.variable.get()
             tracked.is_open = True
         if watched := [each for each in read.tracked if each.is_of_pass and each.role is Role.WATCHED]:
             accounted_for = self._review.accounted_for()
@@ -176,6 +180,11 @@ class Unlisted:
             if tracked.is_of_pass and not tracked.is_open and not tracked.is_asked:
                 tracked.last = UNBOUND
 
+    def note_loop_is_past(self) -> None:
+        """The outermost loop that has just begun had ended before the checkpoint."""
+        if self._resumed:
+            self._epoch_start.hold(self._state)
+
     def note_caught_up(self) -> None:
         self._resumed = None
         if lost := [
@@ -183,9 +192,11 @@ class Unlisted:
         ]:
             self.findings.say(f"the resume is not exact: the loop no longer has the saved variables {lost}")
 
-    def is_old(self, value: Any) -> bool:
-        """Whether it was there before the outermost loop began."""
-        return self._old.get(id(value)) is type(value)
+    def program(self) -> Program:
+        uses, old = self._outer.uses if self._outer else None, self._old
+        return Program(
+            lambda value: old.get(id(value)) is type(value), bool(uses and "set_epoch" in uses.attributes)
+        )
 
     def at_boundary(self) -> None:
         self.variables.update_state()
@@ -260,6 +271,7 @@ class Unlisted:
         with self._reading():
             caller = read_caller(puller, kind, self._outer.loop if self._outer else None)
             self._note_wrappers(caller)
+            self.findings.run_names |= {site.place: site.run_name for site in caller.sites}
             for site in caller.sites:
                 uses, tracked = self._roles.read(site, jobs, is_pass=self._outer is not None)
                 if read.uses is None:

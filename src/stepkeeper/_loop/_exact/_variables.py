@@ -49,6 +49,7 @@ class Variables:
         self.tracked: dict[str, Tracked] = {}
         self.pending: dict[str, SavedVariable] = {}  # until training is back at the checkpoint
         self._restored: set[str] = set()
+        self._followed: dict[str, Any] = {}  # each entry that follows a variable, as we last left it
         self._listed_ids: dict[str, int] = {}  # of the objects that a restore has replaced in the state
         self.entering_scopes = {self.scopes.of_frame(entering), self.scopes.of_globals(entering.f_globals)}
         for variable in self._variables_of(entering):
@@ -81,7 +82,7 @@ class Variables:
         for tracked in self:
             if tracked.follows and tracked.last is not self._state[tracked.follows]:
                 self._listed_ids[tracked.variable.key] = id(tracked.last)
-                tracked.last = self._state[tracked.follows]
+                tracked.last = self._followed[tracked.follows] = self._state[tracked.follows]
             if "is_reshaped" in (self._pending_for(tracked) or ()):
                 self._listed_ids.pop(tracked.variable.key, None)
                 self.restore(tracked)
@@ -133,8 +134,9 @@ class Variables:
         if "value" in saved:
             tracked.is_saved = True
             self.assign(tracked, saved["value"], in_place or not saved["is_assigned"])
+            tracked.last = tracked.variable.get() if tracked.is_following else tracked.last
         elif saved["entry"] in self._state:
-            tracked.last = self._state[saved["entry"]]
+            tracked.last = self._followed[saved["entry"]] = self._state[saved["entry"]]
             tracked.follows = saved["entry"] if "is_reshaped" in saved else None
             tracked.variable.set(tracked.last)
 
@@ -163,14 +165,26 @@ class Variables:
         return [name for name in names if name.removeprefix("self.").partition(".")[0] not in self._state]
 
     def update_state(self) -> None:
-        """Have each name in the state take the value of the variable that follows it."""
+        """Have each name in the state take the newest value of the variables that follow it.
+
+        There are two where a function trains for an epoch, as in `state = train_epoch(state)`.
+        """
         for tracked in self.tracked.values():
             if tracked.follows is None or not tracked.is_open or not tracked.use.is_bound:
                 continue
-            if self._state.get(tracked.follows) is not tracked.last:
+            value, name = tracked.variable.get(), tracked.follows
+            if self._state.get(name) is not self._followed[name]:
                 tracked.follows = None  # the program assigns that name itself
-            elif (value := tracked.variable.get()) is not UNBOUND:
-                self._state[tracked.follows] = tracked.last = value
+            elif value is not UNBOUND and value is not tracked.last:
+                self._state[name] = self._followed[name] = tracked.last = value
+
+    def set_entry(self, name: str, value: Any) -> None:
+        """In the state, and in the variables that it follows."""
+        self._state[name] = self._followed[name] = value
+        for tracked in self:
+            if tracked.is_following and tracked.follows == name and tracked.is_open:
+                tracked.last = value
+                tracked.variable.set(value)
 
     def follow_unread(self) -> None:
         """For a loop that cannot be read. A number that looks like an entry may be something else."""
@@ -196,10 +210,11 @@ class Variables:
     def out_of_reach(self) -> list[Tracked]:
         """Those that are saved, of a function that has returned while its loop was still open."""
         saved = [each for each in self if each.is_open and (each.is_saved or each.is_following)]
-        return [each for each in saved if each.is_in_loop and not each.variable.scope.values()]
+        return [each for each in saved if each.role >= Role.WATCHED and each.variable.get() is UNBOUND]
 
     def close(self) -> None:
         self.tracked, self.pending, self.scopes, self._state = {}, {}, Scopes(), {}
+        self._followed, self.entering_scopes = {}, set()
 
     def _follow_if_listed(self, tracked: Tracked) -> None:
         value, own_name = tracked.variable.get(), tracked.variable.path[-1]
@@ -208,6 +223,7 @@ class Variables:
         is_taken = any(each.follows in names and each.is_following for each in self)
         if own_name in names or (names and not is_shared_by_chance and not is_taken):
             tracked.follows, tracked.last = own_name if own_name in names else names[0], value
+            self._followed[tracked.follows] = value
             self.add(tracked)
 
     def _pending_for(self, tracked: Tracked) -> SavedVariable | None:
@@ -228,9 +244,11 @@ class Variables:
             is_of_pass=tracked.is_of_pass,
             is_needed=tracked.role >= Role.WATCHED and (tracked.is_open or not tracked.is_of_pass),
         )
-        if tracked.follows is not None and tracked.use.is_bound:
+        # While a function that it was passed to trains on, the caller may still need the value that it had.
+        is_behind = tracked.use.is_read_below and tracked.last is not self._state.get(tracked.follows or "")
+        if tracked.follows is not None and tracked.use.is_bound and not is_behind:
             return saved | {"entry": tracked.follows, "is_reshaped": self._fit.is_reshaped(tracked.follows)}
-        if not tracked.is_saved or (value := tracked.value()) is UNBOUND:
+        if not (tracked.is_saved or tracked.is_following) or (value := tracked.value()) is UNBOUND:
             return None
         for name, entry in self._state.items() if type(value) not in PLAIN_TYPES else ():
             if entry is value:
@@ -243,13 +261,16 @@ class Variables:
             return None  # a restart would have nothing to restore it into, and the user has been told
         try:
             encoded = self._encoded(tracked, value)
-        except UnstorableError:
+        except UnstorableError as error:
+            if "was donated" in str(error) and not tracked.is_of_pass:
+                return None  # to the function that trains for this epoch, whose own variable is saved
             if tracked.is_asked:
                 raise
             tracked.is_saved = tracked.role < Role.WATCHED  # or else it is named
             return None
         use = tracked.use
         is_guess = tracked.role is Role.LEFTOVER and use.is_always_bound and not use.is_read_after
+        is_guess = is_guess and not (use.is_read_unseen and tracked.variable.owner)
         is_large = sum(math.prod(leaf.shape) for leaf in encoded.leaves) > _MOST_ELEMENTS
         return None if is_guess and is_large and not (tracked.is_asked or use.is_read_first) else encoded
 

@@ -96,7 +96,7 @@ class _Digest:
             return [found.get()], True
         for adapter in self._adapters:
             if split := adapter.split(value):
-                return split[1].values(), True
+                return split[1].values(), counts_plain
         is_own = is_record(type(value)) or is_user_module(type(value).__module__) or is_simulation(value)
         return _attributes(value), counts_plain and (is_own or self._is_thorough)
 
