@@ -268,6 +268,44 @@ def test_a_variable_that_a_function_trains_for_an_epoch_and_returns_is_followed_
     assert_exact(tmp_path / "averaging", averaging)
 
 
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_code_that_would_overwrite_the_restored_arrays_is_named(tmp_path, is_guarded):
+    def careless(directory):
+        with Run(directory, {"weights": (weights := np.zeros(2))}) as run:
+            weights[:] = 1
+            for _ in run.steps(6):
+                weights *= 2
+
+    def guarded(directory):
+        with Run(directory, {"weights": (weights := np.zeros(2))}) as run:
+            if run.step == 0:
+                weights[:] = 1
+            for _ in run.steps(6):
+                weights *= 2
+        return weights.tolist()
+
+    if is_guarded:
+        assert_exact(tmp_path, guarded)
+    else:
+        assert "weights at the block's start: written to" in warning_of(careless, tmp_path)
+
+
+def test_what_a_function_keeps_in_itself_is_saved_or_named(tmp_path):
+    def count(calls=[]):  # noqa: B006
+        calls.append(None)
+        count.total = getattr(count, "total", 0) + 1
+
+    def train(directory):
+        with Run(directory) as run:
+            for _ in run.steps(4):
+                count()
+
+    assert "calls at" in warning_of(train, tmp_path)
+    del count.total
+    train(tmp_path)
+    assert count.total == 4
+
+
 def test_the_code_between_two_loops_changes_the_state_once(tmp_path):
     def train(directory):
         with Run(directory, {"rate": 1.0, "sum": 0}) as run:

@@ -10,7 +10,17 @@ from typing import Any
 from stepkeeper.checkpoint import walk
 
 from ._control import ControlFlow
-from ._names import Callee, Target, callee_in, callee_of, is_open, names_of_frame, names_of_function, resolve
+from ._names import (
+    Callee,
+    Target,
+    callee_in,
+    callee_of,
+    is_open,
+    mutable_defaults,
+    names_of_frame,
+    names_of_function,
+    resolve,
+)
 from ._scopes import Scopes, Variable
 from ._sites import Site
 from ._syntax import (
@@ -284,7 +294,7 @@ class Flow(ControlFlow):
         if not can_follow:
             return
         outer, self._names = self._names, names_of_function(self._scopes, function, self._site.frame)
-        self._names.aliases.update(arguments)
+        self._names.aliases.update(mutable_defaults(function) | arguments)
         self._calls.append(function)
         with self._function():
             self._block(definition.body if isinstance(definition.body, list) else [definition.body])

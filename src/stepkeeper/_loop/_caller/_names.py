@@ -11,7 +11,7 @@ from stepkeeper._base import is_user_module
 from stepkeeper._frameworks import array_adapter, stateful
 from stepkeeper.checkpoint import is_record
 
-from ._scopes import UNBOUND, Scopes, Variable, attribute_of
+from ._scopes import UNBOUND, Scope, Scopes, Variable, attribute_of
 
 
 class Names:
@@ -46,6 +46,20 @@ def names_of_function(scopes: Scopes, function: Any, stack: types.FrameType) -> 
     return Names(outer, dict.fromkeys((*code.co_varnames, *code.co_cellvars)))
 
 
+def mutable_defaults(function: Any) -> dict[str, Variable]:
+    """A default argument that is a list or a dict lasts from call to call."""
+    code = function.__code__
+    defaults = zip(
+        reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+    )
+    scope = Scope(
+        f"{function.__qualname__}'s defaults",
+        {name: each for name, each in defaults if type(each) in (list, dict)},
+    )
+    scope.is_in_reach = False
+    return {name: Variable(scope, (name,)) for name in scope.values()}
+
+
 class Target(NamedTuple):
     """For `self.model.fc.weight`: the variable `self.model`, and the rest."""
 
@@ -75,7 +89,8 @@ def resolve(
         if is_reached and (is_ours or (is_open(owner, in_state) and (child is not UNBOUND or is_new))):
             found = Target(variable, tuple(attributes[at:]))
             continue
-        if child is UNBOUND or id(owner) in in_state or not _may_hold_variables(owner):
+        is_missing = child is UNBOUND and not (is_new and isinstance(owner, types.FunctionType))
+        if is_missing or id(owner) in in_state or not _may_hold_variables(owner):
             break
         if is_reached := is_open(child, in_state) or (is_changed and at == len(attributes)):
             found = Target(variable, tuple(attributes[at:]))

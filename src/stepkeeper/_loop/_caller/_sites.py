@@ -92,6 +92,20 @@ def loop_around(frame: FrameType) -> Site | None:
     return Site(frame, loop) if loop else None
 
 
+def asks_for_step(stack: FrameType | None) -> bool:
+    """Whether the user's code has so far had an `if` on `run.step` or `run.epoch`, to tell a resume."""
+    for frame in frames_from(stack):
+        definition = definition_of(frame.f_code) if is_user_module(frame.f_globals.get("__name__")) else None
+        nodes = list(ast.walk(definition)) if definition else []
+        block = around(nodes, frame.f_lineno, ast.With)
+        tests = [node.test for node in nodes if isinstance(node, ast.If) and node.lineno < frame.f_lineno]
+        if any(_mentions_place(test, definition) for test in tests):
+            return True
+        if block and any("Run" in ast.unparse(item) for item in block.items):
+            break
+    return False
+
+
 def _place(frame: FrameType, line: int) -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
 

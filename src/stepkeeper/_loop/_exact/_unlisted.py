@@ -11,6 +11,7 @@ from stepkeeper._loop._caller import (
     UNBOUND,
     Caller,
     Uses,
+    asks_for_step,
     frames_from,
     loop_around,
     objects_in_reach,
@@ -26,6 +27,7 @@ from ._fit import Fit
 from ._hidden import Hidden, SavedHidden
 from ._review import Review
 from ._roles import Roles
+from ._set_up import SetUp
 from ._tracked import Role, Tracked
 from ._variables import SavedVariable, Variables
 
@@ -86,6 +88,7 @@ class Unlisted:
                 self._epoch_start.saved = resumed["epoch_start"]
             self.variables.resume(resumed["variables"])
             self._restore_hidden()
+        self._set_up = SetUp(self._state)
 
     def carry(self, frame: FrameType, names: Iterable[str]) -> None:
         for name in names:
@@ -98,6 +101,7 @@ class Unlisted:
         self._outer = read = self._read(puller, kind, jobs)
         self._old = objects_in_reach(puller)
         if not self._has_looped:
+            self._note_set_up(puller)
             self.fit.begin_training()
             self.hidden.begin_training(read.uses.zeroes_gradients if read.uses else True)
         self.variables.restore_for_loop(is_first=not self._has_looped)
@@ -283,6 +287,17 @@ class Unlisted:
                 read.depths.append(frames.index(site.frame))
                 uses.read_above.clear()  # the loop may go on to drop these values
         return read
+
+    def _note_set_up(self, puller: FrameType | None) -> None:
+        with self._reading():
+            names = self._set_up.overwritten(self._state)
+            for name in names if names and not asks_for_step(puller) else ():
+                fault = (
+                    "written to before the loop, and so on a resume too. Do that above the block, or under"
+                )
+                self.findings.add(
+                    name, Finding(name, "the block's start", Remedy.OTHER, fault, "if run.step == 0:")
+                )
 
     def _note_wrappers(self, caller: Caller) -> None:
         for each in caller.wrappers:
