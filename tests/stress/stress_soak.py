@@ -83,6 +83,7 @@ def soak(seconds, seed):
         run.every(lambda step: run.log(score=rng.random()), steps=50, name="score")
         run.every(lambda step: samples.append(measure(folder)), seconds=seconds / 200, name="measure")
         deadline = time.monotonic() + seconds
+        run.ignore("samples")
         for _ in run.epochs(10**9):
             for row in run.batches(rng.permutation(100)):
                 with run.span("train"):

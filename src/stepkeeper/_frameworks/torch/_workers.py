@@ -182,7 +182,7 @@ class Worker:
         self._generators = tools.generators_in(self._sources)
         self._generators.pop("cuda", None)
         self._streams = {name: found for name, each in self._generators.items() if (found := stateful(each))}
-        self._marks: dict[str, Any] = {}
+        self._marks: dict[str, Any] = {}  # of the streams that nothing has drawn from
         self._loaded = self._fingerprint_ns = 0
 
     def load(self, task: _Task, load: Callable[[Any], Any]) -> _Loaded:
@@ -195,28 +195,27 @@ class Worker:
         if fingerprint and self.slots is not None:
             at = 2 * (task.number % _SLOTS)
             self.slots[at : at + 2] = fingerprint, _seal(task.token, task.number, fingerprint)
-        before, self._marks = self._marks, self._take_marks()
-        drawn = [name for name, mark in self._marks.items() if mark != before[name]]
-        states = {
-            name: self._streams[name].get() for name in (self._marks if is_first and self._lasts else drawn)
-        }
-        # A tensor would travel through a file of shared memory, which takes a hundred times as long.
-        states = {name: each.numpy() if torch.is_tensor(each) else each for name, each in states.items()}
-        is_late = is_first and bool(
-            self._tools.generators_in(self._sources).keys() - {"cuda", *self._generators}
-        )
-        return _Loaded(
-            batch, task.token, task.number, _Report(self._id, states, bool(drawn), fingerprint, is_late)
-        )
+        # A stream that has been drawn from once is reported from then on, which is quicker than comparing it.
+        self._marks = {name: mark for name, mark in self._marks.items() if self._mark(name) == mark}
+        drawn = self._streams.keys() - self._marks.keys()
+        states = {name: self._state(name) for name in (self._streams if is_first and self._lasts else drawn)}
+        late = self._tools.generators_in(self._sources).keys() - {"cuda", *self._streams} if is_first else ()
+        report = _Report(self._id, states, bool(drawn), fingerprint, bool(late))
+        return _Loaded(batch, task.token, task.number, report)
 
     def _set_streams(self, states: _States) -> None:
         for name in states.keys() & self._streams.keys():
             is_torchs = isinstance(self._generators[name], torch.Generator)
             self._streams[name].set(torch.tensor(states[name]) if is_torchs else states[name])
-        self._marks = self._take_marks()
+        self._marks = {name: self._mark(name) for name in self._streams}
 
-    def _take_marks(self) -> dict[str, Any]:
-        return {name: stream.mark() for name, stream in self._streams.items() if stream.mark}
+    def _mark(self, name: str) -> Any:
+        mark = self._streams[name].mark
+        return mark() if mark else None
+
+    def _state(self, name: str) -> Any:
+        state = self._streams[name].get()
+        return state.numpy() if torch.is_tensor(state) else state  # a tensor would travel by a shared file
 
     def _fingerprint(self, batch: Any, load_ns: int) -> int:
         self._loaded += 1
