@@ -1,7 +1,8 @@
 # Each target installs what it needs into .venv on first use.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Compiling every module of the frameworks would take most of the time, and few are ever imported.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
 # Runs every script that matches, going on after a failure and failing at the end.
 run_each = failed=; for script in $(1); do echo "== $$script"; \
