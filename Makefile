@@ -1,8 +1,7 @@
 # Each target installs what it needs into .venv on first use.
 PYTHON ?= python3
 BIN := .venv/bin
-# Compiling every module of the frameworks would take most of the time, and few are ever imported.
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 # Runs every script that matches, going on after a failure and failing at the end.
 run_each = failed=; for script in $(1); do echo "== $$script"; \
