@@ -15,7 +15,7 @@ class DatasetsAdapter(Adapter):
 
     def drop_loaded_state(self, loader: Any, is_first_pass: bool) -> None:
         if isinstance(loader, iterable_dataset.IterableDataset):
-            loader.load_state_dict({})
+            loader._starting_state_dict = None  # `load_state_dict` has no way to say "none"
 
 
 def _has_buffer(stage: Any) -> bool:
