@@ -14,8 +14,8 @@ from ._adapter import (
     Node,
     Piece,
     Settings,
-    Shape,
     ShardedLike,
+    Spread,
     Stateful,
     Stored,
 )
@@ -23,3 +23,4 @@ from ._dtypes import DTYPES, aligned_array, aligned_bytes, nbytes_of
 from ._numpy import named_dtype
 from ._registry import adapter, adapters, array_adapter, register_adapter, registered, registrations, stateful
 from ._scalars import Number, Pending, capture_scalar
+from ._shards import Offsets, Part, Shape, Shard, read_whole

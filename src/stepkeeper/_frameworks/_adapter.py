@@ -1,6 +1,6 @@
 """What stepkeeper needs to know about a library. Each library has one adapter."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, SupportsFloat
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from stepkeeper._ranks import Team, TrainingThread
 
+from ._shards import Part, Shape, Shard
+
 Node = dict[str, Any]  # a JSON object in a manifest's tree
 Bytes = NDArray[np.uint8]
-Shape = tuple[int, ...]
 Settings = dict[tuple[int, str], Any]  # by the number of a group, and their name
-Shard = tuple[Shape, Shape]  # the whole array's shape, and where this part starts in it
 
 
 class Described(NamedTuple):
@@ -126,10 +126,21 @@ class IndexedPass(Protocol):
 
 
 class ShardedLike:
-    """In a template, stands for a dict of arrays yet to come. Those of this array's shape shard like it."""
+    """In a template, stands for a dict of arrays yet to come, which are sharded if this array is."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
+
+
+class Spread(dict[Any, Any]):
+    """This rank's items of a dict that is spread over several ranks. A restore takes them from any.
+
+    In a template, `others` has the keys that are not to be restored on this rank.
+    """
+
+    def __init__(self, items: Mapping[Any, Any], ranks: list[int] | None, others: Container[Any] = ()) -> None:
+        super().__init__(items)
+        self.ranks, self.others = ranks, others  # None stands for all ranks
 
 
 class Stored(Hashable, Protocol):
@@ -142,11 +153,19 @@ class Stored(Hashable, Protocol):
     def shape(self) -> Shape:
         """The whole array's, also when it is stored in shards."""
 
-    def whole(self) -> NDArray[Any]:
-        """The array, in its dtype's carrier."""
+    @property
+    def shard(self) -> Shard | None:
+        """The place of this rank's part, if the array is read by the ranks that saved it in shards."""
 
-    def shards(self) -> Sequence[tuple[Shape, Shape, Callable[[], NDArray[Any]]]]:
-        """The offsets, shape and reader of each stored part."""
+    def whole(self) -> NDArray[Any]:
+        """The array, in its dtype's carrier. Raises LookupError if shards of it are missing."""
+
+    def shards(self) -> Sequence[Part]:
+        """With this rank's own last. An array that is not sharded is its own one part."""
+
+    @property
+    def is_read_alone(self) -> bool:
+        """Whether it is read by a process that is no rank of a team, and so wants whole arrays."""
 
 
 class Piece(NamedTuple):

@@ -27,7 +27,8 @@ class Store(Protocol):
 
     def check(self, keys: list[str], /) -> bool: ...
 
-    def delete_key(self, key: str, /) -> bool: ...
+    def delete_key(self, key: str, /) -> object:
+        """What it returns means nothing: a FileStore says True for a missing key too."""
 
 
 Connect = Callable[[], Store]  # each call gives a client of its own
@@ -46,8 +47,8 @@ class Channel:
     def count(self, name: str, amount: int = 1) -> int:
         return self._store.add(self._prefix + name, amount)
 
-    def forget(self, name: str) -> bool:
-        return self._store.delete_key(self._prefix + name)
+    def forget(self, name: str) -> None:
+        self._store.delete_key(self._prefix + name)
 
     def has(self, name: str) -> bool:
         return self._store.check([self._prefix + name])
@@ -118,7 +119,8 @@ def name_attempt(store: Store, rank: int, size: int, timeout_secs: float) -> str
     def answer() -> list[int]:
         for other, answered in list(absent.items()):
             hello = f"stepkeeper/hello/{other}"
-            if store.delete_key(f"stepkeeper/{word}/here/{other}"):
+            if store.check([here := f"stepkeeper/{word}/here/{other}"]):
+                store.delete_key(here)
                 del absent[other]
             elif store.check([hello]) and (heard := store.get(hello)) != answered:
                 store.set(f"stepkeeper/answer/{heard.decode()}", word.encode())

@@ -14,6 +14,7 @@ from stepkeeper.checkpoint import (
     CheckpointError,
     CheckpointManager,
     Reader,
+    SignatureMismatchError,
     Storage,
     check_names,
     plan_restore,
@@ -77,7 +78,7 @@ def resume_run(
     if not context.is_alone:
         _check_shared(checkpoints.storage, team)
     everything: dict[str, Any] = {}
-    restored = checkpoints.restore(lambda reader: _plan(reader, state, everything), asked)
+    restored = checkpoints.restore(lambda reader: _plan_for_team(reader, team, state, everything), asked)
     if restored is None:
         checkpoints.survey(0)
         return None
@@ -95,6 +96,26 @@ def resume_run(
         if context.leads:
             _warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed)
     return own
+
+
+def _plan_for_team(reader: Reader, team: Team, state: State, everything: State) -> Callable[[], None]:
+    """On another number of ranks, each takes the place of a saved rank whose state fits its own."""
+    if reader.manifest.ranks == team.size:
+        return _plan(reader, state, everything)
+    misfits = []
+    for role in sorted(reader.roles(without=RUN_STATE_NAME), key=lambda ranks: reader.rank not in ranks):
+        stand_in = reader.rank if reader.rank in role else role[team.rank % len(role)]
+        try:
+            apply = _plan(reader.as_rank(stand_in), state, everything)
+        except SignatureMismatchError as error:
+            misfits.append(error)
+            continue
+        if name := reader.name_that_differs_by_mesh(role, without=RUN_STATE_NAME):
+            why = f"several groups of ranks have saved other arrays under the same keys of state[{name!r}]"
+            advice = f"resume on {reader.manifest.ranks} ranks. To change that, name each stage's layers apart"
+            raise CheckpointError(f"{why}, so it is unknown which are for rank {team.rank}: {advice}")
+        return apply
+    raise misfits[0]
 
 
 def _plan(reader: Reader, state: State, everything: State) -> Callable[[], None]:

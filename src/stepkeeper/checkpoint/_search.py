@@ -61,7 +61,7 @@ class Search:
     def _attempt(self, step: int, files: CheckpointFiles, use: _Use[T], results: list[T]) -> str | None:
         """Add what `use` makes of this checkpoint to `results`, or else say how it is damaged."""
         try:
-            reader = Reader(files, self._team.rank)
+            reader = Reader(files, self._team.rank, self._team.size)
             if reader.manifest.step != step:
                 raise damaged(files, f"its manifest is that of step {reader.manifest.step}")
             results.append(use(reader))

@@ -2,8 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+from ._format import Mesh
+from ._snapshot import Region
 
 # Arrays that all ranks hold are shared out in files of at least this size.
 MIN_PART_BYTES = 1 << 20
@@ -70,6 +73,15 @@ def _split(fingerprints: list[str], sizes: dict[str, int], most: int) -> list[li
         parts[(before + sizes[each] // 2) * count // (total + 1)].append(each)
         before += sizes[each]
     return list(parts.values())
+
+
+def meshes_of(regions: Mapping[str, Region]) -> list[Mesh]:
+    keys: dict[tuple[str, tuple[int, ...]], list[str]] = defaultdict(list)
+    for name, region in regions.items():
+        for leaf in region.layout.leaves:
+            if leaf.shard and leaf.shard.ranks:
+                keys[name, leaf.shard.ranks].append(leaf.key)
+    return [Mesh(name, list(ranks), each) for (name, ranks), each in keys.items()]
 
 
 def merge_trees(trees: list[dict[str, Any]]) -> list[tuple[str, list[int] | None, Any]]:

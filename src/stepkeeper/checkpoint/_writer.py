@@ -12,16 +12,16 @@ import msgspec
 import xxhash
 
 from stepkeeper._base import describe, is_disk_full
-from stepkeeper._frameworks import Bytes
+from stepkeeper._frameworks import Bytes, Leaf
 from stepkeeper._ranks import Team
 from stepkeeper.coordinator import RankError
 
 from ._committer import BestSoFar, Committer
 from ._divergence import merge_ranks
 from ._errors import CheckpointError, DamagedCheckpointError
-from ._format import CheckpointFiles, File, Manifest, NotFinite, Tree, header_for, write_files
+from ._format import CheckpointFiles, File, Manifest, Mesh, NotFinite, Tree, header_for, write_files
 from ._retry import LASTING_SECS, Retry
-from ._sharing import Assignment, Inventory, assign, file_stems, merge_trees
+from ._sharing import Assignment, Inventory, assign, file_stems, merge_trees, meshes_of
 from ._snapshot import Layout, Region, Snapshot, scan
 from ._state import RUN_STATE_NAME
 from ._storage import Storage
@@ -115,7 +115,7 @@ class Writer:
             inventory[name] = []
             for at in region.layout.order:
                 data = region.memory[slice(*region.layout.spans[at])]
-                digest = xxhash.xxh3_128(ascii(region.layout.leaves[at][:4]).encode())
+                digest = xxhash.xxh3_128(ascii(_row(region.layout.leaves[at])).encode())
                 digest.update(data.data)
                 inventory[name].append((digest.hexdigest(), len(data)))
         return snapshot.step, inventory
@@ -147,14 +147,14 @@ class Writer:
         files = []
         for each, (rows, pieces), sums in zip(assignments, contents, checksums, strict=True):
             files.append(vars(File(each.file, each.name, each.ranks, sum(map(len, pieces)), sums, rows)))
-        return {"files": files, "trees": snapshot.trees, "not_finite": not_finite}
+        meshes = meshes_of(snapshot.regions) if self._team.size > 1 else []
+        return {"files": files, "trees": snapshot.trees, "not_finite": not_finite, "meshes": meshes}
 
     def _contents(self, region: Region, positions: list[int] | None) -> tuple[list[Any], list[bytes | Bytes]]:
         """One file's rows for the manifest, and its pieces."""
         layout = region.layout
         if layout not in self._tables:
-            leaves = (layout.leaves[at] for at in layout.order)
-            rows = [[leaf.key, leaf.dtype, leaf.shape, *(leaf.shard or ())] for leaf in leaves]
+            rows = [_row(layout.leaves[at]) for at in layout.order]
             self._tables[layout] = rows, header_for(rows)
         rows, header = self._tables[layout]
         if positions is None or len(positions) == len(rows):
@@ -169,9 +169,16 @@ class Writer:
             _check_arrival(staging, file)
         trees = [Tree(*each) for each in merge_trees([part["trees"] for part in parts])]
         not_finite = merge_ranks(NotFinite(*row) for part in parts for row in part["not_finite"])
-        draft = Manifest(snapshot.step, time.time(), len(parts), {}, files, trees, [], not_finite)
+        meshes = list({repr(each): Mesh(*each) for part in parts for each in part["meshes"]}.values())
+        draft = Manifest(snapshot.step, time.time(), len(parts), {}, files, trees, [], not_finite, None, meshes)
         unsynced = [file.file for file in files] if self._team.size == 1 else []
         return self._committer.commit(staging, draft, snapshot.metrics, unsynced)
+
+
+def _row(leaf: Leaf) -> list[Any]:
+    """As the manifest lists an array."""
+    place = (leaf.shard.whole, leaf.shard.offsets) if leaf.shard else ()
+    return [leaf.key, leaf.dtype, leaf.shape, *place]
 
 
 def _check_arrival(staging: CheckpointFiles, file: File) -> None:

@@ -20,9 +20,10 @@ from stepkeeper._frameworks._adapter import (
 )
 from stepkeeper._frameworks._dtypes import DTYPES
 from stepkeeper._frameworks._scalars import NotAScalarError, Number, Pending, plain_number
+from stepkeeper._frameworks._shards import Shard, read_region
 from stepkeeper.stats import cuda
 
-from . import _shards
+from . import _dtensors
 from ._cuda_random import CudaGenerators
 from ._distributed import distributed_team, settle_buckets
 from ._from_gpu import Downloader
@@ -119,6 +120,7 @@ class TorchAdapter(Adapter):
             details["dtype"] = str(array.dtype).removeprefix("torch.")
             array = array.contiguous().unsqueeze(-1).view(torch.uint8)
             dtype, shape = "uint8", tuple(array.shape)
+            shard = shard and _with_bytes(shard, shape[-1])
         return Described(dtype, shape, array, identity, details, shard)
 
     def target(self, memory: NDArray[Any], dtype: str) -> Any:
@@ -145,19 +147,24 @@ class TorchAdapter(Adapter):
         return int(array._version)
 
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
-        if _shards.is_sharded(like):
-            tensor = _shards.read(stored, like, lambda memory: _tensor(memory, stored.dtype))
+        # A dtype that safetensors lacks is stored with one more axis, for its bytes.
+        whole, byte_axis = (stored.shape[:-1], stored.shape[-1:]) if "dtype" in node else (stored.shape, ())
+        layout = _dtensors.layout_to_restore(whole, node, like, stored.is_read_alone)
+        if layout:
+            shard, shape = layout.own_part()
+            offsets = (*shard.offsets, *(0 for _ in byte_axis))
+            memory = read_region(stored.shards(), stored.dtype, stored.shape, offsets, (*shape, *byte_axis))
         else:
-            whole = _shards.assemble(stored) if node.get("sharded") else stored.whole()
-            tensor = _tensor(whole, stored.dtype)
-            if "dtype" in node:
-                tensor = tensor.view(_named_dtype(node["dtype"])).squeeze(-1)
-            if order := node.get("order"):
-                tensor = tensor.permute(order).contiguous().permute([order.index(n) for n in sorted(order)])
-            if place and like is not None:
-                tensor = tensor.to(like.device)
-            elif place:
-                tensor = tensor.to(_available(node.get("device", "cpu")))
+            memory = stored.whole()
+        tensor = _tensor(memory, stored.dtype)
+        if byte_axis:
+            tensor = tensor.view(_named_dtype(node["dtype"])).squeeze(-1)
+        if (order := node.get("order")) and len(order) == tensor.ndim:
+            tensor = tensor.permute(order).contiguous().permute([order.index(n) for n in sorted(order)])
+        if place:
+            tensor = tensor.to(_available(node.get("device", "cpu")) if like is None else like.device)
+        if layout:
+            tensor = layout.holding(tensor)
         if node.get("parameter"):
             return torch.nn.Parameter(tensor, requires_grad=node.get("requires_grad", False))
         return tensor.requires_grad_() if node.get("requires_grad") else tensor
@@ -215,15 +222,21 @@ class TorchAdapter(Adapter):
 
 def _plain(array: Any, details: Node) -> tuple[Any, Any]:
     """The ordinary tensor that holds the data of a subclass's instance, and its place if it is a shard."""
-    if _shards.is_sharded(array):
-        details["sharded"] = True
-        return _shards.local_part(array)
+    if _dtensors.is_sharded(array):
+        if array.requires_grad:
+            details["requires_grad"] = True
+        return _dtensors.local_part(array, details)
     if torch.nn.parameter.is_lazy(array):
         advice = "run one batch through the model first"
         raise TypeError(f"it belongs to a lazy module and has no shape yet; {advice}")
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"it is a {type(array).__name__}, a tensor subclass that keeps its data its own way")
     return array, None
+
+
+def _with_bytes(shard: Shard, size: int) -> Shard:
+    is_outside_mesh = len(shard.offsets) < len(shard.whole)
+    return shard._replace(whole=(*shard.whole, size), offsets=() if is_outside_mesh else (*shard.offsets, 0))
 
 
 def _bytes(state: Any) -> Any:

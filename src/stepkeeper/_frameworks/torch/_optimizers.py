@@ -6,45 +6,51 @@ import torch
 
 from stepkeeper._frameworks._adapter import Settings, ShardedLike, Stateful, StateObjects
 
+from . import _zero
 from ._gradients import names_of_parameters
-from ._shards import is_sharded
 
 # In an optimizer's state: a line for each parameter, with its place in the state or else nothing.
 _NAMES = "(parameters)"
 
 
 def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
+    is_zero = _zero.is_zero(optimizer)
+
     def get() -> Any:
-        state = optimizer.state_dict()
-        if _is_standard(state) and (names := names_of_parameters(objects())):
+        names = names_of_parameters(objects())
+        state = _zero.own_state(optimizer, names) if is_zero else optimizer.state_dict()
+        if _is_standard(state) and names:
             state = {**state, _NAMES: "\n".join(names.get(each, "") for each in _parameters(optimizer))}
         return state
 
     def template() -> Any:
-        state = dict(optimizer.state_dict())
+        state, names = dict(get()), names_of_parameters(objects())
         # Moments are replaced, not overwritten, so the live ones need not match: only the parameters must.
-        parameters = _parameters(optimizer)
-        state["state"] = {at: ShardedLike(each) for at, each in enumerate(parameters) if is_sharded(each)}
+        keyed = [(key, each) for at, each in enumerate(_parameters(optimizer)) for key in (at, names.get(each))]
+        state["state"] = {key: ShardedLike(each) for key, each in keyed}
+        if is_zero:
+            state["state"] = _zero.template(optimizer, state["state"], names)
         return state
 
     def guide() -> Any:
         state = template()
-        state["state"] |= optimizer.state_dict().get("state", {})
+        state["state"] |= get().get("state", {})
         return state
 
     def objection(state: Any) -> str | None:
         if not _is_standard(state):
             return None
-        groups = _saved_groups(optimizer, state, objects)
+        state, groups = _keyed_by_index(state), _saved_groups(optimizer, state, objects)
         return _misfit_of_groups(optimizer, state, groups) or _misfit_of_moments(optimizer, state, groups)
 
     def load(state: Any) -> None:
-        before = _gpu_tensors(optimizer)
+        local = optimizer.optim if is_zero else optimizer
+        before = _gpu_tensors(local)
         if _is_standard(state):
-            _load_standard(optimizer, state, _saved_groups(optimizer, state, objects))
+            _load_standard(optimizer, _keyed_by_index(state), _saved_groups(optimizer, state, objects))
         else:
             optimizer.load_state_dict(state)
-        _put_back(optimizer, before)
+        _put_back(local, before)
 
     return Stateful("state_dict", get, load, template, objection, places_arrays=True, guide=guide)
 
@@ -56,6 +62,15 @@ def _is_standard(state: Any) -> bool:
 
 def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _keyed_by_index(state: Any) -> Any:
+    """The moments of a ZeroRedundancyOptimizer are saved under the names of their parameters."""
+    if _NAMES not in state or not isinstance(state.get("state"), dict):
+        return state
+    indices = (index for group in state["param_groups"] for index in group["params"])
+    named = dict(zip(state[_NAMES].split("\n"), indices, strict=False))
+    return {**state, "state": {named.get(key, key): moments for key, moments in state["state"].items()}}
 
 
 def _saved_groups(optimizer: Any, state: Any, objects: StateObjects) -> list[list[Any]]:
@@ -111,7 +126,11 @@ def _load_standard(optimizer: Any, state: Any, groups: list[list[Any]]) -> None:
         for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
     ]
     own = {key: value for key, value in state.items() if key != _NAMES}
-    optimizer.load_state_dict(own | {"param_groups": reordered})
+    if _zero.is_zero(optimizer):
+        _zero.load(optimizer, own["state"], reordered, indices)
+        optimizer = optimizer.optim
+    else:
+        optimizer.load_state_dict(own | {"param_groups": reordered})
     # torch casts every floating moment to its parameter's dtype, which would round a float32 one.
     for index, moments in state.get("state", {}).items():
         loaded = optimizer.state.get(parameters.get(index), {})
@@ -160,7 +179,8 @@ _PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_av
 
 
 def _is_builtin(optimizer: Any) -> bool:
-    return str(type(optimizer).__module__).startswith("torch.optim")
+    local = optimizer.optim if _zero.is_zero(optimizer) else optimizer
+    return str(type(local).__module__).startswith("torch.optim")
 
 
 def settings_of(optimizer: Any) -> Settings:

@@ -137,7 +137,7 @@ class EpochStart:
         except UnstorableError:
             return Copy(value=None, is_whole=False)  # the next save says so
         # By the whole arrays, since all ranks must store their shards of one, or none.
-        wholes = [leaf._replace(shape=leaf.shard[0]) if leaf.shard else leaf for leaf in entry.leaves]
+        wholes = [leaf._replace(shape=leaf.shard.whole) if leaf.shard else leaf for leaf in entry.leaves]
         if nbytes_in(entry._replace(leaves=wholes)) <= MOST_BYTES:
             return Copy(value=freeze(entry), is_whole=True)
         # A pickle or a long list cannot be copied in part.

@@ -2,6 +2,6 @@
 
 from ._files import CHUNK_BYTES, MANIFEST_NAME, CheckpointFiles, damaged
 from ._foreign import is_ours
-from ._manifest import Divergence, File, KeepReason, Manifest, NotFinite, Tree, read_head, read_manifest
+from ._manifest import Divergence, File, KeepReason, Manifest, Mesh, NotFinite, Tree, read_head, read_manifest
 from ._reader import Reader
 from ._tensor_file import header_for, read_file, write_files

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -33,7 +33,7 @@ class _ArrayRow(NamedTuple):
     dtype: str
     shape: tuple[Count, ...]
     whole: tuple[Count, ...] = ()  # only a shard has these two
-    offsets: tuple[Count, ...] = ()
+    offsets: tuple[Count | tuple[tuple[Count, Count], ...], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,14 @@ class Tree:
     name: str
     ranks: list[Count] | None
     tree: Any
+
+
+class Mesh(NamedTuple):
+    """Arrays that are sharded over only some ranks. Other ranks may have other arrays under these keys."""
+
+    name: str
+    ranks: list[Count]
+    keys: list[str]
 
 
 class KeepReason(NamedTuple):
@@ -94,6 +102,7 @@ class Manifest:
     kept: list[KeepReason] | None = None
     not_finite: list[NotFinite] | None = None
     diverged: Divergence | None = None
+    meshes: list[Mesh] = field(default_factory=list)
 
     def to_bytes(self) -> bytes:
         metrics = {name: each if math.isfinite(each) else str(each) for name, each in self.metrics.items()}
@@ -102,7 +111,8 @@ class Manifest:
         # Each part is dumped by itself, since a call holds the GIL throughout.
         files = ",\n".join(_dumps(vars(file)) for file in self.files)
         state = ",\n".join(_dumps(vars(tree)) for tree in self.state)
-        body = f'{json.dumps(head)[1:-1]}{_LISTS}\n{files}\n],\n"state": [\n{state}\n]}}\n'.encode()
+        meshes = f',\n"meshes": {_dumps(self.meshes)}' if self.meshes else ""
+        body = f'{json.dumps(head)[1:-1]}{_LISTS}\n{files}\n],\n"state": [\n{state}\n]{meshes}}}\n'.encode()
         data = _first_line(body) + body
         if len(data) > MAX_MANIFEST_BYTES:
             raise CheckpointError("the state's plain values take over 1 GiB: keep them in arrays or bytes")
@@ -157,11 +167,21 @@ def _parse(content: Any) -> Manifest:
         _require(bool(_FILE_NAME.fullmatch(file.file)), f"file name {file.file!r}")
         for row, given in zip(msgspec.convert(file.arrays, list[_ArrayRow]), file.arrays, strict=True):
             _require(row.dtype in DTYPES and len(row.shape) <= _MAX_AXES, "array")
-            is_shard = len(given) == 5 and len(row.whole) == len(row.offsets) == len(row.shape)
-            _require(is_shard or len(given) == 3, "shard")
+            _require(len(given) == 3 or (len(given) == 5 and _is_inside_whole(row)), "shard")
         _require(data_bytes(file) < file.size, "size")
         _require(len(file.checksums) == -(-file.size // CHUNK_BYTES), "number of checksums")
     return manifest
+
+
+def _is_inside_whole(row: _ArrayRow) -> bool:
+    if 0 in row.shape:  # as on a rank outside the mesh, which has no offsets
+        return True
+    for size, whole, at in zip(row.shape, row.whole, row.offsets, strict=True):
+        runs = [(at, size)] if isinstance(at, int) else at
+        edges = [edge for start, length in runs for edge in (start, start + length)]
+        if sum(length for _, length in runs) != size or edges != sorted(edges) or edges[-1] > whole:
+            return False
+    return True
 
 
 def data_bytes(file: File) -> int:

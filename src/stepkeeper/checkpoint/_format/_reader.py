@@ -1,19 +1,18 @@
 """One checkpoint, as one rank sees it."""
 
+import copy
 import functools
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from numpy.typing import NDArray
-
-from stepkeeper._frameworks import DTYPES, Shape
+from stepkeeper._frameworks import DTYPES, Node
 from stepkeeper.stats import DataType, StringTensorInfoMap, TensorInfo, TensorShapeProto
 
+from ._arrays import ArrayIndex, StoredArray
 from ._files import CheckpointFiles
-from ._manifest import File, read_manifest
-from ._tensor_file import read_file, verify_file
-
-_ReadFile = Callable[[File], dict[str, NDArray[Any]]]
+from ._manifest import read_manifest
+from ._tensor_file import verify_file
 
 
 class Reader:
@@ -22,20 +21,64 @@ class Reader:
     A rank that the checkpoint does not have sees it as one that it does.
     """
 
-    def __init__(self, files: CheckpointFiles, rank: int = 0) -> None:
+    def __init__(self, files: CheckpointFiles, rank: int = 0, team_size: int = 1) -> None:
         self._files, self.location = files, files.location
         self.manifest = read_manifest(files)
         self.rank = rank % self.manifest.ranks
-        self.trees = {each.name: each.tree for each in self.manifest.state if self._is_mine(each.ranks)}
-        self._read_file = functools.cache(functools.partial(read_file, files))
+        self._index = ArrayIndex(files, self.manifest, team_size)
 
-    def array(self, name: str, key: str) -> "StoredArray":
-        return self._arrays[name, key]
+    def as_rank(self, rank: int) -> "Reader":
+        other = copy.copy(self)
+        other.rank = rank
+        vars(other).pop("trees", None)
+        return other
+
+    @functools.cached_property
+    def trees(self) -> dict[str, Any]:
+        return {each.name: each.tree for each in self.manifest.state if not each.ranks or self.rank in each.ranks}
+
+    def array(self, name: str, key: str) -> StoredArray:
+        return self._index.array(name, key, self.rank)
+
+    def spread_over(self, name: str, node: Node) -> Iterator[tuple["Reader", Node]]:
+        """The other ranks' nodes of a dict that is spread, each with the checkpoint as that rank has it."""
+        for each in self.manifest.state:
+            for other in _spread_nodes(each.tree) if each.name == name and each.ranks else ():
+                if other is not node and (other["spread"], other["among"]) == (node["spread"], node["among"]):
+                    yield self.as_rank((each.ranks or [])[0]), other
+
+    def roles(self, without: str) -> list[list[int]]:
+        """The saved ranks, grouped by the keys and shapes of their arrays, as a pipeline's stages are.
+
+        The arrays of the name `without` do not count.
+        """
+        outlines = [0] * self.manifest.ranks
+        for file in self.manifest.files:
+            if file.name != without:
+                shapes = ((row[0], *row[3 if len(row) > 3 else 2]) for row in file.arrays)
+                outline = sum(hash((file.name, each)) for each in shapes)
+                for rank in file.ranks or range(self.manifest.ranks):
+                    outlines[rank] += outline
+        roles = defaultdict(list)
+        for rank, outline in enumerate(outlines):
+            roles[outline].append(rank)
+        return list(roles.values())
+
+    def name_that_differs_by_mesh(self, ranks: list[int], without: str) -> str | None:
+        """One under which these ranks have saved several sharded arrays with the same key."""
+        seen: dict[tuple[str, str], set[int]] = {}
+        for mesh in self.manifest.meshes:
+            members = set(mesh.ranks).intersection(ranks) if mesh.name != without else set()
+            for key in mesh.keys if members else ():
+                files = self._index.array(mesh.name, key, min(members)).files()
+                if seen.setdefault((mesh.name, key), files) != files:
+                    return mesh.name
+        return None
 
     def arrays_by_label(self) -> dict[str, "StoredArray"]:
         """A label is the array's name in the state, and its key in the safetensors file."""
         labelled: dict[str, StoredArray] = {}
-        for (name, key), array in self._arrays.items():
+        for (name, key), array in self._own_arrays():
             tree = self.trees.get(name)
             is_bare = name not in self.trees or (key == name and type(tree) is dict and "key" in tree)
             label = key if is_bare else f"{name}/{key}"
@@ -58,7 +101,7 @@ class Reader:
             verify_file(self._files, file)
 
     def names_that_differ(self) -> list[str]:
-        """The names whose values, shards aside, were not the same on all ranks."""
+        """The names whose values were not the same on all ranks, shards and spread dicts aside."""
         names = {each.name for each in self.manifest.state}
         differing = {each.name for each in self.manifest.state if each.ranks is not None}
         for file in self.manifest.files:
@@ -66,44 +109,19 @@ class Reader:
                 # In the pool of bare arrays, each key is a name.
                 keys = {key for key, _, _, *shard in file.arrays if not shard}
                 differing.update([file.name] if keys and file.name in names else keys)
-        return sorted(differing)
+        return sorted(name for name in differing if not any(_spread_nodes(self.trees.get(name))))
 
-    def _is_mine(self, ranks: list[int] | None) -> bool:
-        return ranks is None or self.rank in ranks
-
-    @functools.cached_property
-    def _arrays(self) -> dict[tuple[str, str], "StoredArray"]:
-        arrays: dict[tuple[str, str], StoredArray] = {}
-        shards: dict[tuple[str, str], list[tuple[File, Any]]] = {}
+    def _own_arrays(self) -> Iterator[tuple[tuple[str, str], StoredArray]]:
         for file in self.manifest.files:
-            mine = self._is_mine(file.ranks)
-            for row in file.arrays:
-                parts = shards.setdefault((file.name, row[0]), []) if len(row) > 3 else []
-                parts.append((file, row))
-                if mine:
-                    arrays[file.name, row[0]] = StoredArray(self._read_file, file, row, parts)
-        return arrays
+            for row in file.arrays if file.ranks is None or self.rank in file.ranks else ():
+                yield (file.name, row[0]), self.array(file.name, row[0])
 
 
-class StoredArray:
-    __slots__ = ("_file", "_parts", "_read_file", "dtype", "key", "shape")
-
-    def __init__(self, read: _ReadFile, file: File, row: Any, parts: list[tuple[File, Any]]) -> None:
-        self._read_file, self._file, self.key, self._parts = read, file, row[0], parts
-        self.dtype: str = row[1]
-        self.shape: Shape = tuple(row[3] if len(row) > 3 else row[2])
-
-    def whole(self) -> NDArray[Any]:
-        return self._read_from(self._file)
-
-    def _read_from(self, file: File) -> NDArray[Any]:
-        return self._read_file(file)[self.key]
-
-    def shards(self) -> list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]]:
-        # This rank's own comes last, and so wins over another rank's at the same place.
-        parts = sorted(self._parts, key=lambda part: part[0] is self._file)
-        shards: list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]] = []
-        for file, row in parts:
-            offsets = tuple(row[4]) if len(row) > 3 else (0,) * len(self.shape)
-            shards.append((offsets, tuple(row[2]), functools.partial(self._read_from, file)))
-        return shards
+def _spread_nodes(tree: Any) -> Iterator[Node]:
+    pending = [tree]
+    while pending:
+        node = pending.pop()
+        if type(node) is dict and node.get("type") == "dict" and "spread" in node:
+            yield node
+        elif type(node) in (dict, list):
+            pending.extend(node.values() if type(node) is dict else node)

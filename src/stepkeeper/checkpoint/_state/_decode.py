@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, ClassVar
 
 from stepkeeper._base import describe
-from stepkeeper._frameworks import Node, ShardedLike, Stored, adapter, array_adapter, registrations, stateful
+from stepkeeper._frameworks import Node, ShardedLike, Spread, Stored, adapter, array_adapter, registrations, stateful
 from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
 
 from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
@@ -116,7 +116,10 @@ class _Decoder:
 
     def _frozen(self, node: Node, live: Any, path: KeyPath) -> Frozen:
         # Its arrays are read now, since the checkpoint may be gone by the time that they are needed.
-        arrays = {own: ArrayCopy.of(self._stored({"key": key})) for own, key in node["keys"].items()}
+        try:
+            arrays = {own: ArrayCopy.of(self._stored({"key": key})) for own, key in node["keys"].items()}
+        except LookupError as error:
+            return self._plan.differ(path, str(error))
         return Frozen(node["tree"], arrays)
 
     def _pickled(self, node: Node, live: Any, path: KeyPath) -> Any:
@@ -152,15 +155,16 @@ class _Decoder:
         return live
 
     def _mapping(self, node: Node, live: Any, path: KeyPath) -> Any:
-        keys = [key if type(key) is str else self._value(key, None, (*path, "key")) for key in node["keys"]]
+        nodes = self._item_nodes(node, live, path)
         guide = live if isinstance(live, Mapping) else {}
         if type(live) is ShardedLike:
-            guide = dict.fromkeys(keys, live)
+            guide = dict.fromkeys(nodes, live)
         elif guide is not live:
             self._plan.lacks(live, path, "a dict")
-        items = self._children(dict(zip(keys, node["values"], strict=True)), guide, path)
         mapping: Any = MAPPINGS[node["type"]]()
-        mapping.update(items)
+        mapping.update(self._children(nodes, guide, path))
+        if "spread" in node:
+            self._gather(mapping, node, guide, path)
         if "factory" in node:
             mapping.default_factory = FACTORIES.get(node["factory"], getattr(live, "default_factory", None))
             if mapping.default_factory is None:
@@ -168,6 +172,21 @@ class _Decoder:
         if "metadata" in node:
             setattr(mapping, METADATA, self._value(node["metadata"], None, (*path, METADATA)))
         return self._refill(live, node, mapping)
+
+    def _item_nodes(self, node: Node, live: Any, path: KeyPath) -> dict[Any, Any]:
+        keys = [key if type(key) is str else self._value(key, None, (*path, "key")) for key in node["keys"]]
+        others = live.others if type(live) is Spread else ()
+        return {key: item for key, item in zip(keys, node["values"], strict=True) if key not in others}
+
+    def _gather(self, mapping: Any, node: Node, guide: Mapping[Any, Any], path: KeyPath) -> None:
+        """Add the items that other ranks have saved of a dict that is spread."""
+        own = self._reader
+        for reader, other in own.spread_over(self._name, node):
+            self._reader = reader
+            for key, item in self._item_nodes(other, guide, path).items():
+                if key not in mapping:
+                    mapping[key] = self._value(item, guide.get(key), (*path, key))
+        self._reader = own
 
     def _sequence(self, node: Any, live: Any, path: KeyPath) -> Any:
         kind: type = list if type(node) is list else COLLECTIONS[node["type"]]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from stepkeeper._base import storable
-from stepkeeper._frameworks import Adapter, Leaf, Node, adapters, array_adapter, registered, stateful
+from stepkeeper._frameworks import Adapter, Leaf, Node, Spread, adapters, array_adapter, registered, stateful
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 
 from ._frozen import Entry, Frozen
@@ -157,6 +157,8 @@ class _Encoder:
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if kind is Entry or kind is Frozen:
             return self._frozen(value.entry() if kind is Frozen else value, path)
+        if kind is Spread:
+            return self._mapping(dict(value), path) | {"spread": spell(path), "among": value.ranks}
         if kind is Pickled:
             buffers = _refusing(functools.partial(dump, shared=self._objects()), value.value)
             data = [self._packed(np.frombuffer(each, np.uint8), path) for each in buffers]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from stepkeeper._frameworks import DTYPES, Adapter, Stored, aligned_array, nbytes_of
+from stepkeeper._frameworks import DTYPES, Adapter, Node, Stored, aligned_array, nbytes_of
 
 from ._decode import restore_value
 from ._frozen import ArrayCopy, Entry, Frozen
@@ -20,10 +20,10 @@ def freeze(entry: Entry, most_elements: float = math.inf) -> Frozen:
     arrays: dict[str, ArrayCopy] = {}
     copies: dict[Adapter, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for leaf, source in zip(entry.leaves, entry.sources, strict=True):
-        shape, offsets = leaf.shard or (leaf.shape, (0,) * len(leaf.shape))
+        shape = leaf.shard.whole if leaf.shard else leaf.shape
         if leaf.element is None or math.prod(shape) <= most_elements:
             memory = aligned_array(leaf.shape, DTYPES[leaf.dtype].carrier)
-            arrays[leaf.key] = ArrayCopy(leaf.dtype, shape, [(offsets, memory)], leaf.shard is not None)
+            arrays[leaf.key] = ArrayCopy(leaf.dtype, memory, leaf.shard)
             sources, targets = copies[leaf.adapter]
             sources.append(source)
             targets.append(leaf.adapter.target(memory, leaf.dtype))
@@ -45,3 +45,6 @@ class _AsCheckpoint:
 
     def array(self, name: str, key: str) -> Stored | None:
         return self._arrays.get(key)
+
+    def spread_over(self, name: str, node: Node) -> list[Any]:
+        return []

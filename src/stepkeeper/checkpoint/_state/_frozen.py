@@ -1,13 +1,12 @@
 """One value in its stored form, in memory: it can be restored later, or go into another checkpoint."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks import Leaf, Shape, Stored, adapter, aligned_array
-
-_Shards = list[tuple[Shape, Shape, Callable[[], NDArray[Any]]]]
+from stepkeeper._frameworks import Leaf, Part, Shard, Stored, adapter, aligned_array, read_whole
 
 
 class Entry(NamedTuple):
@@ -22,21 +21,37 @@ class ArrayCopy:
     """A `Stored` array. Each read gives a new copy, since what is built from it may be changed."""
 
     def __init__(
-        self, dtype: str, shape: Shape, parts: list[tuple[Shape, NDArray[Any]]], is_sharded: bool
+        self,
+        dtype: str,
+        memory: NDArray[Any],
+        shard: Shard | None = None,
+        others: Sequence[Part] = (),
+        is_read_alone: bool = False,
     ) -> None:
-        """`parts` has each shard's offsets and memory, with this rank's last."""
-        self.dtype, self.shape, self.parts, self.is_sharded = dtype, shape, parts, is_sharded
+        """`others` are the other ranks' shards, which are read only if the array comes to be cut anew."""
+        self.dtype, self.memory, self.shard, self._others = dtype, memory, shard, others
+        self.shape = shard.whole if shard else memory.shape
+        self.is_read_alone = is_read_alone
 
     @classmethod
     def of(cls, stored: Stored) -> "ArrayCopy":
-        parts = [(offsets, read()) for offsets, _, read in stored.shards()]
-        return cls(stored.dtype, stored.shape, parts, is_sharded=len(parts) > 1)
+        """A shard stays one only among the same ranks. Other ranks' copies would not make up the whole."""
+        if stored.shard is None:
+            return cls(stored.dtype, stored.whole(), is_read_alone=stored.is_read_alone)
+        *others, own = stored.shards()
+        return cls(stored.dtype, own.read(), stored.shard, others)
 
     def whole(self) -> NDArray[Any]:
-        return _copy(self.parts[-1][1])
+        return read_whole(self.shards(), self.dtype, self.shape)
 
-    def shards(self) -> _Shards:
-        return [(at, memory.shape, lambda memory=memory: _copy(memory)) for at, memory in self.parts]  # type: ignore[misc]
+    def shards(self) -> list[Part]:
+        offsets = self.shard.offsets if self.shard else (0,) * len(self.shape)
+        others = [part._replace(read=functools.partial(_read_a_copy, part)) for part in self._others]
+        return [*others, Part(offsets, self.memory.shape, functools.partial(_copy, self.memory))]
+
+
+def _read_a_copy(part: Part) -> NDArray[Any]:
+    return _copy(part.read())
 
 
 def _copy(memory: NDArray[Any]) -> NDArray[Any]:
@@ -53,9 +68,7 @@ class Frozen:
 
     def entry(self) -> Entry:
         entry = Entry(self.tree, [], [])
-        for key, stored in self.arrays.items():
-            offsets, memory = stored.parts[-1]
-            shard = (stored.shape, offsets) if stored.is_sharded else None
-            entry.leaves.append(Leaf(key, stored.dtype, memory.shape, shard, adapter("numpy")))
-            entry.sources.append(memory)
+        for key, each in self.arrays.items():
+            entry.leaves.append(Leaf(key, each.dtype, each.memory.shape, each.shard, adapter("numpy")))
+            entry.sources.append(each.memory)
         return entry

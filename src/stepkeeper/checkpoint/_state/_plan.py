@@ -1,7 +1,7 @@
 """What a restore would change, array by array, and the differences that forbid it."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from stepkeeper._frameworks import Adapter, Node, ShardedLike, Stored, adapter, array_adapter, stateful
@@ -21,6 +21,9 @@ class StoredState(Protocol):
 
     def array(self, name: str, key: str) -> Stored | None:
         """None for one that was left out on purpose."""
+
+    def spread_over(self, name: str, node: Node) -> Iterable[tuple["StoredState", Node]]:
+        """The other ranks' nodes of a dict that is spread, each with the checkpoint as that rank has it."""
 
 
 class Plan:
@@ -81,7 +84,7 @@ class ArrayDecoder:
         library = adapter(node["type"])
         like = None
         if type(live) is ShardedLike:
-            like = live.array if tuple(live.array.shape) == stored.shape else None
+            like = live.array if array_adapter(type(live.array)) is library else None
         elif owner := array_adapter(type(live)):
             difference = self._difference(stored, node, owner, live, path, mode)
             if difference and self._plan.is_strict:
@@ -116,7 +119,7 @@ class ArrayDecoder:
             dtype, shape, _, identity, details, shard = owner.describe(live)
         except TypeError as error:
             return str(error)
-        have = (details or {}).get("dtype", dtype), shard[0] if shard else shape
+        have = (details or {}).get("dtype", dtype), shard.whole if shard else shape
         want = node.get("dtype", stored.dtype), stored.shape
         # A numpy scalar is a number like any other, and a string's length is part of its dtype.
         if have != want and not (node.get("scalar") and (details or {}).get("scalar")):
