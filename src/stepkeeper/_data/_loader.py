@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -11,7 +12,15 @@ import numpy as np
 import xxhash
 
 from stepkeeper._base import is_user_module
-from stepkeeper._frameworks import Attributes, DataTools, IndexedPass, adapters, array_adapter, stateful
+from stepkeeper._frameworks import (
+    Attributes,
+    DataTools,
+    IndexedPass,
+    Split,
+    adapters,
+    array_adapter,
+    stateful,
+)
 from stepkeeper.checkpoint import PLAIN_TYPES, AttributeChanges, UnstorableError, encode
 
 from ._parts import generators_behind, global_and_own_generators, parts_of
@@ -50,6 +59,7 @@ class Loader:
         resets = getattr(getattr(getattr(type(loader), "__iter__", None), "__code__", None), "co_names", ())
         self.is_iterator = isinstance(loader, Iterator) and not (self.stateful or resets)
         self._iterators = self._held_iterators()
+        self.split = None if self.is_iterator else self._find_split()
 
     def indexed_pass(self, taken: Callable[[], int]) -> IndexedPass | None:
         inner = self._layers[-1]
@@ -84,6 +94,18 @@ class Loader:
         found = generators_behind(self._layers[-1]).items()
         return [path for path, each in found if id(each) not in known and "sampler" not in path]
 
+    def _find_split(self) -> Split | None:
+        """A wrapper of the user's that is as long as the loader in it hands its batches on one for one."""
+        found = [
+            (part, each)
+            for part in self.parts.values()
+            for adapter in adapters()
+            if (each := adapter.split_of(part))
+        ]
+        if len(found) == 1 and operator.length_hint(self.loader, -1) == len(found[0][0]):
+            return found[0][1]
+        return None
+
     def _own_iterables(self) -> dict[str, Any]:
         own = {path: part for path, part in self.parts.items() if is_user_module(type(part).__module__)}
         return {
@@ -107,6 +129,12 @@ class Loader:
                 adapter.drop_loaded_state(part, is_first_pass=not passes)
             if is_lasting:
                 adapter.skip_passes(self._layers[-1], passes)
+
+    def drop_own_state(self) -> None:
+        """Forget what a restore of the run's state has loaded into it."""
+        for adapter in adapters():
+            for part in self.parts.values():
+                adapter.drop_loaded_state(part, is_first_pass=False)
 
     def set_epoch(self) -> None:
         # A wrapper such as Accelerate's counts its passes, and must be told whatever the program does.

@@ -5,7 +5,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypedDict
 
-from stepkeeper._frameworks import adapters
+from stepkeeper._base import log
+from stepkeeper._frameworks import SplitState, adapters
 from stepkeeper.checkpoint import AttributeChanges, Frozen, encode, freeze
 
 from ._loader import Loader
@@ -37,11 +38,18 @@ class LoaderState(TypedDict, total=False):
     habits: Habits
     reading: ReadingState
     opened_at: States | None  # for an iterator, the random streams when its first pass began
+    split: SplitState | None  # if the ranks share out one order of the examples
+    elsewhere: int  # how many batches of this epoch were finished under another split, before this pass
     first: str | None  # in format 1, a fingerprint of this pass's first batch
 
 
 def unused_loader() -> LoaderState:
     return {"passes": 0, "reused": None, "origin": {}, "habits": new_habits(is_current=True)}
+
+
+def loader_for_other_ranks(saved: LoaderState) -> LoaderState:
+    """What still holds of it when the data is split another way."""
+    return {**unused_loader(), "split": saved.get("split"), "elsewhere": saved.get("elsewhere", 0)}
 
 
 class Passes:
@@ -53,6 +61,11 @@ class Passes:
         self._memory = AttributeChanges({})
         self._reading: Reading | None = None  # while a pass is open
         self._unfinished: tuple[Reading, Iterator[Any]] | None = None  # of a loader that is an iterator
+
+    @property
+    def count(self) -> int:
+        """How many batches of this epoch have been taken."""
+        return self.known.get("elsewhere", 0) + self.taken
 
     def resume(self, known: LoaderState) -> None:
         self.known = known
@@ -76,7 +89,30 @@ class Passes:
             self._reading.warn_if_different()
         return self._reading.flaws() if self._reading and self.known.get("is_lasting") else []
 
-    def start(self, loader: Loader, program: Program) -> Iterator[Any]:
+    def is_split_anew(self, loader: Loader) -> bool:
+        """Whether the pass that a checkpoint was saved in was shared out among other ranks."""
+        if (saved := self.known.get("split")) is None:
+            return False
+        replicas = loader.split.state()["replicas"] if loader.split else saved["replicas"]
+        return not self.known["passes"] or replicas != saved["replicas"]
+
+    def start_rest(self, loader: Loader, program: Program, taken: int) -> Iterator[Any]:
+        """A new pass over the examples that the other ranks had not come to, after `taken` batches each."""
+        self.known = known = loader_for_other_ranks(self.known)
+        saved = known["split"]
+        assert saved
+        start = saved["start"] + _examples_in(taken, saved) * saved["replicas"]
+        rest = loader.split and loader.split.state() | {"order": saved["order"], "start": start}
+        if loader.split and rest and loader.split.go_on_from(rest):
+            known["elsewhere"] += taken
+        else:
+            why = "its loader no longer has a DistributedSampler over as many examples"
+            log.warning(f"the epoch starts again from its first batch, since {why}")
+            rest, known["elsewhere"] = None, 0
+        loader.drop_own_state()
+        return self.start(loader, program, rest)
+
+    def start(self, loader: Loader, program: Program, rest: SplitState | None = None) -> Iterator[Any]:
         known, last = self.known, self.loader
         own_state = None
         if last is None:
@@ -93,6 +129,7 @@ class Passes:
         earlier = known.get("reading", {}) if known["is_lasting"] else {}
         known["passes"] += 1
         self.loader = loader
+        known["split"] = rest or (loader.split.state() if loader.split else None)
         if earlier and loader.is_iterator:
             return self._go_on(loader, earlier)
         may_report_end = own_state is not None and not self._finish_last_pass(loader, own_state)
@@ -113,15 +150,24 @@ class Passes:
         known = self.known
         self._remember(loader)
         loader.catch_up(known["passes"] - 1, known.get("is_lasting", False))
+        if (split := known.get("split")) and split["start"] and loader.split:
+            loader.split.go_on_from(split)
         of_format_1 = ReadingState(count=taken, trail={"gaps": {}, "first": known.get("first"), "last": None})
-        return self._reopen(
-            loader, known.get("reading", of_format_1), known.get("opened_at") or at_pass, taken
-        )
+        saved = known.get("reading", of_format_1)
+        batches = self._reopen(loader, saved, known.get("opened_at") or at_pass, taken)
+        if batches is not None and split and loader.split:
+            size = loader.split.state()["batch_size"]
+            known["split"] = split | {
+                "batch_size": size,
+                "short": self.taken * size - _examples_in(taken, split),
+            }
+        return batches
 
     def end(self) -> None:
         if (reading := self._reading) is None:
             return
         self._reading = None
+        self._end_split()
         state = self.known["reading"] = reading.end(self.taken)
         if not self._unfinished:
             state.pop("tape", None)
@@ -130,8 +176,13 @@ class Passes:
 
     def close(self) -> None:
         """Let go of the loader, which may have workers."""
+        self._end_split()
         self.loader = self._reading = self._unfinished = None
         self._memory = AttributeChanges({})
+
+    def _end_split(self) -> None:
+        if self.loader and self.loader.split:
+            self.loader.split.end()
 
     def _take_up(self, loader: Loader) -> Any:
         """The first loader of this process, between passes. Returns any `state_dict` to go on from."""
@@ -198,6 +249,10 @@ class Passes:
         self._reading = reading
         self._unfinished = (reading, batches) if loader.is_iterator else None
         return batches
+
+
+def _examples_in(batches: int, split: SplitState) -> int:
+    return batches * split["batch_size"] - split["short"]
 
 
 def _past_an_old_end(loader: Loader, batches: Iterator[Any]) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ._fetch_undo import FetchUndo
 from ._loader import Loader, guard_loaders
-from ._passes import LoaderState, Passes, Program, unused_loader
+from ._passes import LoaderState, Passes, Program, loader_for_other_ranks
 from ._reading import Surroundings
 from ._streams import States, same, states_of
 
@@ -57,7 +57,7 @@ class DataPosition:
     @property
     def taken_before_pass(self) -> int:
         """How many batches of this epoch are finished, when its pass has yet to begin."""
-        return self._resumed["taken"] if self._resumed else 0
+        return self._resumed["taken"] + self._resumed["loader"].get("elsewhere", 0) if self._resumed else 0
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -118,10 +118,14 @@ class DataPosition:
         if not state["looped"]:
             self._resumed = None  # a trainer that owns the loop goes on from here
 
-    def resume_elsewhere(self, state: PositionState, own_streams: bool) -> None:
-        """Resume with the data split another way: only the random streams can go on, if they were ours."""
-        if own_streams:
-            self.resume(state | {"phase": Phase.FRESH.value, "taken": 0, "loader": unused_loader()})
+    def resume_elsewhere(self, state: PositionState, own_streams: bool) -> bool:
+        """Resume on another number of ranks. Return whether an unfinished epoch has to start again."""
+        state = state | {"loader": loader_for_other_ranks(state["loader"])}
+        if not own_streams:
+            state |= {"now": {}, "at_entry": self._at_entry, "at_epoch": {}, "at_pass": {}}
+        starts_again = state["phase"] == Phase.OPEN and not state["loader"]["split"]
+        self.resume(state | {"phase": Phase.FRESH.value, "taken": 0} if starts_again else state)
+        return starts_again and state["taken"] > 0
 
     def close(self) -> None:
         self._loader_mark = None
@@ -153,6 +157,7 @@ class DataPosition:
     def end_epoch(self) -> None:
         self.passes.end()
         self._phase, self.passes.taken, self._resumed = Phase.FRESH, 0, None
+        self.passes.known["elsewhere"] = 0
         self._before_pass = self._undone = None
 
     def end_pass(self) -> None:
@@ -167,13 +172,19 @@ class DataPosition:
         opened = Loader(loader, self._streams.generators().values(), epoch, is_left_to_program)
         opened.set_epoch()
         if self._resumed is not None and self.is_mid_epoch:
-            return self._resume_pass(opened, self._resumed)
+            return self._resume_pass(opened, program, self._resumed)
         self._before_pass, self._at_pass = self.passes.state().copy(), self._streams.capture()
         batches = self.passes.start(opened, program)
         self._phase, self._before_pass, self._resumed = Phase.OPEN, None, None
         return batches
 
-    def _resume_pass(self, loader: Loader, resumed: PositionState) -> Iterator[Any]:
+    def _resume_pass(self, loader: Loader, program: Program, resumed: PositionState) -> Iterator[Any]:
+        if resumed["phase"] == Phase.OPEN and self.passes.is_split_anew(loader):
+            self._streams.restore(resumed["now"])
+            self._at_pass = self._streams.capture()
+            rest = self.passes.start_rest(loader, program, resumed["taken"])
+            self._phase, self._resumed = Phase.OPEN, None
+            return rest
         batches: Iterator[Any] | None = iter(())
         self._at_pass = resumed["at_pass"]
         if resumed["phase"] == Phase.DONE:

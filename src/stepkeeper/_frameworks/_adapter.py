@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
-from typing import Any, NamedTuple, Protocol, SupportsFloat
+from typing import Any, NamedTuple, Protocol, SupportsFloat, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -125,6 +125,48 @@ class IndexedPass(Protocol):
     def end(self) -> None: ...
 
 
+class SplitState(TypedDict):
+    """How a pass deals one order of the examples out to the ranks."""
+
+    order: dict[str, Any]  # what decides it
+    replicas: int
+    batch_size: int
+    short: int  # how many examples the finished batches lack, if they were of another size
+    start: int  # the place in the order at which this pass begins
+
+
+class Split(Protocol):
+    """The sampler of a loader that does so."""
+
+    def state(self) -> SplitState:
+        """Of a pass that begins now, at the start of the order."""
+
+    def go_on_from(self, state: SplitState) -> bool:
+        """Until `end`, deal out only the rest of that order. Return False if it is of another dataset."""
+
+    def end(self) -> None: ...
+
+
+class Join(Protocol):
+    """A block in which a rank that is out of data mirrors the collectives of the ranks that train on."""
+
+    ends_with_shortest: bool  # instead, all ranks are to stop when the first is out of data
+
+    def greatest(self, numbers: list[int]) -> list[int]:
+        """Each of them, over all ranks. This is a collective."""
+
+    def finish_step(self, numbers: list[int]) -> list[int]:
+        """Mirror the other ranks until they too call this, take up their model, and return `greatest`."""
+
+
+class JoinListener(Protocol):
+    def note_join(self, join: Join | None) -> None:
+        """Its block is entered. None is for one that is switched off."""
+
+    def leave_join(self, has_failed: bool) -> None:
+        """Its block is about to be left."""
+
+
 class ShardedLike:
     """In a template, stands for a dict of arrays yet to come, which are sharded if this array is."""
 
@@ -138,7 +180,9 @@ class Spread(dict[Any, Any]):
     In a template, `others` has the keys that are not to be restored on this rank.
     """
 
-    def __init__(self, items: Mapping[Any, Any], ranks: list[int] | None, others: Container[Any] = ()) -> None:
+    def __init__(
+        self, items: Mapping[Any, Any], ranks: list[int] | None, others: Container[Any] = ()
+    ) -> None:
         super().__init__(items)
         self.ranks, self.others = ranks, others  # None stands for all ranks
 
@@ -301,6 +345,12 @@ class Adapter:
     def prepare_ranks(self, state: Mapping[str, Any]) -> None:
         """Called on all of several ranks, before the restore."""
 
+    def watch_joins(self, listener: JoinListener) -> Callable[[], None] | None:
+        """Tell `listener` of each `Join`, until the function that this returns is called."""
+
+    def open_join(self) -> Join | None:
+        """One that exists already, and so may have been entered before the run."""
+
     def settings_of(self, value: Any, /) -> Settings:
         """Those that a program gives to `value`, and a restore overrides."""
         return {}
@@ -341,6 +391,9 @@ class Adapter:
         self, loader: Any, tools: DataTools, taken: Callable[[], int], look_ahead: int
     ) -> IndexedPass | None:
         """`taken` counts the batches that are trained on, which a wrapper runs `look_ahead` ahead of."""
+
+    def split_of(self, loader: Any) -> Split | None:
+        """If this loader gives each rank its share of one order, as with a `DistributedSampler`."""
 
     def spy_on_loads(self, spy: Callable[[LoadEvent], None] | None) -> None:
         """Tell `spy` what any loader with an index does, until it is replaced by None."""

@@ -42,7 +42,9 @@ def offsets_of(axes: Sequence[Sequence[range]]) -> Offsets:
     return tuple(offsets)
 
 
-def read_region(parts: Sequence[Part], dtype: str, whole: Shape, offsets: Offsets, shape: Shape) -> NDArray[Any]:
+def read_region(
+    parts: Sequence[Part], dtype: str, whole: Shape, offsets: Offsets, shape: Shape
+) -> NDArray[Any]:
     """Of parts that lie in the same place, the last counts. Raises LookupError if they leave gaps."""
     if not math.prod(shape):
         return np.empty(shape, DTYPES[dtype].carrier)
@@ -54,10 +56,14 @@ def read_region(parts: Sequence[Part], dtype: str, whole: Shape, offsets: Offset
         starts = tuple(runs[0].start for runs in _runs(offsets, shape))
         if same := by_place.get((starts, shape)):
             return same.read()
-        raise LookupError("its stored shards do not make up one whole array: resume on the ranks that saved it")
+        raise LookupError(
+            "its stored shards do not make up one whole array: resume on the ranks that saved it"
+        )
     region, wanted = aligned_array(shape, DTYPES[dtype].carrier), _runs(offsets, shape)
     for part in by_place.values():
-        overlaps = [list(_overlaps(*each)) for each in zip(wanted, _runs(part.offsets, part.shape), strict=True)]
+        overlaps = [
+            list(_overlaps(*each)) for each in zip(wanted, _runs(part.offsets, part.shape), strict=True)
+        ]
         if all(overlaps):
             stored = part.read()
             for box in itertools.product(*overlaps):

@@ -17,17 +17,24 @@ class Batching(NamedTuple):
 
     def steps(self) -> int | None:
         """How many the whole pass has, as far as that can be known."""
+        length = self.length()
+        return None if length is None else -(-length // (self.group or 1))
+
+    def length(self) -> int | None:
+        """The same in batches."""
         lengths = [] if self.limit is None else [self.limit]
         if isinstance(self.loader, Sized):
             with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
                 lengths.append(len(self.loader))
-        return -(-min(lengths) // (self.group or 1)) if lengths else None
+        return min(lengths, default=None)
 
-    def items(self, batches: Iterator[Any], taken: int, loader: Loader | None) -> Iterator[Any]:
-        """What the steps get of the `batches` that follow the first `taken`."""
+    def select(self, batches: Iterator[Any], taken: int) -> Iterator[Any]:
+        """Which of the `batches` that follow the first `taken` are trained on."""
         if self.limit is not None:
             batches = islice(batches, max(self.limit - taken, 0))
-        if self.filter:
-            batches = self.filter(batches, taken)
+        return self.filter(batches, taken) if self.filter else batches
+
+    def items(self, batches: Iterator[Any], loader: Loader | None) -> Iterator[Any]:
+        """What the steps get of those."""
         batches = chain(batches)  # which, unlike some iterators, `iter` does not start over
         return loader.groups(batches, self.group) if self.group and loader else batches

@@ -40,7 +40,11 @@ class Boundary:
         self.jobs.add(job)
         self._meetings.compare_jobs(job)
 
-    def cross(self, place: Place, run_owed: bool = True) -> bool:
+    def must_meet(self) -> bool:
+        """Whether the last step calls for a meeting, which a rank that sat it out must hear of."""
+        return self._meetings.is_certain(Place.STEP_END)
+
+    def cross(self, place: Place, run_owed: bool = True, must_meet: bool = False) -> bool:
         """Do what is due, and return whether the loops must end.
 
         `run_owed` is False while a resume has yet to reach the place at which the jobs came due.
@@ -49,7 +53,7 @@ class Boundary:
         counters.wake_ns = NEVER  # this comes before anything is read, so that no alert is lost
         self.note_going_on(is_leaving=place in FINAL)
         is_called, has_due_job = team.meeting_due(counters.boundaries), self.jobs.count()
-        all_meet = is_called or has_due_job or meetings.is_certain(place)
+        all_meet = must_meet or is_called or has_due_job or meetings.is_certain(place)
         if all_meet or (meetings.is_wanted() and team.call_meeting()):
             self._settle(place, run_owed)
         counters.due_step, counters.wake_ns = self.jobs.next_due()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from stepkeeper._base import Hook
 from stepkeeper._data import DataPosition, Program
+from stepkeeper._ranks import Progress
 from stepkeeper.stats import BACKLOG, Laps
 
 from ._batching import Batching
@@ -20,9 +21,10 @@ from ._caller import Leaving, Loop, stack_of
 from ._context import NEVER, RunContext
 from ._exact import Unlisted
 from ._exits import OUT_OF_PASS, LoopExit
+from ._joins import Joins, StepEnd
 from ._proposal import FINAL, Place
 
-Steps = Generator[Any, None, None]
+Steps = Generator[Any, None, Any]
 
 
 class Level(Enum):
@@ -75,6 +77,10 @@ class StepDriver:
         self._pass_state = _Pass.NOT_BEGUN
         self._is_below_loop = False
         self._pass_began = (0, 0, 1)  # the step and the batch at which it did, and the batches in a step
+        self._pass_length: int | None = None
+        self._joins = Joins(context, self._is_in_step)
+        self._joins.on_leave.subscribe(self._leave_join)
+        context.team.follow(self._progress)
 
     @property
     def batch(self) -> int:
@@ -82,7 +88,7 @@ class StepDriver:
         if self._pass_state is _Pass.NOT_BEGUN or self._position.is_mid_epoch:
             return self._position.taken_before_pass
         step, batch, group = self._pass_began
-        return min(batch + (self._counters.step - step) * group, self._position.passes.taken)
+        return min(batch + (self._counters.step - step) * group, self._position.passes.count)
 
     @property
     def open_epochs(self) -> int | None:
@@ -145,8 +151,13 @@ class StepDriver:
 
     def close(self, failed: bool) -> None:
         """Close any loop that the user's code still refers to."""
-        for level in Level:
-            self._close(level)
+        try:
+            for level in Level:
+                self._close(level)
+            if not failed and self._shutdown.raised is None:
+                self._wait_out_other_ranks(has_broken=True)
+        finally:
+            self._joins.close()
         self._settle_cut_short(failed or self._shutdown.errors.is_torn)
         self._laps.close()
         if failed:
@@ -211,6 +222,8 @@ class StepDriver:
             if level is Level.EPOCHS:
                 self._close(Level.STEPS)
             self._settle_cut_short(failed=False)
+            if self._joins.current:
+                return  # a rank that is out of data has seen no `break`, and cannot come to a meeting yet
             if loop_exit is not self._outermost:
                 if loop_exit.can_be_resumed_after(self._outermost):
                     self._go_below_break()
@@ -237,9 +250,59 @@ class StepDriver:
         if (loop := self._open.get(level)) and (generator := loop.generator()):
             generator.close()
 
+    def _is_in_step(self) -> bool:
+        loop = self._open.get(Level.STEPS)
+        generator: Any = loop and loop.generator()
+        return bool(generator) and not generator.gi_running
+
+    def _progress(self) -> Progress:
+        """Any thread may ask. The count is read first, so that the sum is never too high."""
+        steps, is_in_step = self._counters.step, self._is_in_step()
+        text = f"{steps + is_in_step:,} steps"
+        if self._pass_state is not _Pass.NOT_BEGUN and self._position.passes.loader:
+            text = f"{self._position.passes.count:,} batches of epoch {self._counters.epoch}"
+        if is_in_step:
+            text += " so far" if self._pass_length is None else f" so far, out of {self._pass_length:,}"
+        return Progress(steps + is_in_step, text)
+
+    def _leave_join(self) -> None:
+        self._wait_out_other_ranks(has_broken=True)
+
+    def _wait_out_other_ranks(self, has_broken: bool) -> bool:
+        """This rank has no more steps under a join. Return whether every rank's loop came to its own end."""
+        while self._joins.current and self._joins.may_be_apart:
+            start, own = monotonic_ns(), self._progress().steps
+            agreed = self._joins.end_step(StepEnd(own, goes_on=False, has_broken=has_broken))
+            if agreed.goes_on and has_broken:
+                self._close(Level.STEPS)
+            if agreed.steps > own:
+                self._counters.step = agreed.steps
+                self._step_series.record(start, monotonic_ns())
+            if not agreed.goes_on:
+                return not agreed.has_broken
+            if self._pass_state is _Pass.PARTIAL:
+                self._position.end_pass()
+            self._cross_alone(Place.STEP_END, must_meet=bool(agreed.must_meet))
+        return True
+
     def _cross(self, place: Place, run_owed: bool = True) -> bool:
         if self._open:
             self._refuse_other_thread()
+        if not self._joins.current:
+            return self._cross_alone(place, run_owed)
+        must_meet = False
+        if place is Place.STEP_END:
+            own = StepEnd(self._counters.step, goes_on=True, must_meet=self._boundary.must_meet())
+            must_meet = bool(self._joins.end_step(own).must_meet)
+        elif place in (Place.EPOCH_END, Place.EPOCHS_END):
+            self._wait_out_other_ranks(has_broken=True)
+        elif place is not Place.STEPS_END:
+            self._joins.may_be_apart = True
+        ending = self._cross_alone(place, run_owed, must_meet)
+        self._counters.alert()
+        return ending
+
+    def _cross_alone(self, place: Place, run_owed: bool = True, must_meet: bool = False) -> bool:
         self._raise_deferred()
         self._settle_cut_short(failed=place in FINAL and self._shutdown.errors.is_torn)
         if len(self._data_series.spans) > BACKLOG:
@@ -249,7 +312,7 @@ class StepDriver:
         stride = self._context.gpu_memory.read(counters.step)
         if self._unlisted:
             self._unlisted.at_boundary()
-        ending = self._boundary.cross(place, run_owed)
+        ending = self._boundary.cross(place, run_owed, must_meet)
         if self._unlisted:
             counters.due_step = min(counters.due_step, self._unlisted.due_step)
         if stride:
@@ -293,10 +356,11 @@ class StepDriver:
                 self._cut(start)
                 raise
             ending = self._cross(Place.STEP_END)
+        is_whole, run_owed = counters.step >= total, total >= counters.step
         if nested:
-            self._end_pass(whole=counters.step >= total, has_code_below=True)
-        else:
-            self._cross(Place.STEPS_END, run_owed=total >= counters.step)
+            self._end_pass(is_whole, has_code_below=True)
+        elif self._wait_out_other_ranks(has_broken=False):
+            self._cross(Place.STEPS_END, run_owed)
 
     def _epochs(self, total: int, has_code_above: bool = True) -> Steps:
         counters, position, shutdown = self._counters, self._position, self._shutdown
@@ -378,7 +442,7 @@ class StepDriver:
         except Exception:
             self._save_after_loader_error()
             raise
-        self._pass_began = self._counters.step, self._position.passes.taken, batching.group or 1
+        self._pass_began = self._counters.step, self._position.passes.count, batching.group or 1
         return batches
 
     def _resumes_below_break(self) -> bool:
@@ -401,28 +465,36 @@ class StepDriver:
         epochs_left = (self._total_epochs or 1) - self._counters.epoch
         self._counters.total_steps = epoch_start + per_epoch * epochs_left
 
-    def _end_pass(self, whole: bool, has_code_below: bool) -> None:
+    def _end_pass(self, whole: bool, has_code_below: bool) -> bool:
+        """Return False if other ranks have left the pass by `break`, and so this one does too."""
+        if self._joins.current:
+            if not self._wait_out_other_ranks(has_broken=False):
+                return False
+            whole = whole and not self._shutdown.ends_loops
         if whole and not self._shutdown.has_stopped:
             self._pass_state = _Pass.WHOLE
             self._position.end_pass()
         if has_code_below and not self._shutdown.has_stopped:
             self._boundary.end_pass()
             self._go_below_loop()
+        return True
 
     def _only_pass(self, batching: Batching) -> Steps:
         for _ in self._epochs(1, has_code_above=False):
-            yield from self._pass(batching, has_code_below=False)
+            if not (yield from self._pass(batching, has_code_below=False)):
+                break
 
-    def _pass(self, batching: Batching, has_code_below: bool) -> Steps:
+    def _pass(self, batching: Batching, has_code_below: bool) -> Generator[Any, None, bool]:
         counters, position, now, thread = self._counters, self._position, monotonic_ns, self._laps.thread
         is_replay, asked = position.is_mid_epoch, now()
         batches, group = self._begin_pass(batching), batching.group
         self._estimate_total(batching)
         opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
         if self._resumes_below_break():
-            return
-        passes = position.passes
-        batches = batching.items(batches, passes.taken, passes.loader)
+            return True
+        passes, self._pass_length = position.passes, batching.length()
+        batches = self._joins.up_to_shortest(batching.select(batches, passes.count))
+        batches = batching.items(batches, passes.loader)
         if self._boundary.checkpoint:
             batches = position.undoable(batches)
         waits, steps = self._data_series.spans, self._step_series.spans
@@ -449,4 +521,7 @@ class StepDriver:
                 self._save_after_loader_error()
                 raise
             ending = self._cross(Place.STEP_END)
-        self._end_pass(whole=not ending, has_code_below=has_code_below)
+        has_ended = self._end_pass(whole=not ending, has_code_below=has_code_below)
+        if self._joins.was_cut_short:
+            raise RuntimeError("a rank has exhausted its inputs, and throw_on_early_termination is set")
+        return has_ended

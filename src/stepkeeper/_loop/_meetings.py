@@ -109,4 +109,5 @@ class Meetings:
         if self._context.is_alone:
             return own
         with self._context.counters.waiting():
-            return RankProposal(*self._context.team.agree("meet", lambda: own, merge, prompt=prompt))
+            # A step that an error has cut short is taken off the count, and not by all ranks at once.
+            return RankProposal(*self._context.team.meet(own, merge, prompt, checks_steps=not own.torn))

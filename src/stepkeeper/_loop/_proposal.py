@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, StrEnum, auto
 from typing import Any, NamedTuple
 
+from stepkeeper._ranks import UNEVEN_ADVICE, by_ranks
 from stepkeeper.coordinator import RankError, StopReason
 
 
@@ -68,9 +69,8 @@ def merge(sent: list[Any]) -> RankProposal:
             advice = "Call run.every alike on all ranks, with rank=0 for a job that only one should run"
             raise RankError(f"{why}. {advice}")
         if other.place != first.place:
-            places = f"rank 0 is at {first.place} and rank {rank} at {other.place}"
-            advice = "Every rank must take the same number of steps, and reach the same break or finish()"
-            raise RankError(f"the ranks are out of step: {places}. {advice}")
+            places = by_ranks({at: f"at {each.place}" for at, each in enumerate(proposals)})
+            raise RankError(f"the ranks are out of step ({places}). {UNEVEN_ADVICE}")
     best = next((each.best for each in proposals if each.best is not None), None)
     merged: dict[str, Any] = {"reason": _gravest(proposals), "best": best}
     for flag in ("rescued", "unsaved", "failed", "torn"):

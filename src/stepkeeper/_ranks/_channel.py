@@ -4,7 +4,8 @@ import itertools
 import json
 import time
 import uuid
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from stepkeeper._base import log
@@ -86,6 +87,9 @@ class Channel:
         for part, start in enumerate(range(0, len(data) + 1, _PART_BYTES)):
             self._store.set(f"{self._prefix}{name}/{part}", data[start : start + _PART_BYTES])
 
+    def has_parcel(self, name: str) -> bool:
+        return self.has(f"{name}/0")
+
     def take(self, name: str) -> Any:
         data = b""
         for part in itertools.count():
@@ -143,6 +147,14 @@ def _poll(absent: Callable[[], list[int]], timeout_secs: float) -> None:
             warned = True
             log.warning(f"waiting for {why}")
         time.sleep(min(0.002 + waited / 10, 1))
+
+
+def by_ranks(texts: Mapping[int, str]) -> str:
+    """Each text once, after the ranks that it is true of."""
+    ranks = defaultdict(list)
+    for rank, text in texts.items():
+        ranks[text].append(rank)
+    return "; ".join(f"{name_ranks(each)}: {text}" for text, each in ranks.items())
 
 
 def name_ranks(ranks: list[int]) -> str:

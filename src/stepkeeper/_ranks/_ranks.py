@@ -8,6 +8,7 @@ nobody can have passed. No rank waits on another's training thread for that, so 
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 import time
@@ -18,17 +19,20 @@ from typing import Any
 from stepkeeper._base import Latch, Thread, add_notes, describe
 from stepkeeper.coordinator import RankError, StopReason
 
-from ._channel import Channel, Connect, name_attempt, name_ranks
+from ._channel import Channel, Connect, by_ranks, name_attempt, name_ranks
 from ._heartbeat import Heartbeat
-from ._team import Decide, Propose, Team, TrainingThread
+from ._team import UNEVEN_ADVICE, Decide, Propose, Team, TrainingThread
 
 # After a failure: how long the ranks have to answer, and then to come out of their step by themselves.
 ROLL_CALL_SECS = 3.0
 UNWIND_SECS = 10.0
 # How long the ranks wait for one another to enter: as long as torch.distributed waits for a collective.
 ENTRY_SECS = 1800.0
+# A rank that has waited this long at a meeting has the others look whether they have gone past it.
+LATE_SECS = 1.0
 
 _YES, _NO = 1, 2
+_UNEVEN = "the ranks are out of step"
 
 
 class _Slot(Latch):
@@ -59,14 +63,25 @@ class Ranks(Team):
     def agree(
         self, topic: str, propose: Propose, decide: Decide, *, scatter: bool = False, prompt: bool = False
     ) -> Any:
+        return self._agree(topic, propose, decide, scatter, prompt, steps=None)
+
+    def meet(self, proposal: Any, merge: Decide, prompt: bool, checks_steps: bool) -> Any:
+        steps = self.progress().steps if checks_steps else None
+        return self._agree("meet", lambda: proposal, merge, False, prompt, steps)
+
+    def _agree(
+        self, topic: str, propose: Propose, decide: Decide, scatter: bool, prompt: bool, steps: int | None
+    ) -> Any:
         self._turns[topic] += 1
         name, channel = f"{topic}/{self._turns[topic]}", self._channel
         timeout = self._heartbeat.timeout_secs if prompt else None
         proposal, own_error = _outcome(propose, self.rank)
         with self._using_store():
             channel.put(f"{name}/from/{self.rank}", [channel.messages_read, proposal])
-            if channel.count(name) == self.size:
+            if (arrivals := channel.count(name)) == self.size:
                 channel.post("proposed", name)
+        if arrivals == 1 and steps is not None:
+            self._tell_if_kept_waiting(name, steps)
         if self.rank == 0:
             self._await("proposed", name, timeout)
             own_error = self._decide(name, decide, scatter) or own_error
@@ -152,6 +167,21 @@ class Ranks(Team):
                 channel.delete_messages(min(read))
         return error
 
+    def _tell_if_kept_waiting(self, name: str, steps: int) -> None:
+        slot = self._slots.setdefault(("decided" if self.rank else "proposed", name), _Slot())
+        if not slot.wait(LATE_SECS, self._failed):
+            with self._using_store():
+                self._channel.post("waiting", self._turns["meet"], steps)
+
+    def _watch_for_passing(self, turn: int, steps: int) -> None:
+        """A rank that begins a step beyond a meeting may wait there for ever, in a collective."""
+        while not self._left.wait(0.1, self._failed) and not self._failed.is_set:
+            has_passed = self.progress().steps > steps  # read first, since it may go on once it has met
+            if self._turns["meet"] >= turn:
+                return
+            if has_passed:
+                return self._announce(_UNEVEN)
+
     def _await(self, kind: str, name: str, timeout: float | None) -> Any:
         slot = self._slots.setdefault((kind, name), _Slot())
         if not slot.wait(timeout, self._failed):
@@ -179,11 +209,16 @@ class Ranks(Team):
                 self._meetings.append(boundary)
                 self._round += 1
                 self._released.set()
+            case "waiting", (turn, steps):
+                if self._turns["meet"] < turn:
+                    Thread(
+                        functools.partial(self._watch_for_passing, turn, steps), name="stepkeeper-ranks"
+                    ).start()
             case "alarm", ():
                 self._heartbeat.hurry()
                 self.hear_alarm()
             case "roll call", (roll,):
-                self._channel.count(f"roll/{roll}/from/{self.rank}")
+                self._channel.put(f"roll/{roll}/from/{self.rank}", self.progress().text)
                 self._channel.count(f"roll/{roll}/answers")
             case "verdict", (why,):
                 self._fail(why)
@@ -222,7 +257,12 @@ class Ranks(Team):
         channel.post_past_gaps("roll call", roll)
         all_answered = _soon(lambda: channel.count(f"roll/{roll}/answers", 0) == self.size)
         unsure = () if all_answered else range(self.size)
-        if silent := [rank for rank in unsure if not channel.has(f"roll/{roll}/from/{rank}")]:
+        silent = [rank for rank in unsure if not channel.has_parcel(f"roll/{roll}/from/{rank}")]
+        if why == _UNEVEN:
+            present = (rank for rank in range(self.size) if rank not in silent)
+            counts = by_ranks({rank: channel.take(f"roll/{roll}/from/{rank}") for rank in present})
+            why = f"{why} ({counts}). {UNEVEN_ADVICE}"
+        if silent:
             why = f"no answer from {name_ranks(silent)}: killed or frozen. Before that, {why}"
         channel.post_past_gaps("verdict", why)
 

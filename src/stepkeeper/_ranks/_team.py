@@ -1,13 +1,26 @@
 """The processes of one run, as the step driver and the checkpoint writer see them."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stepkeeper._base import Hook, Latch
 from stepkeeper.coordinator import StopReason
 
 Propose = Callable[[], Any]
 Decide = Callable[[list[Any]], Any]
+
+UNEVEN_ADVICE = (
+    "Every rank must take the same number of steps, and reach the same break or finish(). "
+    "For uneven numbers of batches, put the loop in `with ddp.join():`, or pass limit= to run.batches"
+)
+
+
+class Progress(NamedTuple):
+    """How far a rank is."""
+
+    steps: int  # that it has begun
+    text: str
 
 
 class TrainingThread(Protocol):
@@ -33,6 +46,15 @@ class Team:
         self.on_alarm: Hook[[]] = Hook()
         # Told why, if a rank has failed and this one's training thread does not come back.
         self.on_abandon: Hook[[StopReason]] = Hook()
+        self._progress: Callable[[], Callable[[], Progress] | None] = lambda: None
+
+    def follow(self, progress: Callable[[], Progress]) -> None:
+        """Ask this method, from any thread, how far this rank is. Its object is not kept alive."""
+        self._progress = weakref.WeakMethod(progress)
+
+    def progress(self) -> Progress:
+        ask = self._progress()
+        return ask() if ask else Progress(0, "no steps")
 
     @property
     def blames_another_rank(self) -> bool:
@@ -54,6 +76,10 @@ class Team:
         """
         decision = decide([propose()])
         return decision[0] if scatter else decision
+
+    def meet(self, proposal: Any, merge: Decide, prompt: bool, checks_steps: bool) -> Any:
+        """`agree`, between steps. With `checks_steps`, a rank that has begun a later step is an error."""
+        return merge([proposal])
 
     def raise_alarm(self) -> None:
         """Tell every rank at once, not at a boundary, that the run is about to be ended."""

@@ -17,7 +17,7 @@ from stepkeeper._ranks import Team
 from stepkeeper.coordinator import EXIT_STATUS, Coordinator, Preempted, StopReason, outrun_stuck_threads
 
 from ._ending import ending_of
-from ._limits import TimeLimit, print_all_stacks, wait_for_stall, wait_for_time_limit
+from ._limits import TimeLimit, print_all_stacks, wait_for_stall, wait_for_time_limit, warn_of_unknown_end
 from ._nesting import Nesting
 from ._progress import Reporter
 from ._saved_state import State
@@ -63,6 +63,8 @@ class Attempt:
         recorder.ledger.end_start_up()
         if options.time_limit:
             self._watch("time-limit", self._keep_time_limit, options.time_limit, training)
+        elif context.leads and self._checkpoints and not options.has_own_time_limit:
+            warn_of_unknown_end(os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_JOB_END_TIME"))
         if options.step_timeout_secs is not None:
             self._watch("watchdog", self._keep_watch, options.step_timeout_secs)
         return training

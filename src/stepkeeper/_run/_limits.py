@@ -1,5 +1,6 @@
 """The time limit and the step watchdog: two waits, each for a thread of its own."""
 
+import functools
 import math
 import os
 import sys
@@ -30,12 +31,19 @@ def time_limit_from_now(given: Duration | None) -> TimeLimit | None:
 def _slurm_time_left() -> float | None:
     """The seconds until Slurm ends this job, if it has said when."""
     text = os.environ.get("SLURM_JOB_END_TIME", "").strip()
-    if not text:
-        return None
-    if not text.isdecimal() or int(text) <= time.time():
-        log.warning("ignoring SLURM_JOB_END_TIME, which is not a Unix time in the future", value=text)
-        return None
-    return int(text) - time.time()
+    return int(text) - time.time() if text.isdecimal() and int(text) > time.time() else None
+
+
+@functools.cache
+def warn_of_unknown_end(job: str | None, end_time: str | None) -> None:
+    """Once, however many runs the process makes. It takes the values of Slurm's two variables."""
+    if end_time:
+        why = f"SLURM_JOB_END_TIME is {end_time!r}, which is not a Unix time in the future"
+    elif job:
+        why = "SLURM_JOB_END_TIME is not set, as before Slurm 23.02"
+    else:
+        return
+    log.warning(f"the end of this Slurm job is unknown: {why}. To save ahead of it, pass time_limit_secs")
 
 
 def wait_for_time_limit(

@@ -106,7 +106,16 @@ class Run:
         resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
         limit = time_limit_from_now(time_limit_secs)
         timeout = optional(to_seconds, step_timeout_secs, "step_timeout_secs")
-        self._options = Options(folder, make_checkpoints, save_every, resume, limit, timeout, progress)
+        self._options = Options(
+            folder,
+            make_checkpoints,
+            save_every,
+            resume,
+            limit,
+            time_limit_secs is not None,
+            timeout,
+            progress,
+        )
         self._allocator = allocator
         self._counters = StepCounters()
         self._open: Training | None = None

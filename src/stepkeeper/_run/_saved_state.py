@@ -92,9 +92,11 @@ def resume_run(
     if restored.saved_ranks == team.size:
         position.resume(own["position"])
     else:
-        position.resume_elsewhere(own["position"], own_streams=team.rank < restored.saved_ranks)
+        starts_again = position.resume_elsewhere(
+            own["position"], own_streams=team.rank < restored.saved_ranks
+        )
         if context.leads:
-            _warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed)
+            _warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed, starts_again)
     return own
 
 
@@ -112,7 +114,9 @@ def _plan_for_team(reader: Reader, team: Team, state: State, everything: State) 
             continue
         if name := reader.name_that_differs_by_mesh(role, without=RUN_STATE_NAME):
             why = f"several groups of ranks have saved other arrays under the same keys of state[{name!r}]"
-            advice = f"resume on {reader.manifest.ranks} ranks. To change that, name each stage's layers apart"
+            advice = (
+                f"resume on {reader.manifest.ranks} ranks. To change that, name each stage's layers apart"
+            )
             raise CheckpointError(f"{why}, so it is unknown which are for rank {team.rank}: {advice}")
         return apply
     raise misfits[0]
@@ -173,8 +177,14 @@ def _go_on_from(checkpoints: CheckpointManager, step: int, resume: bool | int) -
     checkpoints.storage.mark_rewind(None if isinstance(resume, bool) else resume)
 
 
-def _warn_of_other_ranks(saved_on: int, size: int, names_that_differed: list[str]) -> None:
-    text = "an unfinished epoch starts again from its first batch, and new ranks keep their own random state"
+def _warn_of_other_ranks(
+    saved_on: int, size: int, names_that_differed: list[str], starts_again: bool
+) -> None:
+    text = "it is not bit for bit"
+    if starts_again:
+        text += ". The epoch starts again from its first batch, since its loader had no DistributedSampler"
+    if size > saved_on:
+        text += ". New ranks keep their own random state"
     if differed := [name for name in names_that_differed if name != RUN_STATE_NAME]:
-        text += f". {differed} differed by rank: rank r gets rank r % {saved_on}'s"
-    log.warning(f"saved on {saved_on} ranks and resumed on {size}: {text}")
+        text += f". {differed} differed by rank: rank r gets rank r % {saved_on}'s, if that fits it"
+    log.warning(f"saved on {saved_on} ranks and resumed on {size}, so {text}")

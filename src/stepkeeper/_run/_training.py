@@ -39,6 +39,7 @@ class Options(NamedTuple):
     save_every: Period
     resume: bool | int
     time_limit: TimeLimit | None
+    has_own_time_limit: bool  # the program has given one, or infinity
     step_timeout_secs: float | None
     progress: bool | None
 

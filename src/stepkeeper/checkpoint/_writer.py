@@ -170,7 +170,9 @@ class Writer:
         trees = [Tree(*each) for each in merge_trees([part["trees"] for part in parts])]
         not_finite = merge_ranks(NotFinite(*row) for part in parts for row in part["not_finite"])
         meshes = list({repr(each): Mesh(*each) for part in parts for each in part["meshes"]}.values())
-        draft = Manifest(snapshot.step, time.time(), len(parts), {}, files, trees, [], not_finite, None, meshes)
+        draft = Manifest(
+            snapshot.step, time.time(), len(parts), {}, files, trees, [], not_finite, None, meshes
+        )
         unsynced = [file.file for file in files] if self._team.size == 1 else []
         return self._committer.commit(staging, draft, snapshot.metrics, unsynced)
 

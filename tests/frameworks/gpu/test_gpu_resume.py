@@ -124,3 +124,31 @@ def test_one_nccl_rank_under_torchrun_resumes_exactly(tmp_path):
         [*torchrun, "train.py"], cwd=tmp_path, capture_output=True, text=True, timeout=100
     )
     assert (result.returncode, result.stdout.split()[-2:]) == (0, ["True", "True"]), result.stderr
+
+
+RECURRENT = """
+import torch
+from stepkeeper import Run
+
+torch.manual_seed(0)
+model = torch.nn.GRUCell(4, 4).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+loader = torch.utils.data.DataLoader(torch.randn(12, 4), 2, shuffle=True, num_workers=1)
+hidden = torch.zeros(2, 4, device="cuda")
+with Run("unused", {"model": model, "optimizer": optimizer}) as run:
+    for epoch in run.epochs(2):
+        for batch in run.batches(loader):
+            hidden = model(torch.nn.functional.dropout(batch.cuda()), hidden.detach())
+            hidden.square().sum().backward()
+            if run.step % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+"""
+
+
+@pytest.mark.timeout(300)
+def test_check_proves_a_carried_variable_and_waiting_gradients_exact(tmp_path):
+    (tmp_path / "train.py").write_text(RECURRENT)
+    command = [sys.executable, "-m", "stepkeeper", "check", "train.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -1,7 +1,7 @@
 """PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsFloat
 
 import torch
@@ -24,17 +24,18 @@ from stepkeeper._frameworks._shards import Shard, read_region
 from stepkeeper.stats import cuda
 
 from . import _dtensors
-from ._cuda_random import CudaGenerators
+from ._device_random import ON_DEVICES, GpuGenerators, MpsGenerator
 from ._distributed import distributed_team, settle_buckets
-from ._from_gpu import Downloader
+from ._from_gpu import Downloader, copy_to_host, on_host
 from ._gradients import ParameterState
 from ._indexed import indexed_pass, spy_on_loads
+from ._joins import open_join, watch_joins
 from ._loaders import drop_loaded_state, finish_lazy_load, loader_generators, shield_workers, unshield_workers
 from ._modules import attributes_of, module_state, parts_of
 from ._optimizers import optimizer_state, settings_of
+from ._samplers import split_of
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
-_ON_GPUS = {"cuda": CudaGenerators()} if torch.version.cuda or torch.version.hip else {}
 
 
 def capture_tensor(tensor: Any) -> SupportsFloat:
@@ -78,6 +79,8 @@ class TorchAdapter(Adapter):
     capture_scalar = staticmethod(capture_tensor)
     team = staticmethod(distributed_team)
     prepare_ranks = staticmethod(settle_buckets)
+    watch_joins = staticmethod(watch_joins)
+    open_join = staticmethod(open_join)
     settings_of = staticmethod(settings_of)
     loader_generators = staticmethod(loader_generators)
     guard_loaders = staticmethod(shield_workers)
@@ -85,6 +88,7 @@ class TorchAdapter(Adapter):
     finish_lazy_load = staticmethod(finish_lazy_load)
     drop_loaded_state = staticmethod(drop_loaded_state)
     indexed_pass = staticmethod(indexed_pass)
+    split_of = staticmethod(split_of)
     spy_on_loads = staticmethod(spy_on_loads)
     hidden_state = ParameterState
 
@@ -114,11 +118,11 @@ class TorchAdapter(Adapter):
         identity = (address or object(), array.dtype, shape, strides, lazy_signs)
         if any(lazy_signs):
             # torch would flip the signs on the host, without waiting for a copy from a GPU to arrive.
-            array = array.resolve_conj().resolve_neg()
+            array = _with_room(array, lambda each: each.resolve_conj().resolve_neg())
         dtype = _NAMES.get(array.dtype)
         if dtype is None:
             details["dtype"] = str(array.dtype).removeprefix("torch.")
-            array = array.contiguous().unsqueeze(-1).view(torch.uint8)
+            array = _with_room(array, torch.Tensor.contiguous).unsqueeze(-1).view(torch.uint8)
             dtype, shape = "uint8", tuple(array.shape)
             shard = shard and _with_bytes(shard, shape[-1])
         return Described(dtype, shape, array, identity, details, shard)
@@ -129,7 +133,7 @@ class TorchAdapter(Adapter):
             return _tensor(memory, dtype)
 
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
-        torch._foreach_copy_(targets, sources)
+        copy_to_host(targets, sources)
 
     def gpu_copier(self) -> type[GpuCopier] | None:
         return Downloader if cuda.running() else None
@@ -184,8 +188,8 @@ class TorchAdapter(Adapter):
         if self.is_generator(type(value)):
             kind = f"torch.Generator({value.device.type})"
             return Stateful(kind, value.get_state, value.set_state, mark=lambda: _bytes(value.get_state()))
-        if isinstance(value, CudaGenerators):
-            kind = "torch.cuda.default_generators"
+        if isinstance(value, GpuGenerators | MpsGenerator):
+            kind = value.kind
             return Stateful(kind, value.get_state, value.set_state, mark=lambda: _bytes(value.get_state()))
         if isinstance(value, torch.nn.Module):
             return module_state(value)
@@ -200,7 +204,7 @@ class TorchAdapter(Adapter):
         return attributes_of(value) if isinstance(value, torch.nn.Module) else ()
 
     def global_generators(self) -> dict[str, Any]:
-        return {"torch": torch.default_generator, **_ON_GPUS}
+        return {"torch": torch.default_generator, **ON_DEVICES}
 
     def seed(self, generator: Any, seed: int) -> None:
         generator.manual_seed(seed)
@@ -232,6 +236,14 @@ def _plain(array: Any, details: Node) -> tuple[Any, Any]:
     if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise TypeError(f"it is a {type(array).__name__}, a tensor subclass that keeps its data its own way")
     return array, None
+
+
+def _with_room(tensor: Any, copy: Callable[[Any], Any]) -> Any:
+    """`copy(tensor)`, on the host if its GPU is full."""
+    try:
+        return copy(tensor)
+    except torch.OutOfMemoryError:
+        return copy(on_host(tensor))
 
 
 def _with_bytes(shard: Shard, size: int) -> Shard:

@@ -168,8 +168,12 @@ def _find_mesh(saved: list[list[Any]]) -> Any:
         return mesh
     # A mesh on the same ranks as another is as good as that one.
     live = [each for each in gc.get_referrers(DeviceMesh) if type(each) is DeviceMesh]
-    meshes = {(each.device_type, str(each.mesh.tolist()), each.mesh_dim_names): each for each in live}.values()
-    found = [each for each in meshes if [name for name, _ in _dimensions(each)] == [name for name, _ in saved]]
+    meshes = {
+        (each.device_type, str(each.mesh.tolist()), each.mesh_dim_names): each for each in live
+    }.values()
+    found = [
+        each for each in meshes if [name for name, _ in _dimensions(each)] == [name for name, _ in saved]
+    ]
     found = [each for each in found if _dimensions(each) == saved] or found
     found = [each for each in found if each.get_coordinate() is not None] or found
     if len(found) > 1:

@@ -28,6 +28,23 @@ _MAX_PACKETS = 256
 _PINNED_UNIT = 2 << 20  # a huge page
 
 
+def on_host(tensor: Any) -> Any:
+    """A copy that takes no memory on the GPU, as gathering a tensor with strides there would."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    raw = tensor.new_empty(0).set_(tensor.untyped_storage(), tensor.storage_offset(), (span,))
+    copy = raw.cpu().as_strided(tensor.shape, tensor.stride())
+    copy = copy.conj() if tensor.is_conj() else copy
+    return -copy if tensor.is_neg() else copy
+
+
+def copy_to_host(targets: list[Any], sources: list[Any], non_blocking: bool = False) -> None:
+    try:
+        torch._foreach_copy_(targets, sources, non_blocking)
+    except torch.OutOfMemoryError:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source if source.is_contiguous() else on_host(source), non_blocking)
+
+
 class Route:
     """Every view that the copies need. They take longer to make than the copies to launch, so they are kept.
 
@@ -50,8 +67,10 @@ class Route:
 
     def take(self, pieces: list[Piece]) -> None:
         """Queue the copies that read the sources."""
-        for position in self._direct:
-            pieces[position].target.copy_(pieces[position].source, non_blocking=True)
+        if direct := [pieces[position] for position in self._direct]:
+            copy_to_host(
+                [each.target for each in direct], [each.source for each in direct], non_blocking=True
+            )
         for positions, places in self._groups:
             sources = [pieces[position].source for position in positions]
             if places[0].dtype in _FUSED_DTYPES:
@@ -133,7 +152,7 @@ class Downloader:
         """Copy into memory that is not pinned."""
         for gpu, own in _by_gpu(pieces).items():
             torch.cuda.synchronize(gpu)
-            torch._foreach_copy_([piece.target for piece in own], [piece.source for piece in own])
+            copy_to_host([piece.target for piece in own], [piece.source for piece in own])
 
     def start(self, pieces: list[Piece]) -> None:
         """Return once the sources may change. Whatever else the buffer held may be lost."""
@@ -146,8 +165,9 @@ class Downloader:
             lane = self._lanes[gpu] = self._lanes.get(gpu) or _Lane(gpu)
             # No event can order us after every stream that the program may have used.
             torch.cuda.synchronize(gpu)
+            # Leaving a stream gives the current GPU a context, so that must be this one, which has one.
             # The stage is made outside inference mode, or a later save could not write to it.
-            with torch.cuda.stream(lane.stream), torch.inference_mode(False):
+            with torch.cuda.device(gpu), torch.cuda.stream(lane.stream), torch.inference_mode(False):
                 try:
                     taken.append(lane.start(own, torch.from_numpy(self._buffer)))
                 finally:
@@ -199,8 +219,11 @@ class _Lane:
 
     def _spare_bytes(self, wanted: int) -> int:
         """Up to `wanted`, and no more than half of what is free."""
+        try:
+            frees = torch.cuda.memory_stats_as_nested_dict(self._gpu)["num_device_free"]
+        except RuntimeError:
+            return 0  # a pluggable allocator keeps no counts, and might hand out a stage that is still in use
         # The last stage is still in torch's cache unless that has given memory back since.
-        frees = torch.cuda.memory_stats_as_nested_dict(self._gpu)["num_device_free"]
         self._cached, self._frees = self._cached if frees == self._frees else 0, frees
         # A new one would be cached beside it, and so pays only if it is much larger.
         larger: int = min(wanted, torch.cuda.mem_get_info(self._gpu)[0] // 2)

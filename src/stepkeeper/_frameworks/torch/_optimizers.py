@@ -26,7 +26,9 @@ def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
     def template() -> Any:
         state, names = dict(get()), names_of_parameters(objects())
         # Moments are replaced, not overwritten, so the live ones need not match: only the parameters must.
-        keyed = [(key, each) for at, each in enumerate(_parameters(optimizer)) for key in (at, names.get(each))]
+        keyed = [
+            (key, each) for at, each in enumerate(_parameters(optimizer)) for key in (at, names.get(each))
+        ]
         state["state"] = {key: ShardedLike(each) for key, each in keyed}
         if is_zero:
             state["state"] = _zero.template(optimizer, state["state"], names)

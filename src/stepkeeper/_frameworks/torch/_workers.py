@@ -19,6 +19,8 @@ from torch.utils.data._utils import fetch
 from stepkeeper._frameworks._adapter import DataTools
 from stepkeeper._frameworks._registry import stateful
 
+from ._device_random import ON_DEVICES
+
 # Fingerprints of batches that are loaded and not yet trained on, in memory that the workers share.
 _SLOTS = 256
 # A worker takes fingerprints for this many batches, and later only if loading takes this many times as long.
@@ -179,8 +181,7 @@ class Worker:
     def __init__(self, fetcher: Any, tools: DataTools, lasts: bool) -> None:
         self._id = torch.utils.data.get_worker_info().id
         self._tools, self._lasts, self._sources = tools, lasts, [fetcher.dataset, fetcher.collate_fn]
-        self._generators = tools.generators_in(self._sources)
-        self._generators.pop("cuda", None)
+        self._generators = self._generators_on_host()
         self._streams = {name: found for name, each in self._generators.items() if (found := stateful(each))}
         self._marks: dict[str, Any] = {}  # of the streams that nothing has drawn from
         self._loaded = self._fingerprint_ns = 0
@@ -199,9 +200,14 @@ class Worker:
         self._marks = {name: mark for name, mark in self._marks.items() if self._mark(name) == mark}
         drawn = self._streams.keys() - self._marks.keys()
         states = {name: self._state(name) for name in (self._streams if is_first and self._lasts else drawn)}
-        late = self._tools.generators_in(self._sources).keys() - {"cuda", *self._streams} if is_first else ()
+        late = self._generators_on_host().keys() - self._streams.keys() if is_first else ()
         report = _Report(self._id, states, bool(drawn), fingerprint, bool(late))
         return _Loaded(batch, task.token, task.number, report)
+
+    def _generators_on_host(self) -> dict[str, Any]:
+        """A forked worker may not touch a device."""
+        found = self._tools.generators_in(self._sources)
+        return {name: each for name, each in found.items() if name not in ON_DEVICES}
 
     def _set_streams(self, states: _States) -> None:
         for name in states.keys() & self._streams.keys():

@@ -13,7 +13,9 @@ from stepkeeper._frameworks._adapter import Spread
 
 
 def is_zero(optimizer: Any) -> bool:
-    return isinstance(optimizer, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ()))
+    return isinstance(
+        optimizer, getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    )
 
 
 def own_state(optimizer: Any, names: Mapping[Any, str]) -> dict[str, Any]:

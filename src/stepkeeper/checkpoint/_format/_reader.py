@@ -35,7 +35,9 @@ class Reader:
 
     @functools.cached_property
     def trees(self) -> dict[str, Any]:
-        return {each.name: each.tree for each in self.manifest.state if not each.ranks or self.rank in each.ranks}
+        return {
+            each.name: each.tree for each in self.manifest.state if not each.ranks or self.rank in each.ranks
+        }
 
     def array(self, name: str, key: str) -> StoredArray:
         return self._index.array(name, key, self.rank)

@@ -8,7 +8,16 @@ from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any, ClassVar
 
 from stepkeeper._base import describe
-from stepkeeper._frameworks import Node, ShardedLike, Spread, Stored, adapter, array_adapter, registrations, stateful
+from stepkeeper._frameworks import (
+    Node,
+    ShardedLike,
+    Spread,
+    Stored,
+    adapter,
+    array_adapter,
+    registrations,
+    stateful,
+)
 from stepkeeper.checkpoint._errors import CheckpointError, KeyPath, spell
 
 from ._encode import COLLECTIONS, FACTORIES, MAPPINGS, MAX_DEPTH, METADATA
@@ -114,7 +123,7 @@ class _Decoder:
         assert stored is not None
         return stored
 
-    def _frozen(self, node: Node, live: Any, path: KeyPath) -> Frozen:
+    def _frozen(self, node: Node, live: Any, path: KeyPath) -> Any:
         # Its arrays are read now, since the checkpoint may be gone by the time that they are needed.
         try:
             arrays = {own: ArrayCopy.of(self._stored({"key": key})) for own, key in node["keys"].items()}

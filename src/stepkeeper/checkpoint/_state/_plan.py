@@ -17,7 +17,9 @@ class StoredState(Protocol):
     """One checkpoint, as the decoder reads it."""
 
     location: str
-    trees: dict[str, Any]
+
+    @property
+    def trees(self) -> dict[str, Any]: ...
 
     def array(self, name: str, key: str) -> Stored | None:
         """None for one that was left out on purpose."""
