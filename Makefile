@@ -1,5 +1,6 @@
 # Each target installs what it needs into .venv on first use.
-PYTHON ?= python3
+# TensorFlow and the tested torch have no build for 3.15. There the newest torch is tested, without TensorFlow.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
@@ -49,7 +50,7 @@ $(BIN)/python:
 # The tested torch goes in first, or the extras would pull in the newest.
 .venv/test.stamp .venv/bench.stamp: .venv/torch.stamp
 .venv/torch.stamp: | $(BIN)/python
-	$(INSTALL) torch==2.13.0
+	$(INSTALL) 'torch==2.13.0; python_version < "3.15"'
 	@touch $@
 
 .venv-oldest/stamp: pyproject.toml

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from ._cpython import call_when_exit_begins
-from ._threads import Thread, wait_out
+from ._threads import Thread
 
 # The queue of each thread. Anything but a tuple on it ends the thread.
 _queues: dict[SimpleQueue[Any], None] = {}
@@ -42,7 +42,7 @@ class Background:
         thread, self._thread = self._thread, None
         self._calls.put(None)
         if thread:
-            wait_out(thread)
+            thread.join()
 
     def _start(self) -> None:
         self._calls.put(None)  # ends a thread whose start was interrupted

@@ -4,12 +4,12 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, aclosing, suppress
-from typing import Any, TypeVar, cast
-
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any, cast
 
 
-def wrapped_in(context: Callable[[], "AbstractContextManager[None, Any]"], function: F) -> F:
+def wrapped_in[F: Callable[..., Any]](
+    context: Callable[[], AbstractContextManager[None, Any]], function: F
+) -> F:
     """Wrap `function` so that `context()` covers all of each call, awaited or iterated as it may be."""
 
     def call(*args: Any, **kwargs: Any) -> Any:

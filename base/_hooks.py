@@ -5,12 +5,10 @@ import os
 import weakref
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, Generic, ParamSpec
-
-P = ParamSpec("P")
+from typing import Any
 
 
-class Hook(Generic[P]):
+class Hook[**P]:
     """Calling it calls the methods that have subscribed, on the caller's thread and with no lock.
 
     It does not keep their objects alive, so parts that hear from one another form no cycle.

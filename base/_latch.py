@@ -43,7 +43,7 @@ class Latch:
     def forget(self, waker: Callable[[], object]) -> None:
         self.wakers.pop(waker, None)
 
-    def wait(self, timeout: float | None = None, other: "Latch | None" = None) -> bool:
+    def wait(self, timeout: float | None = None, other: Latch | None = None) -> bool:
         """Block until this latch or `other` is set, or `timeout` passes. Return whether this one is set."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         other = other or self

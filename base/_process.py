@@ -24,7 +24,7 @@ def pid_space() -> str:
 def process_exists(pid: int) -> bool:
     try:
         os.kill(pid, 0)
-    except (ProcessLookupError, OverflowError):
+    except ProcessLookupError, OverflowError:
         return False
     except PermissionError:  # another user's
         pass

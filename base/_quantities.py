@@ -4,9 +4,7 @@ import operator
 from collections.abc import Callable
 from datetime import timedelta
 from numbers import Real
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 LARGEST_COUNT = 2**63 - 1
 
@@ -40,7 +38,7 @@ def to_seconds(value: Duration, name: str, hint: str = "") -> float:
     return secs
 
 
-def optional(read: Callable[..., T], value: Any, *args: Any) -> T | None:
+def optional[T](read: Callable[..., T], value: Any, *args: Any) -> T | None:
     """`read(value, *args)`, for an argument that may be None."""
     return None if value is None else read(value, *args)
 

@@ -2,21 +2,14 @@
 
 import contextlib
 import os
-import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 from ._latch import Latch
 
-_POLL_SECS = 0.005
-
-T = TypeVar("T")
-R = TypeVar("R")
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = os.process_cpu_count() or 1
 
 
 class Thread(threading.Thread):
@@ -34,28 +27,9 @@ class Thread(threading.Thread):
         self._started._at_fork_reinit = lambda: None
 
 
-def is_alive(thread: Any) -> bool:
-    """Whether a thread or process is running, asked in a way that cannot mark it as ended."""
-    if _may_be_mismarked(thread):
-        return bool(thread._started.is_set() and thread in threading.enumerate())
-    return bool(thread.is_alive())
-
-
-def wait_out(thread: Any) -> None:
-    """`thread.join()`, also for one that is wrongly marked as ended."""
-    thread.join()
-    while _may_be_mismarked(thread) and is_alive(thread):
-        time.sleep(_POLL_SECS)
-
-
-def _may_be_mismarked(thread: object) -> bool:
-    """Before Python 3.13, a Ctrl-C in a thread's own `is_alive` or `join` marks it as ended for good."""
-    # Not the main thread, which stays listed after its end.
-    is_plain = isinstance(thread, threading.Thread) and thread is not threading.main_thread()
-    return is_plain and sys.version_info < (3, 13)
-
-
-def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = min(CORES, 8)) -> list[R]:
+def in_parallel[T, R](
+    function: Callable[[T], R], items: Sequence[T], threads: int = min(CORES, 8)
+) -> list[R]:
     """`function` of each item, computed by the caller and a few short-lived threads.
 
     Not a ThreadPoolExecutor, which refuses work once the interpreter begins to exit: the last
@@ -89,11 +63,12 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = m
 
 
 def _wait_for(helpers: list[Thread]) -> None:
-    for helper in filter(is_alive, helpers):
-        wait_out(helper)
+    for helper in helpers:
+        if helper.is_alive():
+            helper.join()
 
 
-def lock_that_forks_wait_for() -> "threading.RLock":
+def lock_that_forks_wait_for() -> threading.RLock:
     """A reentrant lock, so that a child never inherits what it guards half done."""
     lock = threading.RLock()
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)

@@ -34,7 +34,7 @@ class _Sleepers(dict[object, _Wake]):
         for wake in list(self.values()):
             wake()
 
-    def keep_awake(self, loop: "asyncio.AbstractEventLoop") -> None:
+    def keep_awake(self, loop: asyncio.AbstractEventLoop) -> None:
         # asyncio, unlike trio, sleeps through a signal that lands on another thread.
         self.nudge = loop.call_later(MAIN_THREAD_SLICE_SECS, self.keep_awake, loop)
 
@@ -86,7 +86,7 @@ def shielded() -> contextlib.AbstractContextManager[object]:
     return scope(shield=True) if scope else contextlib.nullcontext()
 
 
-def _asyncio_loop() -> "asyncio.AbstractEventLoop | None":
+def _asyncio_loop() -> asyncio.AbstractEventLoop | None:
     """The loop, if the caller is one of its tasks. trio, as a guest, runs on a loop but in no task of it."""
     module: Any = sys.modules.get("asyncio")
     if not hasattr(module, "current_task"):  # not imported, or another thread is importing it
@@ -114,7 +114,7 @@ async def _wait_on_trio(latch: Latch, timeout: float) -> None:
         _discharge(latch, token, sleepers, wake)
 
 
-def _resolve(future: "asyncio.Future[None]") -> None:
+def _resolve(future: asyncio.Future[None]) -> None:
     if not future.done():
         future.set_result(None)
 

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
-from stepkeeper._base import Duration, F, Latch, Thread, log, optional, to_seconds, wrapped_in
+from stepkeeper._base import Duration, Latch, Thread, log, optional, to_seconds, wrapped_in
 from stepkeeper.stats import StepStatsCollector
 
 from . import _errors
@@ -113,7 +113,7 @@ class Coordinator:
             if _errors.unclaimed.pop(id(error), None) is not None:
                 log.error("clear_stop dropped an error that nobody joined for", exc_info=error)
 
-    def stop_on_exception(self) -> "_StopOnException":
+    def stop_on_exception(self) -> _StopOnException:
         """A context manager and decorator that passes an error to `request_stop` and swallows it."""
         return _StopOnException(self)
 
@@ -325,7 +325,7 @@ class _StopOnException:
     def __init__(self, coord: Coordinator) -> None:
         self._coord = coord
 
-    def __call__(self, function: F) -> F:
+    def __call__[F: Callable[..., Any]](self, function: F) -> F:
         return wrapped_in(lambda: self, function)
 
     def __enter__(self) -> None:

@@ -113,7 +113,7 @@ class _UnraisableHook:
     def __init__(self) -> None:
         self.previous = sys.unraisablehook
 
-    def __call__(self, dropped: "sys.UnraisableHookArgs") -> None:
+    def __call__(self, dropped: sys.UnraisableHookArgs) -> None:
         if isinstance(dropped.exc_value, KeyboardInterrupt):
             for listener in _listeners.copy().values():
                 listener(dropped.exc_value)

@@ -10,10 +10,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from stepkeeper._base import Latch, Thread, is_alive, wait_out
+from stepkeeper._base import Latch, Thread
 
 # The looper that the calling code runs in, which must not wait for itself.
-current_member: contextvars.ContextVar["Member | None"] = contextvars.ContextVar("member", default=None)
+current_member: contextvars.ContextVar[Member | None] = contextvars.ContextVar("member", default=None)
 
 _pid = os.getpid()
 
@@ -82,8 +82,7 @@ class Member:
 class ForeignMember(Member):
     """A thread or process that does not say when it ends, so a helper thread joins it.
 
-    `join` never waits in `Thread.join` itself: that cannot also wait for a stop, and before Python
-    3.13 a Ctrl-C there marks a running thread as ended.
+    `join` never waits in `Thread.join` itself, which cannot also wait for a stop.
     """
 
     _watched = False
@@ -98,7 +97,7 @@ class ForeignMember(Member):
             return False
         # A thread has its ident an instant before it is alive, and is listed all the while.
         listed = not self.started.is_set and thread in threading.enumerate()
-        alive = is_alive(thread)
+        alive = bool(thread.is_alive())
         if alive or not listed:
             self.started.set()
         return alive
@@ -111,7 +110,7 @@ class ForeignMember(Member):
     def _join(self) -> None:
         try:
             if (thread := self.owner) is not None:
-                wait_out(thread)
+                thread.join()
         finally:
             self.ended.set()
 

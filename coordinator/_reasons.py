@@ -49,7 +49,7 @@ class StopReason:
     signum: int | None = None
 
     @staticmethod
-    def for_signal(signum: int) -> "StopReason":
+    def for_signal(signum: int) -> StopReason:
         names = {member.value: member.name for member in signal.Signals}
         return StopReason("signal", names.get(signum, f"signal {signum}"), int(signum))
 

@@ -77,7 +77,7 @@ class LooperMethods:
 
 
 @types.coroutine
-def _ask_for_event_loop() -> Generator[None, None, None]:
+def _ask_for_event_loop() -> Generator[None]:
     yield
 
 

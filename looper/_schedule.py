@@ -20,12 +20,12 @@ class Schedule:
         self.due = first
 
     @classmethod
-    def after(cls, interval: int, position: int) -> "Schedule":
+    def after(cls, interval: int, position: int) -> Schedule:
         """Due at each multiple of `interval` past `position`."""
         return cls(interval, (position // interval + 1) * interval)
 
     @classmethod
-    def every(cls, secs: float, now: int) -> "Schedule":
+    def every(cls, secs: float, now: int) -> Schedule:
         """Due every `secs` from `now` on, which is in nanoseconds."""
         return cls(nanoseconds(secs), now + nanoseconds(secs))
 

@@ -65,7 +65,7 @@ class LooperThread(Thread, LooperMethods):
         name: str | None = None,
         device: str = CPU,
         backend: Backend = "asyncio",
-    ) -> "LooperThread":
+    ) -> LooperThread:
         """Make a `LooperThread`, start it and return it."""
         looper = LooperThread(
             coord, timer_interval_secs, target, args, kwargs, name=name, device=device, backend=backend
@@ -101,15 +101,6 @@ class LooperThread(Thread, LooperMethods):
             self.__begin()
             self.__as_member(self.__loop)
 
-    def join(self, timeout: float | None = None) -> None:
-        # Before Python 3.13, a Ctrl-C in the standard `join` or `is_alive` marks a running thread as ended.
-        must_wait = self.__is_running() and self is not threading.current_thread()
-        if not must_wait or self._stepkeeper_member.ended.wait(timeout):
-            super().join(timeout)
-
-    def is_alive(self) -> bool:
-        return self.__is_running() or super().is_alive()
-
     def isAlive(self) -> bool:
         return self.is_alive()
 
@@ -124,9 +115,6 @@ class LooperThread(Thread, LooperMethods):
 
     def setDaemon(self, daemonic: bool) -> None:
         self.daemon = daemonic
-
-    def __is_running(self) -> bool:
-        return self.ident is not None and self._stepkeeper_member.is_running()
 
     def __begin(self) -> None:
         # The latch is bound now, so that a stop reaches this looper even if `clear_stop` follows at once.
@@ -165,7 +153,7 @@ class LooperThread(Thread, LooperMethods):
         import anyio
 
         @types.coroutine
-        def resume() -> Generator[Any, Any, None]:
+        def resume() -> Generator[Any, Any]:
             # `await` refuses a coroutine that has been started by hand.
             yield from coroutine.__await__()
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from time import monotonic_ns
 
-from stepkeeper._base import Latch, Thread, is_alive, wait_out
+from stepkeeper._base import Latch, Thread
 
 from ._schedule import Schedule
 
@@ -29,8 +29,8 @@ class Ticker:
     def stop(self) -> None:
         """`cancel`, and wait for the tick under way."""
         self.cancel()
-        if self._thread and is_alive(self._thread):
-            wait_out(self._thread)
+        if self._thread and self._thread.is_alive():
+            self._thread.join()
 
     def _run(self, schedule: Schedule, tick: Callable[[], None]) -> None:
         while True:

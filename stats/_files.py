@@ -75,7 +75,7 @@ def _parse(data: bytes) -> StepStats:
         return StepStats()
     try:
         return _from_binary(data)
-    except (DecodeError, ValueError):
+    except DecodeError, ValueError:
         # Editors on Windows add a byte order mark, or save UTF-16.
         encoding = json.detect_encoding(data)
         if not _TEXT_START.match(data[:65536].decode(encoding, "replace")):

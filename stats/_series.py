@@ -47,7 +47,7 @@ class Totals:
     max_ns: int = 0
     histogram: _histogram.Counts = field(default_factory=_histogram.empty)
 
-    def plus(self, records: Records) -> "Totals":
+    def plus(self, records: Records) -> Totals:
         durations = records[END] - records[START]
         errors, missed = records[[FAILED, MISSED]].sum(axis=1).tolist() if len(records) == FIELDS else (0, 0)
         return Totals(

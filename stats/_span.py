@@ -1,16 +1,15 @@
 """The context manager and decorator behind `StepStatsCollector.span`."""
 
 import sys
+from collections.abc import Callable
 from time import monotonic_ns
 from types import FrameType
-from typing import TypeVar
+from typing import Any
 
-from stepkeeper._base import F, wrapped_in
+from stepkeeper._base import wrapped_in
 
 from ._series import BACKLOG, Series, series_lock
 from ._threads import current
-
-T = TypeVar("T")
 
 
 class Span:
@@ -52,12 +51,12 @@ class Span:
             # Cancellation and interruption are not Exceptions, and are no fault of the block.
             self.series.record(start, end, failed=issubclass(kind, Exception))
 
-    def __call__(self, function: F) -> F:
+    def __call__[F: Callable[..., Any]](self, function: F) -> F:
         if self.start == 0:
             self.start = None
         return wrapped_in(self._free_or_new, function)
 
-    def _free_or_new(self) -> "Span":
+    def _free_or_new(self) -> Span:
         if self.start is None:
             self.start = 0
             return self
@@ -71,7 +70,7 @@ class Span:
             return pop_entry(self.overlaps, frame)
 
 
-def pop_entry(entries: dict[FrameType, list[T]], frame: FrameType) -> T | None:
+def pop_entry[T](entries: dict[FrameType, list[T]], frame: FrameType) -> T | None:
     """Take the entry that belongs to an exit from `frame`: a `with` block enters and exits in one frame."""
     with series_lock:
         if not entries:

@@ -41,7 +41,7 @@ class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
     def __repr__(self) -> str:
         return f"StringTensorInfoMap({self._items!r})"
 
-    def put(self, name: str, info: TensorInfo) -> "StringTensorInfoMap":
+    def put(self, name: str, info: TensorInfo) -> StringTensorInfoMap:
         """Set `name`, and return this map so that calls chain."""
         self[name] = info
         return self

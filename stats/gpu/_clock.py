@@ -15,7 +15,7 @@ from time import monotonic_ns
 from types import FrameType
 from typing import Any, NamedTuple
 
-from stepkeeper._base import F, cpython, wrapped_in
+from stepkeeper._base import cpython, wrapped_in
 from stepkeeper.stats._series import Series, series_lock
 from stepkeeper.stats._span import pop_entry
 from stepkeeper.stats._threads import current
@@ -36,7 +36,7 @@ MAX_MARKS = 8192
 class _Anchor:
     event: Any
     time: int  # never later than the truth, and raised as evidence comes in
-    before: "_Anchor | None"
+    before: _Anchor | None
 
 
 @dataclass(slots=True)
@@ -204,7 +204,7 @@ class GpuSpan:
         if not is_marked:
             entry.series.record(entry.start, monotonic_ns(), failed=failed)
 
-    def __call__(self, function: F) -> F:
+    def __call__[F: Callable[..., Any]](self, function: F) -> F:
         return wrapped_in(lambda: self, function)
 
     def _begin(self) -> _Entry | None:

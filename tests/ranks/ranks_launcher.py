@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 TRAINER = Path(__file__).with_name("ranks_trainer.py")
+CALLER = Path(__file__).with_name("ranks_caller.py")
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -24,7 +25,10 @@ _context.set_forkserver_preload(
         "torch._dynamo",
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
+        "torch.distributed.optim",
         "accelerate",
+        "hypothesis",
+        "pytest",
         "stepkeeper",
     ]
 )
@@ -135,3 +139,14 @@ def train(folder, **options):
         endings = launch.wait()
     assert [each["error"] for each in endings] == [None] * launch.ranks, launch.output
     return endings
+
+
+def run_on_ranks(folder, ranks, function, *arguments):
+    """Call a test module's `function(folder, *arguments)` on each rank. Returns results and output."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    call = Path(folder, f"call-{time.time_ns()}")
+    call.write_text(json.dumps([function.__code__.co_filename, function.__name__, str(folder), *arguments]))
+    with Launch(folder, ranks=ranks, script=[CALLER, call]) as launch:
+        launch.wait()
+    assert launch.launchers[0].exitcode == 0, launch.output
+    return [json.loads(Path(f"{call}.{rank}").read_text()) for rank in range(ranks)], launch.output

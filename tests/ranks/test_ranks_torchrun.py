@@ -231,3 +231,21 @@ def test_three_ranks_whose_sums_depend_on_order_resume_on_the_same_bits(tmp_path
     options = {"parallel": parallel, "ranks": 3, "width": 64}
     assert train(tmp_path / "cut", fault=[2, "step", 4, "request_stop"], **options)[0]["step"] < 12
     assert bits(train(tmp_path / "cut", **options)) == bits(train(tmp_path / "whole", **options))
+
+
+def test_ranks_that_meet_through_a_file_save_and_resume(tmp_path):
+    (script := tmp_path / "train.py").write_text(f"""
+import os, torch.distributed as dist
+from stepkeeper import Run
+dist.init_process_group("gloo", "file://{tmp_path}/store", rank=int(os.environ["RANK"]), world_size=2)
+for total in (4, 7):
+    with Run("{tmp_path}/run", {{"count": 0}}, save_every_steps=3) as run:
+        for step in run.steps(total):
+            run.state["count"] += 1
+dist.destroy_process_group()
+""")
+    with Launch(tmp_path, script=[script]) as launch:
+        launch.wait()
+    assert (checkpoints(tmp_path).restore(state := {"count": None}), state) == (7, {"count": 7}), (
+        launch.output
+    )

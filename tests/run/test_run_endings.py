@@ -335,3 +335,14 @@ def test_a_run_works_off_the_main_thread(tmp_path):
     thread.start()
     thread.join()
     assert saved(tmp_path) == (3, 3)
+
+
+@pytest.mark.parametrize(
+    ("end_time", "said"), [(None, "is not set, as before Slurm 23.02"), ("17", "is '17'")]
+)
+def test_a_slurm_job_whose_end_is_unknown_says_so_once(tmp_path, monkeypatch, caplog, end_time, said):
+    monkeypatch.setenv("SLURM_JOB_ID", "42")
+    monkeypatch.setenv("SLURM_JOB_END_TIME", end_time or "")
+    for limit, count in [(3600, 0), (None, 1), (None, 1)]:
+        with Run(tmp_path, time_limit_secs=limit):
+            assert caplog.text.count(f"SLURM_JOB_END_TIME {said}") == count

@@ -155,7 +155,7 @@ def fuzz(folder, runs, seed):
         signal.setitimer(signal.ITIMER_PROF, CPU_SECS_CAP)
         try:
             counts.update(outcomes(folder))
-        except (Exception, OutOfTime):
+        except Exception, OutOfTime:
             counts["failed"] += 1
             print(f"run {number}: {traceback.format_exc(-4):.2000}")
         signal.setitimer(signal.ITIMER_PROF, 0)

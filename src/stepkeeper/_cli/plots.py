@@ -32,7 +32,7 @@ def read_curves(path: Path, foremost: Iterable[str] = ()) -> tuple[dict[str, Bin
             having = [row for row in rows if name in row]
             try:
                 steps, values = (_column(having, "step", np.int64), _column(having, name, np.float64))
-            except (ValueError, TypeError, OverflowError):
+            except ValueError, TypeError, OverflowError:
                 raise ValueError(f"{str(path)!r} has a value of {name!r} that is not a number") from None
             curves.setdefault(name, BinnedCurve(RANGES)).add(steps, values)
     return {name: curves[name] for name in chosen if name in curves}, len(left_out)

@@ -140,7 +140,7 @@ def _loader(overview: Overview) -> _Load:
     def read(rank: int) -> stats.StepStats:
         try:
             return stats.load(overview.folder.records(overview.detailed.number, rank))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return stats.StepStats()
 
     @functools.cache

@@ -142,7 +142,7 @@ class Loader:
             if callable(getattr(type(part), "set_epoch", None)):
                 part.set_epoch(self._epoch)
 
-    def has_generators_of(self, other: "Loader") -> bool:
+    def has_generators_of(self, other: Loader) -> bool:
         """Whether the randomness and the state that carry from epoch to epoch live in the same objects."""
         if self.stateful:
             return self.loader is other.loader
@@ -169,7 +169,7 @@ def fingerprint(batch: Any) -> str | None:
     """A hash of a batch's values, or None for a batch that a checkpoint could not describe."""
     try:
         entries = encode({"batch": dict(batch) if isinstance(batch, Mapping) else batch})
-    except (UnstorableError, RuntimeError):
+    except UnstorableError, RuntimeError:
         return None
     digest = xxhash.xxh3_64()
     for entry in entries.values():

@@ -54,7 +54,7 @@ def same(one: Any, other: Any) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
         return all(same(value, other[key]) for key, value in one.items() if key in other)
     if isinstance(one, tuple) and isinstance(other, tuple):
-        return all(map(same, one, other))
+        return all(map(same, one, other, strict=False))
     return bool(np.array_equal(one, other))
 
 

@@ -118,7 +118,7 @@ class Tape:
             if is_trial or is_affordable:
                 is_affordable = monotonic_ns() - start >= AFFORDABLE * noting_ns
 
-    def _note(self, number: int, states: States, spy: "_Spy") -> None:
+    def _note(self, number: int, states: States, spy: _Spy) -> None:
         state = self._state
         notes, starts = state["notes"], state["starts"]
         notes[number] = states

@@ -112,9 +112,9 @@ def _refill(live: Any, new: Any) -> Any:
     elif type(live) is dict and live.keys() == new.keys():
         live.update({key: _refill(live[key], each) for key, each in new.items()})
     elif type(live) is list and len(live) == len(new):
-        live[:] = map(_refill, live, new)
+        live[:] = map(_refill, live, new, strict=False)
     elif isinstance(live, tuple) and len(live) == len(new):
-        return tuple.__new__(type(live), map(_refill, live, new))
+        return tuple.__new__(type(live), map(_refill, live, new, strict=False))
     else:
         return new
     return live

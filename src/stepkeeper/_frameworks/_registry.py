@@ -6,13 +6,11 @@ import inspect
 import sys
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from stepkeeper._base import warn_of_missing_apis
 
 from ._adapter import Adapter, Stateful, StateObjects
-
-T = TypeVar("T")
 
 # Each library's adapter, and a module that only the real library has: `datasets.py` may be the user's own.
 _MODULES = {
@@ -52,7 +50,7 @@ class Registration(NamedTuple):
 registrations: dict[type, Registration] = {}
 
 
-def register_adapter(
+def register_adapter[T](
     kind: type[T],
     get_state: Callable[[T], Any],
     *,

@@ -26,7 +26,7 @@ class Account:
     def secs(self) -> float:
         return sum(self.parts.values())
 
-    def __add__(self, other: "Account") -> "Account":
+    def __add__(self, other: Account) -> Account:
         parts = self.parts | {name: self.parts.get(name, 0) + secs for name, secs in other.parts.items()}
         return Account(parts, self.lost_steps + other.lost_steps, self.idle_secs + other.idle_secs)
 
@@ -81,7 +81,7 @@ def noting_faults(faults: list[str]) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError as error:
-        error.__traceback__ = None  # on Python 3.13 it would form a cycle, and keep the user's frames
+        error.__traceback__ = None  # it would form a cycle, and keep the user's frames
     except LaterFormatError:
         raise
     except RunFolderError as error:

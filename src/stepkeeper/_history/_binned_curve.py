@@ -25,7 +25,8 @@ class BinnedCurve:
         finite = np.isfinite(values)
         np.add.at(self._table[NOT_FINITE], steps[~finite] // self.width, 1.0)
         steps, values = steps[finite], values[finite]
-        ranges, terms = steps // self.width, (1.0, steps.astype(float), values, values, values)
+        ranges = steps // self.width
+        terms: list[Any] = [1.0, steps.astype(float), values, values, values]
         with np.errstate(over="ignore", invalid="ignore"):
             for row, combine, term in zip(self._table, _COMBINE, terms, strict=False):
                 combine.at(row, ranges, term)

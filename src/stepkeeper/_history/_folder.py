@@ -14,7 +14,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
@@ -23,8 +23,6 @@ from stepkeeper.checkpoint import RUN_SUBFOLDER
 
 FORMAT = "stepkeeper-run"
 RUN_FORMAT_VERSION = 1  # of everything above
-
-T = TypeVar("T")
 
 
 class RunFolderError(ValueError):
@@ -73,7 +71,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_atomically(path, text.encode())
 
 
-def read_json(path: Path, kind: type[T]) -> T:
+def read_json[T](path: Path, kind: type[T]) -> T:
     """The file as a `kind`, by the annotations of its fields. Other classes need a `from_json`."""
     try:
         content = json.loads(path.read_bytes())

@@ -99,7 +99,7 @@ class Recorder:
     def has_folder(self) -> bool:
         try:
             self._check_claim()
-        except (LeaseLostError, FileNotFoundError):
+        except LeaseLostError, FileNotFoundError:
             return False
         except OSError:
             pass  # a disk that fails is no sign that the folder has gone

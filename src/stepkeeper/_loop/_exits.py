@@ -78,7 +78,7 @@ class LoopExit:
     def name(self) -> str:
         return name_of_loop(self.begun_in) if self.begun_in else ""
 
-    def can_be_resumed_after(self, epochs: "LoopExit | None") -> bool:
+    def can_be_resumed_after(self, epochs: LoopExit | None) -> bool:
         """Whether a resume that left this loop at once would go on as the program does after its `break`."""
         if not self.begun_in or (epochs and not epochs.begun_in):
             return False

@@ -12,7 +12,7 @@ from stepkeeper._loop import CheckpointJob, Request, RunContext
 LONG_SECS = 10.0
 
 
-_open: dict["Nesting", threading.Thread] = {}
+_open: dict[Nesting, threading.Thread] = {}
 
 
 class Nesting:

@@ -49,7 +49,7 @@ class ProbeNote(msgspec.Struct):
     cut_at: int | None  # how many batches of a pass were used, if its end was not reached
 
 
-def scratch_for_run(directory: Path) -> tuple[Path, "Probe | None"] | None:
+def scratch_for_run(directory: Path) -> tuple[Path, Probe | None] | None:
     """Under `stepkeeper check`, where a new run is kept instead. A process's first is probed."""
     if not (text := os.environ.get(PLAN_VARIABLE)):
         return None

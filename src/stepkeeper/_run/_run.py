@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, overload
 
 from stepkeeper._base import (
     Duration,
@@ -30,8 +30,6 @@ from ._limits import time_limit_from_now
 from ._probe import scratch_for_run
 from ._saved_state import check_state
 from ._training import Options, Training
-
-T = TypeVar("T")
 
 
 class Run:
@@ -183,10 +181,12 @@ class Run:
         return self._driver_for_loop().epochs(whole_number(total, "total", 0))
 
     @overload
-    def batches(self, loader: Iterable[T], group: None = None, limit: int | None = None) -> Iterator[T]: ...
+    def batches[T](
+        self, loader: Iterable[T], group: None = None, limit: int | None = None
+    ) -> Iterator[T]: ...
     @overload
-    def batches(self, loader: Iterable[T], group: int, limit: int | None = None) -> Iterator[list[T]]: ...
-    def batches(
+    def batches[T](self, loader: Iterable[T], group: int, limit: int | None = None) -> Iterator[list[T]]: ...
+    def batches[T](
         self, loader: Iterable[T], group: int | None = None, limit: int | None = None
     ) -> Iterator[Any]:
         """Yield the batches of this epoch that are still to come. Each pass of the loop is one step.
@@ -238,7 +238,7 @@ class Run:
             training.driver.begin_step()
         training.driver.end_step()
 
-    def every(
+    def every[T](
         self,
         job: Callable[[int], T],
         *,

@@ -20,7 +20,7 @@ _lock = cpython.fork_safe_lock()
 def is_terminal(stream: TextIO | None) -> bool:
     try:
         return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
-    except (ValueError, AttributeError):
+    except ValueError, AttributeError:
         return False
 
 

@@ -18,7 +18,7 @@ class CheckpointInfo(NamedTuple):
     files: list[str] | None = None  # known if this process wrote it
 
     @staticmethod
-    def of(folder: CheckpointFiles, manifest: Manifest) -> "CheckpointInfo":
+    def of(folder: CheckpointFiles, manifest: Manifest) -> CheckpointInfo:
         return CheckpointInfo(folder, manifest.metrics, manifest.kept, manifest.not_finite, manifest.diverged)
 
 

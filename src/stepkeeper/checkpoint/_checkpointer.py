@@ -3,10 +3,10 @@
 import functools
 import os
 import threading
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, Self, cast
 
-from stepkeeper._base import LARGEST_COUNT, F, in_forked_child, optional, warn_of_missing_apis, whole_number
+from stepkeeper._base import LARGEST_COUNT, in_forked_child, optional, warn_of_missing_apis, whole_number
 from stepkeeper._ranks import Team
 from stepkeeper.coordinator import claim_errors, report_at_exit
 from stepkeeper.stats import ScopedAllocatorOptions, StringTensorInfoMap
@@ -24,14 +24,14 @@ from ._storage import FolderStorage, Storage
 _STALL_POLL_SECS = 0.1
 
 
-def _one_call_at_a_time(method: F) -> F:
+def _one_call_at_a_time[F: Callable[..., Any]](method: F) -> F:
     """Two saves would copy into one buffer. The lock is reentrant so that we can refuse, not hang.
 
     Not a context manager, whose `__exit__` a Ctrl-C can skip.
     """
 
     @functools.wraps(method)
-    def call(self: "Checkpointer", *args: Any, **kwargs: Any) -> Any:
+    def call(self: Checkpointer, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             if self._in_call:
                 raise CheckpointError("a signal handler or a state_dict called the Checkpointer in mid-call")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from stepkeeper._base import LARGEST_COUNT, log
 from stepkeeper._ranks import Team
@@ -11,8 +11,7 @@ from ._errors import CheckpointError, DamagedCheckpointError
 from ._format import CheckpointFiles, Reader, damaged
 from ._storage import Storage
 
-T = TypeVar("T")
-_Use = Callable[[Reader], T]
+type _Use[T] = Callable[[Reader], T]
 
 ALL_STEPS = range(LARGEST_COUNT + 1)
 
@@ -29,7 +28,7 @@ class Search:
         self._storage, self._team = storage, team
         self.faults: dict[int, Fault] = {}  # by step, of the damaged ones that it has passed over
 
-    def newest(self, use: _Use[T], step: int | None) -> T | None:
+    def newest[T](self, use: _Use[T], step: int | None) -> T | None:
         """Use the checkpoint of `step`, or the newest whole one. None means that nothing was ever saved."""
         for found in self.newest_first(use, ALL_STEPS if step is None else range(step, step + 1)):
             for fault in self.faults.values() if self._team.rank == 0 else ():
@@ -38,7 +37,7 @@ class Search:
         self._team.decide("restore", lambda: self._refuse_absence(step))
         return None
 
-    def newest_first(self, use: _Use[T], steps: range = ALL_STEPS) -> Iterator[T]:
+    def newest_first[T](self, use: _Use[T], steps: range = ALL_STEPS) -> Iterator[T]:
         """Use each whole checkpoint among `steps`."""
         while choice := self._team.decide("restore", functools.partial(self._choose, steps)):
             step, files = choice[0], self._storage.files(choice[1])
@@ -58,7 +57,7 @@ class Search:
         untried = [step for step in found if step in steps and step not in self.faults]
         return (untried[-1], found[untried[-1]].name) if untried else None
 
-    def _attempt(self, step: int, files: CheckpointFiles, use: _Use[T], results: list[T]) -> str | None:
+    def _attempt[T](self, step: int, files: CheckpointFiles, use: _Use[T], results: list[T]) -> str | None:
         """Add what `use` makes of this checkpoint to `results`, or else say how it is damaged."""
         try:
             reader = Reader(files, self._team.rank, self._team.size)
@@ -67,7 +66,7 @@ class Search:
             results.append(use(reader))
         except DamagedCheckpointError as error:
             return str(error)
-        except (CheckpointError, OSError):
+        except CheckpointError, OSError:
             raise
         except Exception as error:
             # This is not damage, which would set it aside: its checksums hold, and the state may be at fault.

@@ -140,7 +140,7 @@ def test_a_full_gpu_is_still_saved(tmp_path):
         filler = torch.empty(torch.cuda.mem_get_info()[0] - 200 * MIB, dtype=torch.uint8, device="cuda")
         checkpointer.save(1, {"w": weights})
         del filler
-        assert all(map(torch.equal, restored(checkpointer, ["w"])["w"], weights))
+        assert all(map(torch.equal, restored(checkpointer, ["w"])["w"], weights, strict=False))
 
 
 @pytest.mark.parametrize("jobs", [[], ["export"]])

@@ -2,10 +2,8 @@
 
 import torch
 
-OLDEST_VERSION = "2.6"
-
-# By its release alone, so that a nightly or a vendor's build such as 2.6.0a0+ecf3bae counts as 2.6.
-if torch.torch_version.TorchVersion(".".join(torch.__version__.split(".")[:2])) < OLDEST_VERSION:
+# By its release alone, so that a vendor's build such as 2.9.0a0+145a3a7 counts as 2.9.
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
     raise RuntimeError(
-        f"stepkeeper needs torch {OLDEST_VERSION} or later, and this is torch {torch.__version__}: upgrade it"
+        f"stepkeeper needs torch 2.9 or later, and this is torch {torch.__version__}: upgrade it"
     )

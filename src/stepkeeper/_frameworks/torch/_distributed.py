@@ -1,7 +1,6 @@
 """torch.distributed: its ranks as a team, and DDP's buckets, which are in no `state_dict`."""
 
 import os
-import uuid
 from datetime import timedelta
 from typing import Any
 
@@ -20,26 +19,12 @@ def distributed_team(training: TrainingThread) -> Team | None:
     store = dist.distributed_c10d._get_default_store()
 
     def connect() -> Any:
-        # Each is a connection of its own, so ours never hold up the process group's.
-        client = store.clone() if hasattr(store, "clone") else _connect_anew(store)
+        # Each clone is a connection of its own, so ours never hold up the process group's.
+        client = store.clone()
         client.set_timeout(timedelta(days=3650))
         return client
 
     return Ranks(connect, dist.get_rank(), dist.get_world_size(), training, _silence_secs())
-
-
-def _connect_anew(store: Any) -> Any:
-    """Before torch 2.8 a store has no `clone`, and does not tell the prefix that keeps jobs apart."""
-    dist = torch.distributed
-    prefix = store.compare_set("stepkeeper/prefix", "", uuid.uuid4().hex).decode()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
-        return dist.PrefixStore(prefix, dist.TCPStore(store.host, store.port))
-    if isinstance(store, dist.FileStore):
-        return dist.PrefixStore(prefix, dist.FileStore(store.path, dist.get_world_size()))
-    advice = "use torchrun, tcp:// or file://, or upgrade torch"
-    raise RuntimeError(f"a {type(store).__name__} needs torch 2.8, and this is {torch.__version__}: {advice}")
 
 
 def _silence_secs() -> float:

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     stride: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Any) -> "Layout":
+    def of(cls, tensor: Any) -> Layout:
         return cls(tensor.device_mesh, tensor.placements, tuple(tensor.shape), tensor.stride())
 
     def cuts(self) -> _Cuts:

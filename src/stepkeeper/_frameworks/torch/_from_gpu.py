@@ -63,7 +63,9 @@ class Route:
 
     def serves(self, pieces: list[Piece]) -> bool:
         targets = [piece.target for piece in pieces]
-        return len(targets) == len(self._targets) and all(map(operator.is_, targets, self._targets))
+        return len(targets) == len(self._targets) and all(
+            map(operator.is_, targets, self._targets, strict=False)
+        )
 
     def take(self, pieces: list[Piece]) -> None:
         """Queue the copies that read the sources."""

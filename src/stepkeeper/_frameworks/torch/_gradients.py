@@ -93,7 +93,7 @@ class ParameterState:
                     self._updates[optimizer] = _Update(self._step(), *references, gradient._version)
                     return
 
-    def _spent(self) -> "frozenset[int]":
+    def _spent(self) -> frozenset[int]:
         step = self._step()
         optimizers = [each for each, update in self._updates.items() if update.is_last_word(step)]
         groups = [group for each in optimizers for group in each.param_groups if not self._keeps_spent]

@@ -21,7 +21,7 @@ from stepkeeper._frameworks._adapter import DataTools, LoadEvent
 from ._workers import WorkersState, WorkerStreams
 
 _plain_next_index, _plain_next = _BaseDataLoaderIter._next_index, _BaseDataLoaderIter.__next__
-_waiting: "weakref.WeakSet[DataLoaderPass]" = weakref.WeakSet()  # for their loaders to be opened
+_waiting: weakref.WeakSet[DataLoaderPass] = weakref.WeakSet()  # for their loaders to be opened
 
 
 class _Activity:
@@ -69,7 +69,7 @@ def spy_on_loads(spy: Callable[[LoadEvent], None] | None) -> None:
 
 def indexed_pass(
     loader: Any, tools: DataTools, taken: Callable[[], int], look_ahead: int
-) -> "DataLoaderPass | None":
+) -> DataLoaderPass | None:
     if not issubclass(type(loader), DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     # A subclass may make other batches of those that it loads.

@@ -14,7 +14,7 @@ _plain_iter = DistributedSampler.__iter__
 _stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def split_of(loader: Any) -> "SamplerSplit | None":
+def split_of(loader: Any) -> SamplerSplit | None:
     if not issubclass(type(loader), DataLoader):
         return None
     sampler, batch_size = loader._index_sampler, 1

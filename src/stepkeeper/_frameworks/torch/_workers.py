@@ -27,7 +27,7 @@ _SLOTS = 256
 _TRIAL_BATCHES, _AFFORDABLE = 16, 50
 
 _tokens = itertools.count(1)
-_listeners: "weakref.WeakValueDictionary[int, WorkerStreams]" = weakref.WeakValueDictionary()
+_listeners: weakref.WeakValueDictionary[int, WorkerStreams] = weakref.WeakValueDictionary()
 _States = dict[str, Any]
 
 

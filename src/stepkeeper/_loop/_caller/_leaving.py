@@ -85,7 +85,7 @@ class Loop(Iterator[Any]):
     """A generator that calls `on_leave` when a `for` over it ends early, even if a variable holds it."""
 
     def __init__(
-        self, generator: Generator[Any, None, None], on_leave: Callable[[Leaving], None], length: int | None
+        self, generator: Generator[Any], on_leave: Callable[[Leaving], None], length: int | None
     ) -> None:
         self.generator, self.on_leave, self._length = generator, on_leave, length
 

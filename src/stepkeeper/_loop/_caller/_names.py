@@ -25,7 +25,7 @@ class Names:
     def __call__(self, name: str) -> Variable | None:
         return self.aliases[name] if name in self.aliases else self._outer(name)
 
-    def hiding(self, names: set[str]) -> "Names":
+    def hiding(self, names: set[str]) -> Names:
         inner = Names(self, dict.fromkeys(names))
         inner.rebound = self.rebound
         return inner

@@ -8,7 +8,7 @@ import types
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from stepkeeper._base import cpython, is_user_module
+from stepkeeper._base import is_user_module
 from stepkeeper.checkpoint import walk
 
 UNBOUND: Any = object()
@@ -42,11 +42,11 @@ class FrameScope(Scope):
 
     def values(self) -> dict[str, Any]:
         frame = self._frame()
-        return cpython.variables_of(frame) if frame else {}
+        return dict(frame.f_locals) if frame else {}
 
     def assign(self, name: str, value: Any) -> None:
         if frame := self._frame():
-            cpython.set_variable(frame, name, value)
+            frame.f_locals[name] = value
 
     def _frame(self) -> types.FrameType | None:
         frame, (identity, code) = sys._getframe(2), self.frame_key or (0, None)
@@ -93,7 +93,7 @@ class Variable(NamedTuple):
         return f"{self.scope.label}: {self.name}"
 
     @property
-    def owner(self) -> "Variable | None":
+    def owner(self) -> Variable | None:
         return Variable(self.scope, self.path[:-1]) if len(self.path) > 1 else None
 
     def identity(self) -> Hashable:
@@ -105,10 +105,10 @@ class Variable(NamedTuple):
             f"{holder.__name__}: {self.path[-1]}" if inspect.ismodule(holder) else (id(holder), self.path[-1])
         )
 
-    def with_owners(self) -> list["Variable"]:
+    def with_owners(self) -> list[Variable]:
         return [Variable(self.scope, self.path[:end]) for end in range(1, len(self.path) + 1)]
 
-    def attribute(self, name: str) -> "Variable":
+    def attribute(self, name: str) -> Variable:
         return Variable(self.scope, (*self.path, name))
 
     def get(self) -> Any:
@@ -144,7 +144,7 @@ def objects_in_reach(stack: types.FrameType | None) -> dict[int, type]:
     values: list[Any] = []
     for frame in frames_from(stack):
         if is_user_module(frame.f_globals.get("__name__")):
-            values += [*cpython.variables_of(frame).values(), *frame.f_globals.values()]
+            values += [*frame.f_locals.values(), *frame.f_globals.values()]
     found = walk(
         values, lambda each: enumerate(each) if each is values else _holdings(each), breadth_first=True
     )

@@ -68,7 +68,7 @@ def read_caller(puller: FrameType | None, kind: str, outer_loop: ast.AST | None)
             if is_users and isinstance(loop, ast.For) and last_name(getattr(loop.iter, "func", None)) == kind:
                 sites.append(Site(frame, loop))
             continue
-        if definition is None and not code.co_name.endswith("comp>"):
+        if definition is None:
             return Caller(sites, wrappers, f"the source of {_place(frame, line)} cannot be read")
         if loop and loop is not outer_loop and _is_pulled_by(loop, frame):
             if not is_users:
@@ -111,7 +111,7 @@ def _place(frame: FrameType, line: int) -> str:
 
 
 def _operation(frame: FrameType) -> str:
-    """From Python 3.12 on, a frame that runs a generator may stand at a cache after its instruction."""
+    """A frame that runs a generator may stand at a cache after its instruction."""
     instructions = frame.f_code.co_code[: frame.f_lasti + 1 : 2]
     return opname[instructions.rstrip(b"\0")[-1]]
 

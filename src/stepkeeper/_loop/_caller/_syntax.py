@@ -4,16 +4,12 @@ import ast
 import dis
 import functools
 import linecache
-import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 LOOPS = ast.For | ast.While
 FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
-
-# On Python 3.11 two threads that parse at once can get a SystemError.
-_parsing = threading.RLock()
 
 
 def source_of(code: CodeType) -> str:
@@ -24,8 +20,7 @@ def source_of(code: CodeType) -> str:
 def nodes_of(source: str) -> list[ast.AST]:
     """Outer ones come before those inside them."""
     try:
-        with _parsing:
-            return list(ast.walk(ast.parse(source))) if source else []
+        return list(ast.walk(ast.parse(source))) if source else []
     except Exception:  # the file has been edited since, say
         return []
 

@@ -37,19 +37,19 @@ class Use:
     is_copy: bool = False
     read_in: set[Part] = dataclasses.field(default_factory=set)
     bound_in: set[Part] = dataclasses.field(default_factory=set)
-    sources: set["Use"] = dataclasses.field(default_factory=set)  # what was read to work out its value
-    operands: set["Use"] = dataclasses.field(default_factory=set)  # those among them in the expression itself
+    sources: set[Use] = dataclasses.field(default_factory=set)  # what was read to work out its value
+    operands: set[Use] = dataclasses.field(default_factory=set)  # those among them in the expression itself
 
     @property
     def is_used_above(self) -> bool:
         return bool((self.read_in | self.bound_in) - {Part.REST})
 
-    def note_value(self, sources: set["Use"], operands: set["Use"], is_clock: bool, is_copy: bool) -> None:
+    def note_value(self, sources: set[Use], operands: set[Use], is_clock: bool, is_copy: bool) -> None:
         self.sources |= sources
         self.operands |= operands
         self.is_clock, self.is_copy = self.is_clock or is_clock, self.is_copy or is_copy
 
-    def all_sources(self) -> set["Use"]:
+    def all_sources(self) -> set[Use]:
         found: set[Use] = set()
         pending = [self]
         while pending:

@@ -29,6 +29,6 @@ def _has_foreign_manifest(files: CheckpointFiles) -> bool:
             if CHECKPOINT_FORMAT.encode() in read_start(opened, 100) or opened.size > MAX_MANIFEST_BYTES:
                 return False
             content = json.loads(read_start(opened, opened.size))
-    except (DamagedCheckpointError, ValueError, RecursionError):
+    except DamagedCheckpointError, ValueError, RecursionError:
         return False
     return isinstance(content, dict) and bool(content) and not {"checksum", "state"} <= content.keys()

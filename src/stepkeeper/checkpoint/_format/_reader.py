@@ -27,7 +27,7 @@ class Reader:
         self.rank = rank % self.manifest.ranks
         self._index = ArrayIndex(files, self.manifest, team_size)
 
-    def as_rank(self, rank: int) -> "Reader":
+    def as_rank(self, rank: int) -> Reader:
         other = copy.copy(self)
         other.rank = rank
         vars(other).pop("trees", None)
@@ -42,7 +42,7 @@ class Reader:
     def array(self, name: str, key: str) -> StoredArray:
         return self._index.array(name, key, self.rank)
 
-    def spread_over(self, name: str, node: Node) -> Iterator[tuple["Reader", Node]]:
+    def spread_over(self, name: str, node: Node) -> Iterator[tuple[Reader, Node]]:
         """The other ranks' nodes of a dict that is spread, each with the checkpoint as that rank has it."""
         for each in self.manifest.state:
             for other in _spread_nodes(each.tree) if each.name == name and each.ranks else ():
@@ -77,7 +77,7 @@ class Reader:
                     return mesh.name
         return None
 
-    def arrays_by_label(self) -> dict[str, "StoredArray"]:
+    def arrays_by_label(self) -> dict[str, StoredArray]:
         """A label is the array's name in the state, and its key in the safetensors file."""
         labelled: dict[str, StoredArray] = {}
         for (name, key), array in self._own_arrays():

@@ -82,7 +82,9 @@ class _Owner:
 
     def changed(self) -> dict[str, Any]:
         values = self._values
-        is_as_it_was = len(values) == len(self._all) and all(map(operator.is_, values.values(), self._all))
+        is_as_it_was = len(values) == len(self._all) and all(
+            map(operator.is_, values.values(), self._all, strict=False)
+        )
         if is_as_it_was and not (self._glances or self._restored):  # as nearly all modules of a model are
             return {}
         suspects = [*self._glances, *sorted(self._restored)] if is_as_it_was else self.tracked()

@@ -34,7 +34,7 @@ class ArrayCopy:
         self.is_read_alone = is_read_alone
 
     @classmethod
-    def of(cls, stored: Stored) -> "ArrayCopy":
+    def of(cls, stored: Stored) -> ArrayCopy:
         """A shard stays one only among the same ranks. Other ranks' copies would not make up the whole."""
         if stored.shard is None:
             return cls(stored.dtype, stored.whole(), is_read_alone=stored.is_read_alone)

@@ -11,11 +11,9 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from stepkeeper._frameworks import adapters, array_adapter, stateful
-
-T = TypeVar("T")
 
 _PROTOCOL = 5
 _PART = "/part #"
@@ -27,7 +25,7 @@ _OF_THE_PROCESS = (types.ModuleType, io.IOBase, type(threading.Lock()), type(thr
 _BLANK_MAKERS = (vars(copyreg)["__newobj__"], vars(copyreg)["__newobj_ex__"])
 
 
-class Pickled(Generic[T]):
+class Pickled[T]:
     """In a state, marks an object that only pickle can store. It is restored in place.
 
         state = {"agent": agent, "envs": Pickled(envs), "buffer": Pickled(buffer)}

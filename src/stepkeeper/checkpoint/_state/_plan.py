@@ -24,7 +24,7 @@ class StoredState(Protocol):
     def array(self, name: str, key: str) -> Stored | None:
         """None for one that was left out on purpose."""
 
-    def spread_over(self, name: str, node: Node) -> Iterable[tuple["StoredState", Node]]:
+    def spread_over(self, name: str, node: Node) -> Iterable[tuple[StoredState, Node]]:
         """The other ranks' nodes of a dict that is spread, each with the checkpoint as that rank has it."""
 
 

@@ -204,7 +204,7 @@ def _read(file: Path) -> bytes | None:
     try:
         with file.open("rb") as opened:
             return opened.read(_RECORD_BYTES)
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
 
 
@@ -212,7 +212,7 @@ def _parse(record: bytes | None) -> Owner | None:
     try:
         owner = Owner(**json.loads(record or b""))
         return owner._replace(pid=int(owner.pid), renewed=float(owner.renewed))
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         return None
 
 

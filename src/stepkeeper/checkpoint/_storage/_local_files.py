@@ -31,7 +31,7 @@ class LocalFiles:
         return status.st_ino, status.st_mtime_ns
 
     @contextlib.contextmanager
-    def open(self, file: str) -> Iterator["_OpenFile"]:
+    def open(self, file: str) -> Iterator[_OpenFile]:
         try:
             # A link could lead outside the checkpoint, and is refused.
             descriptor = os.open(self.path / file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
@@ -81,7 +81,7 @@ class LocalFiles:
             if os.path.lexists(self.path / MANIFEST_NAME) and is_ours(self, MANIFEST_NAME):
                 return True
             return not os.listdir(self.path) or bool(self.our_tensor_files())
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
         except OSError:
             return True  # whoever needs this one meets the error again, and the others are not delayed by it

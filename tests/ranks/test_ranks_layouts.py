@@ -1,0 +1,206 @@
+"""Sharded state under real torchrun: what is saved comes back, on the same ranks and on others."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from ranks_launcher import run_on_ranks
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from stepkeeper import Checkpointer, CheckpointError, Run, UnstorableError
+
+MESHES = {
+    4: [[0, 1, 2, 3], [[0, 1], [2, 3]], [[0, 2], [1, 3]], [1, 3], [[0], [1], [2]], [[[0, 1]], [[2, 3]]], [2]],
+    3: [[0, 1, 2], [[0, 1, 2]], [0, 2]],
+}
+
+
+@st.composite
+def layouts(draw, ranks, axes):
+    """A mesh's number, and for each of its dimensions None, or an axis and a split factor."""
+    mesh = draw(st.integers(0, len(MESHES[ranks]) - 1))
+    cuts = st.tuples(st.integers(0, axes - 1), st.integers(1, 3)) | st.none() if axes else st.none()
+    return mesh, [draw(cuts) for _ in torch.tensor(MESHES[ranks][mesh]).shape]
+
+
+@st.composite
+def arrays(draw):
+    shape = draw(st.lists(st.sampled_from([7, 12, 5, 2, 1, 0]), max_size=3))
+    dtype = draw(st.sampled_from(["float32", "bfloat16", "complex128", "int64"]))
+    saved, *restored = (draw(layouts(ranks, len(shape))) for ranks in (4, 4, 3))
+    return {"shape": shape, "dtype": dtype, "saved": saved, "4": restored[0], "3": restored[1]}
+
+
+def whole_of(case):
+    return (
+        (1 + torch.arange(math.prod(case["shape"]))).reshape(case["shape"]).to(getattr(torch, case["dtype"]))
+    )
+
+
+def placement_of(cut):
+    if cut is None:
+        return Replicate()
+    return Shard(cut[0]) if cut[1] == 1 else _StridedShard(cut[0], split_factor=cut[1])
+
+
+def save_and_restore(folder, cases, layout_names):
+    """The first layout is saved if nothing is yet. Returns the cases that a later one restores wrongly."""
+    meshes = [DeviceMesh("cpu", each) for each in MESHES[dist.get_world_size()]]
+    wrong = []
+
+    def cut(case, name, whole):
+        mesh, cuts = case[name]
+        return distribute_tensor(whole, meshes[mesh], list(map(placement_of, cuts)), src_data_rank=None)
+
+    for number, name in enumerate(layout_names):
+        is_new = (number, name) == (0, "saved")
+        tensors = [cut(case, name, whole_of(case) * is_new) for case in cases]
+        with Run(folder / "run", {"tensors": tensors}, progress=False) as run:
+            list(run.steps(1))
+        for case, tensor in zip(cases, tensors, strict=True):
+            if not torch.equal(tensor.to_local(), cut(case, name, whole_of(case)).to_local()):
+                wrong.append([name, case])
+    return wrong
+
+
+@given(st.lists(arrays(), min_size=120, max_size=120).filter(lambda cases: len(set(map(str, cases))) > 60))
+@settings(max_examples=2, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+def test_any_layout_comes_back_as_it_was_as_another_on_other_ranks_and_whole(tmp_path_factory, cases):
+    folder = tmp_path_factory.mktemp("layouts")
+    assert run_on_ranks(folder, 4, save_and_restore, cases, ["saved", "saved", "4"])[0] == [[]] * 4
+    assert run_on_ranks(folder, 3, save_and_restore, cases, ["3"])[0] == [[]] * 3
+    Checkpointer(folder / "run" / "checkpoints").restore(state := {"tensors": None})
+    pairs = zip(cases, state["tensors"], strict=True)
+    assert [case for case, tensor in pairs if not torch.equal(tensor, whole_of(case))] == []
+
+
+def values(tensors):
+    return [(each.full_tensor() if isinstance(each, DTensor) else each).tolist() for each in tensors]
+
+
+def moments_of(optimizer, model):
+    local = getattr(optimizer, "optim", optimizer)
+    held = {name: local.state[each] for name, each in model.named_parameters() if local.state.get(each)}
+    return {name: values(each[key] for key in sorted(each)) for name, each in held.items()}
+
+
+def train(directory, model, optimizer, total):
+    with Run(directory, {"model": model, "optimizer": optimizer}, progress=False) as run:
+        for step in run.steps(total):
+            optimizer.zero_grad()
+            model(torch.full((2, 8), step + 1.0) + torch.arange(8)).square().sum().backward()
+            optimizer.step()
+    return {"model": values(model.parameters()), "moments": moments_of(optimizer, model)}
+
+
+def pipeline(folder, runs):
+    """Two stages with layers of equal shapes, each sharded over its own ranks."""
+    grid = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("stage", "shard"))
+    stage, results = grid["stage"].get_local_rank(), []
+    for name, total in runs:
+        torch.manual_seed(stage)
+        model = nn.Sequential()
+        model.add_module("layer" if name == "alike" else f"stage{stage}", nn.Linear(8, 5))
+        optimizer = torch.optim.Adam(fully_shard(model, mesh=grid["shard"]).parameters())
+        try:
+            results.append(train(folder / name, model, optimizer, total))
+        except CheckpointError as error:
+            results.append(str(error))
+    return results
+
+
+def test_pipeline_stages_resume_exactly_and_each_finds_its_own_on_other_ranks(tmp_path):
+    runs = [["whole", 4], ["cut", 2], ["cut", 4], ["alike", 2], ["alike", 4]]
+    saved, _ = run_on_ranks(tmp_path, 4, pipeline, runs)
+    for whole, _, resumed, _, alike in saved:
+        assert (resumed, alike["model"]) == (whole, whole["model"])
+    assert saved[0][0]["model"] != saved[2][0]["model"]
+    restored, _ = run_on_ranks(tmp_path, 2, pipeline, [["whole", 4], ["alike", 4]])
+    assert [each[0] for each in restored] == [saved[0][0], saved[2][0]]
+    assert all("name each stage's layers apart" in each[1] for each in restored)
+
+
+def zero(folder, runs):
+    results = []
+    for name, total, kind in runs:
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+        parameters = list(layers.parameters())[:: -1 if kind == "reordered" else 1]
+        model = fully_shard(layers) if kind == "fsdp" else nn.parallel.DistributedDataParallel(layers)
+        if kind in ("plain", "fsdp"):
+            optimizer = torch.optim.Adam(model.parameters())
+        else:
+            optimizer = ZeroRedundancyOptimizer(parameters, torch.optim.Adam)
+        result = train(folder / name, model, optimizer, total)
+        results.append(result | {"moments": moments_of(optimizer, layers)})
+    return results
+
+
+def test_zero_resumes_exactly_and_its_moments_move_to_other_ranks_and_optimizers(tmp_path):
+    runs = [["whole", 4, "zero"], ["cut", 2, "zero"], ["cut", 4, "zero"], ["from plain", 4, "plain"]]
+    saved, _ = run_on_ranks(tmp_path, 2, zero, runs)
+    assert [each[0] for each in saved] == [each[2] for each in saved]
+    moments = saved[0][0]["moments"] | saved[1][0]["moments"]
+    assert len(saved[0][0]["moments"]) < len(moments) == 6
+    runs = [["whole", 4, kind] for kind in ("zero", "reordered", "plain", "fsdp")] + [
+        ["from plain", 4, "zero"]
+    ]
+    restored, output = run_on_ranks(tmp_path, 3, zero, runs)
+    for (_, _, kind), results in zip(runs, zip(*restored, strict=True), strict=True):
+        assert {name: value for each in results for name, value in each["moments"].items()} == moments
+        assert sum(len(each["moments"]) for each in results) == (18 if kind in ("plain", "fsdp") else 6)
+    assert "differed by rank" not in output
+
+
+def refusals(folder):
+    mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+    lopsided = DTensor.from_local(torch.ones(1 + 2 * rank), mesh, [Shard(0)], shape=(4,), stride=(1,))
+    parameters = nn.Linear(2, 2).parameters()
+    overlapped = ZeroRedundancyOptimizer(parameters, torch.optim.Adam, overlap_with_ddp=True)
+    errors = []
+    for value in (lopsided, DTensor.from_local(torch.ones(2), mesh, [Partial()]), overlapped):
+        with pytest.raises((UnstorableError, TypeError)) as raised, Run(folder, {"value": value}):
+            pytest.fail("entered")
+        errors.append(str(raised.value))
+    return errors
+
+
+def test_what_could_not_be_restored_is_refused_on_entering(tmp_path):
+    for lopsided, partial, overlapped in run_on_ranks(tmp_path, 2, refusals)[0]:
+        assert "by its placements should be [2]" in lopsided
+        assert "a reduction pending" in partial
+        assert "overlap_with_ddp=True" in overlapped
+
+
+def made_by_training(folder, totals):
+    """An average that the first step creates, and moments of another shape than their parameter's."""
+    mesh, results = init_device_mesh("cpu", (dist.get_world_size(),)), []
+    for name, total in totals:
+        weight = nn.Parameter(distribute_tensor(torch.ones(5, 3), mesh, [Shard(0)]))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        with Run(folder / name, {"weight": weight, "optimizer": optimizer, "average": {}}) as run:
+            for _ in run.steps(total):
+                average, moments = run.state["average"], optimizer.state[weight]
+                average["weight"] = average.get("weight", 0) + weight.detach()
+                moments["rows"] = moments.get("rows", 0) + weight.detach().sum(1)
+        results.append([str(each.placements) for each in (average_of(run), optimizer.state[weight]["rows"])])
+        results.append(values([average_of(run), optimizer.state[weight]["rows"]]))
+    return results
+
+
+def average_of(run):
+    return run.state["average"]["weight"]
+
+
+def test_a_dtensor_that_a_restart_has_yet_to_make_comes_back_sharded(tmp_path):
+    (saved, _), _ = run_on_ranks(tmp_path, 2, made_by_training, [["whole", 3], ["cut", 1], ["cut", 2]])
+    (resumed, *_), _ = run_on_ranks(tmp_path, 3, made_by_training, [["cut", 3]])
+    assert resumed == saved[:2]
