@@ -2,6 +2,8 @@
 # TensorFlow and the tested torch have no build for 3.15. There the newest torch is tested, without TensorFlow.
 PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
+# Hundreds of tests start a process, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
 # Runs every script that matches, going on after a failure and failing at the end.

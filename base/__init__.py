@@ -6,6 +6,7 @@ from ._decorators import wrapped_in
 from ._files import is_disk_full, sync, too_new, write_atomically
 from ._hooks import Hook, in_forked_child
 from ._latch import MAIN_THREAD_SLICE_SECS, Latch, on_main_thread
+from ._left_locks import release_locks_left_by
 from ._log import Guard, import_lock, log
 from ._private_apis import warn_of_missing_apis
 from ._process import boot_id, exit_now, pid_space, process_exists

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ._latch import Latch
+from ._left_locks import release_locks_left_by
 
 CORES = os.process_cpu_count() or 1
 
@@ -25,6 +26,13 @@ class Thread(threading.Thread):
         # As much of `threading.Event` as `threading.Thread` uses.
         self._started = SimpleNamespace(set=started.set, wait=started.wait, is_set=lambda: started.is_set)
         self._started._at_fork_reinit = lambda: None
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except KeyboardInterrupt as interrupt:
+            release_locks_left_by(interrupt)
+            raise
 
 
 def in_parallel[T, R](

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterable
 
-from stepkeeper._base import add_notes, on_main_thread
+from stepkeeper._base import add_notes, on_main_thread, release_locks_left_by
 
 from . import _errors
 from ._reasons import StopReason, StopRequest
@@ -65,6 +65,7 @@ class Interrupts:
         return self.handled > 1
 
     def note_raised(self, interrupt: KeyboardInterrupt) -> bool:
+        release_locks_left_by(interrupt)  # or the threads that are to be joined could never end
         self.first_raised = self.first_raised or interrupt
         if interrupt is not self.first_raised or self.twice:
             vars(interrupt)[_SECOND] = True  # the coordinators further out must know it for a second too

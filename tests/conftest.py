@@ -1,4 +1,5 @@
 import itertools
+import multiprocessing
 import os
 import shutil
 import signal
@@ -16,6 +17,9 @@ from stepkeeper.checkpoint import _retry
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("exact_support")
+
+# Datasets that are defined inside a test cannot be pickled for a fork server.
+multiprocessing.set_start_method("fork")
 
 # A shell's background job and nohup start with these ignored, and stepkeeper leaves them so.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -78,10 +82,12 @@ class CtrlC:
         self.where = None
 
     def arm(self):
-        self._profiler = self._count  # kept: Python 3.11 may still call it after letting go of it
-        sys.setprofile(self._profiler)
+        sys.setprofile(self._count)
 
     def _count(self, frame, event, arg):
+        # From Python 3.15 on, no handler runs between taking a lock and the block that releases it.
+        if event == "c_return" and arg.__name__ == "__enter__" and sys.version_info >= (3, 15):
+            return
         self._left -= event in ("call", "c_return") and works_for_us(frame)
         if self._left < 0 and self.where is None:
             sys.setprofile(None)

@@ -321,3 +321,43 @@ def test_a_replay_that_outlasts_the_time_limit_is_an_error(tmp_path):
     stop_after(tmp_path, range(10), 5)
     with pytest.raises(RuntimeError, match="would on every restart"), Run(tmp_path, time_limit_secs=1) as run:
         list(run.batches(slow(run)))
+
+
+def test_workers_from_a_fork_server_resume_exactly(run_program):
+    """That is how Python starts them unless it is told otherwise."""
+    source = """
+        import contextlib, random, signal, numpy as np, torch
+        from torch.utils.data import DataLoader
+        from stepkeeper import Preempted, Run
+
+        class Augmented(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+
+            def __getitem__(self, index):
+                return index + torch.rand(()).item() + random.random() + np.random.rand()
+
+        def make(persists):
+            torch.manual_seed(0)
+            return DataLoader(Augmented(), 2, True, num_workers=2, persistent_workers=persists)
+
+        def train(directory, persists, stop=None):
+            loader = make(persists)
+            with contextlib.suppress(Preempted), Run(f"{directory}-{persists}", {"seen": []}) as run:
+                for _ in run.epochs(2):
+                    for batch in run.batches(loader):
+                        run.state["seen"] += batch.tolist()
+                        if run.step == stop:
+                            signal.raise_signal(signal.SIGTERM)
+            return run.state["seen"]
+
+        if __name__ == "__main__":
+            for persists in (False, True):
+                *_, cut, resumed = [train("cut", persists, stop) for stop in (0, 5, None)]
+                print(cut != resumed == train("whole", persists))
+            loader = make(False)
+            plain = [each for _ in range(2) for batch in loader for each in batch.tolist()]
+            print(plain == train("whole", False))
+    """
+    result = run_program(source)
+    assert (result.stdout.split(), "not bit for bit" in result.stderr) == (["True"] * 3, False), result.stderr

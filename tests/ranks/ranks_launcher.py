@@ -26,6 +26,7 @@ _context.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.checkpoint",
         "torch.distributed.optim",
+        "torchdata.stateful_dataloader",
         "accelerate",
         "hypothesis",
         "pytest",

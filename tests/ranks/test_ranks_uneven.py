@@ -80,7 +80,8 @@ def test_under_join_a_run_trains_as_torch_does_and_resumes_exactly_from_any_step
     for expected, whole, stops, resumed in run_on_ranks(
         tmp_path, ranks, stopped_at_every_step, group, is_zero
     )[0]:
-        assert (whole["step"], whole["agreed"]) == (steps, [True] * steps)
+        # In the second epoch Adam's moments differ by rank, and so do the weights, as in plain torch.
+        assert (whole["step"], whole["agreed"][: steps // 2]) == (steps, [True] * (steps // 2))
         assert (stops, resumed) == (list(range(1, steps + 1)), whole)
         # On three ranks the order of a sum counts, and a Run settles DDP's buckets a step sooner.
         for ours, theirs in zip(whole["weights"], expected, strict=True):
@@ -167,5 +168,5 @@ def without_join(folder):
 
 def test_without_join_the_ranks_end_with_an_error_that_gives_each_count(tmp_path):
     for error in run_on_ranks(tmp_path, 2, without_join)[0]:
-        assert "rank 0: 2 batches of epoch 0; rank 1: 3 batches of epoch 0 so far, out of 5" in error
+        assert "rank 0: 2 steps of epoch 0; rank 1: 3 steps of epoch 0 so far, out of 5" in error
         assert "ddp.join()" in error

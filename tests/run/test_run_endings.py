@@ -285,7 +285,10 @@ def test_a_signal_during_a_slow_validation_is_saved_at_once(start_program, run_p
     assert run_program(source, "nowhere").stdout.split() == ["4", "fast", "job", "below"]
 
 
-@pytest.mark.parametrize(("method", "name"), [("fork", "SIGTERM"), ("fork", "SIGINT"), ("spawn", "SIGTERM")])
+@pytest.mark.parametrize(
+    ("method", "name"),
+    [("fork", "SIGTERM"), ("fork", "SIGINT"), ("spawn", "SIGTERM"), ("forkserver", "SIGTERM")],
+)
 def test_a_signal_to_the_process_group_spares_the_workers_and_leaves_none(
     start_program, tmp_path, method, name
 ):
@@ -314,6 +317,25 @@ def test_a_signal_to_the_process_group_spares_the_workers_and_leaves_none(
     for worker in workers:
         with pytest.raises(ProcessLookupError):
             os.kill(worker, 0)
+
+
+def test_workers_end_with_a_killed_run_and_the_programs_own_processes_hear_signals(start_program):
+    pytest.importorskip("torch")
+    source = """
+        import multiprocessing, os, time
+        from torch.utils.data import DataLoader
+        from stepkeeper import Run
+        if __name__ == "__main__":
+            with Run("run") as run:
+                for batch in run.batches(DataLoader(range(50), num_workers=1)):
+                    (own := multiprocessing.Process(target=time.sleep, args=[60])).start()
+                    own.terminate()
+                    own.join()
+                    print(own.exitcode)
+                    os.kill(os.getpid(), 9)
+    """
+    # The pipes close only once the worker and the fork servers have ended too.
+    assert start_program(source).communicate(timeout=60)[0] == "-15\n"
 
 
 def test_a_run_leaves_no_thread_and_no_handler_behind(tmp_path):

@@ -17,16 +17,11 @@ class Batching(NamedTuple):
 
     def steps(self) -> int | None:
         """How many the whole pass has, as far as that can be known."""
-        length = self.length()
-        return None if length is None else -(-length // (self.group or 1))
-
-    def length(self) -> int | None:
-        """The same in batches."""
         lengths = [] if self.limit is None else [self.limit]
         if isinstance(self.loader, Sized):
             with contextlib.suppress(TypeError):  # a DataLoader over a dataset that has no length
                 lengths.append(len(self.loader))
-        return min(lengths, default=None)
+        return -(-min(lengths) // (self.group or 1)) if lengths else None
 
     def select(self, batches: Iterator[Any], taken: int) -> Iterator[Any]:
         """Which of the `batches` that follow the first `taken` are trained on."""

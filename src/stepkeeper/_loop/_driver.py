@@ -21,7 +21,7 @@ from ._caller import Leaving, Loop, stack_of
 from ._context import NEVER, RunContext
 from ._exact import Unlisted
 from ._exits import OUT_OF_PASS, LoopExit
-from ._joins import Joins, StepEnd
+from ._joins import Joins
 from ._proposal import FINAL, Place
 
 Steps = Generator[Any, None, Any]
@@ -40,6 +40,16 @@ class _Pass(Enum):
     NOT_BEGUN = auto()
     PARTIAL = auto()
     WHOLE = auto()
+
+
+class _PassStart(NamedTuple):
+    """Where this attempt took up the newest pass."""
+
+    step: int = 0
+    batch: int = 0
+    epoch: int | None = None
+    group: int = 1  # batches in a step
+    steps: int | None = None  # in the whole pass, if that is known
 
 
 class _OpenLoop(NamedTuple):
@@ -76,8 +86,7 @@ class StepDriver:
         self._total_epochs: int | None = None
         self._pass_state = _Pass.NOT_BEGUN
         self._is_below_loop = False
-        self._pass_began = (0, 0, 1)  # the step and the batch at which it did, and the batches in a step
-        self._pass_length: int | None = None
+        self._pass_began = _PassStart()
         self._joins = Joins(context, self._is_in_step)
         self._joins.on_leave.subscribe(self._leave_join)
         context.team.follow(self._progress)
@@ -87,8 +96,10 @@ class StepDriver:
         """How many batches of this epoch are finished. It is worked out here, to cost a step nothing."""
         if self._pass_state is _Pass.NOT_BEGUN or self._position.is_mid_epoch:
             return self._position.taken_before_pass
-        step, batch, group = self._pass_began
-        return min(batch + (self._counters.step - step) * group, self._position.passes.count)
+        began = self._pass_began
+        return min(
+            began.batch + (self._counters.step - began.step) * began.group, self._position.passes.count
+        )
 
     @property
     def open_epochs(self) -> int | None:
@@ -258,11 +269,13 @@ class StepDriver:
     def _progress(self) -> Progress:
         """Any thread may ask. The count is read first, so that the sum is never too high."""
         steps, is_in_step = self._counters.step, self._is_in_step()
+        began = self._pass_began
         text = f"{steps + is_in_step:,} steps"
-        if self._pass_state is not _Pass.NOT_BEGUN and self._position.passes.loader:
-            text = f"{self._position.passes.count:,} batches of epoch {self._counters.epoch}"
+        if began.epoch is not None:
+            in_epoch = began.batch // began.group + steps + is_in_step - began.step
+            text = f"{in_epoch:,} steps of epoch {began.epoch}"
         if is_in_step:
-            text += " so far" if self._pass_length is None else f" so far, out of {self._pass_length:,}"
+            text += " so far" if began.steps is None else f" so far, out of {began.steps:,}"
         return Progress(steps + is_in_step, text)
 
     def _leave_join(self) -> None:
@@ -270,39 +283,31 @@ class StepDriver:
 
     def _wait_out_other_ranks(self, has_broken: bool) -> bool:
         """This rank has no more steps under a join. Return whether every rank's loop came to its own end."""
-        while self._joins.current and self._joins.may_be_apart:
-            start, own = monotonic_ns(), self._progress().steps
-            agreed = self._joins.end_step(StepEnd(own, goes_on=False, has_broken=has_broken))
-            if agreed.goes_on and has_broken:
-                self._close(Level.STEPS)
-            if agreed.steps > own:
-                self._counters.step = agreed.steps
-                self._step_series.record(start, monotonic_ns())
+        while agreed := self._joins.take_empty_step(has_broken, lambda: self._close(Level.STEPS)):
             if not agreed.goes_on:
                 return not agreed.has_broken
             if self._pass_state is _Pass.PARTIAL:
                 self._position.end_pass()
-            self._cross_alone(Place.STEP_END, must_meet=bool(agreed.must_meet))
+            self._do_what_is_due(Place.STEP_END, must_meet=bool(agreed.must_meet))
         return True
 
     def _cross(self, place: Place, run_owed: bool = True) -> bool:
         if self._open:
             self._refuse_other_thread()
         if not self._joins.current:
-            return self._cross_alone(place, run_owed)
+            return self._do_what_is_due(place, run_owed)
         must_meet = False
         if place is Place.STEP_END:
-            own = StepEnd(self._counters.step, goes_on=True, must_meet=self._boundary.must_meet())
-            must_meet = bool(self._joins.end_step(own).must_meet)
+            must_meet = self._joins.end_step(self._boundary.must_meet())
         elif place in (Place.EPOCH_END, Place.EPOCHS_END):
             self._wait_out_other_ranks(has_broken=True)
         elif place is not Place.STEPS_END:
-            self._joins.may_be_apart = True
-        ending = self._cross_alone(place, run_owed, must_meet)
+            self._joins.begin_loop()
+        ending = self._do_what_is_due(place, run_owed, must_meet)
         self._counters.alert()
         return ending
 
-    def _cross_alone(self, place: Place, run_owed: bool = True, must_meet: bool = False) -> bool:
+    def _do_what_is_due(self, place: Place, run_owed: bool = True, must_meet: bool = False) -> bool:
         self._raise_deferred()
         self._settle_cut_short(failed=place in FINAL and self._shutdown.errors.is_torn)
         if len(self._data_series.spans) > BACKLOG:
@@ -442,7 +447,8 @@ class StepDriver:
         except Exception:
             self._save_after_loader_error()
             raise
-        self._pass_began = self._counters.step, self._position.passes.count, batching.group or 1
+        place = self._counters.step, self._position.passes.count, self._counters.epoch
+        self._pass_began = _PassStart(*place, batching.group or 1, batching.steps() or None)
         return batches
 
     def _resumes_below_break(self) -> bool:
@@ -492,7 +498,7 @@ class StepDriver:
         opening = 0 if is_replay else now() - asked  # starting the workers is a wait for data too
         if self._resumes_below_break():
             return True
-        passes, self._pass_length = position.passes, batching.length()
+        passes = position.passes
         batches = self._joins.up_to_shortest(batching.select(batches, passes.count))
         batches = batching.items(batches, passes.loader)
         if self._boundary.checkpoint:

@@ -6,6 +6,7 @@ it is there for every job, save and stop.
 
 import weakref
 from collections.abc import Callable, Iterator
+from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from stepkeeper._base import Hook
@@ -26,10 +27,11 @@ class StepEnd(NamedTuple):
 class Joins:
     def __init__(self, context: RunContext, is_in_step: Callable[[], bool]) -> None:
         self._counters, self._is_in_step = context.counters, weakref.WeakMethod(is_in_step)
+        self._team, self._step_series = context.team, context.stats.series("step")
         self._open: list[Join | None] = []
         self._undo: list[Callable[[], None] | None] = []
         self.on_leave: Hook[[]] = Hook()
-        self.may_be_apart = False  # whether other ranks may have steps left, when this one's loop ends
+        self._may_be_apart = False  # whether other ranks may have steps left, when this one's loop ends
         self.was_cut_short = False
         if not context.is_alone:
             self._undo = [adapter.watch_joins(self) for adapter in adapters()]
@@ -53,12 +55,26 @@ class Joins:
                 self.on_leave()
         finally:
             del self._open[-1:]
-            self.may_be_apart = self.current is not None
+            self._may_be_apart = self.current is not None
 
-    def end_step(self, own: StepEnd) -> StepEnd:
-        assert self.current
-        agreed = StepEnd(*self.current.finish_step(list(own)))
-        self.may_be_apart = bool(agreed.goes_on)
+    def begin_loop(self) -> None:
+        self._may_be_apart = True
+
+    def end_step(self, must_meet: bool) -> bool:
+        """A step that this rank has trained in. Return whether any rank must meet after it."""
+        return bool(self._agree(StepEnd(self._counters.step, goes_on=True, must_meet=must_meet)).must_meet)
+
+    def take_empty_step(self, has_broken: bool, close_loop: Callable[[], None]) -> StepEnd | None:
+        """Sit out the other ranks' next step, if they take one. None if all are known to be done."""
+        if not (self.current and self._may_be_apart):
+            return None
+        start, own = monotonic_ns(), self._team.progress().steps
+        agreed = self._agree(StepEnd(own, goes_on=False, has_broken=has_broken))
+        if agreed.goes_on and has_broken:
+            close_loop()  # which counts its last step, if a variable has kept it open
+        if agreed.steps > own:
+            self._counters.step = agreed.steps
+            self._step_series.record(start, monotonic_ns())
         return agreed
 
     def up_to_shortest(self, batches: Iterator[Any]) -> Iterator[Any]:
@@ -73,10 +89,16 @@ class Joins:
             if undo := self._undo.pop():
                 undo()
 
+    def _agree(self, own: StepEnd) -> StepEnd:
+        assert self.current
+        agreed = StepEnd(*self.current.finish_step(list(own)))
+        self._may_be_apart = bool(agreed.goes_on)
+        return agreed
+
     def _enter(self, join: Join | None) -> None:
         self._open.append(join)
         if self.current:
-            self.may_be_apart = True
+            self._may_be_apart = True
             self._counters.alert()
 
     def _while_all_have_one(self, join: Join, batches: Iterator[Any]) -> Iterator[Any]:

@@ -162,7 +162,11 @@ class TorchAdapter(Adapter):
             memory = stored.whole()
         tensor = _tensor(memory, stored.dtype)
         if byte_axis:
-            tensor = tensor.view(_named_dtype(node["dtype"])).squeeze(-1)
+            dtype = _named_dtype(node["dtype"])
+            # numpy gives an empty array strides that torch cannot view.
+            tensor = (
+                tensor.view(dtype).squeeze(-1) if memory.size else torch.empty(memory.shape[:-1], dtype=dtype)
+            )
         if (order := node.get("order")) and len(order) == tensor.ndim:
             tensor = tensor.permute(order).contiguous().permute([order.index(n) for n in sorted(order)])
         if place:
@@ -179,7 +183,10 @@ class TorchAdapter(Adapter):
 
     def write(self, array: Any, value: Any) -> None:
         with torch.no_grad():
-            array.copy_(value)
+            if not _dtensors.is_sharded(array):
+                array.copy_(value)
+            elif value._local_tensor.numel():
+                array._local_tensor.copy_(value._local_tensor)
 
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, torch.Generator)

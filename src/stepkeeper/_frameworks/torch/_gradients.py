@@ -94,6 +94,9 @@ class ParameterState:
                     return
 
     def _spent(self) -> frozenset[int]:
+        # Under a Join, the optimizer of a rank that is out of data steps again with its last gradients.
+        if any(hasattr(each, "_join_config") and each._join_config.enable for each in self._updates):
+            return frozenset()
         step = self._step()
         optimizers = [each for each, update in self._updates.items() if update.is_last_word(step)]
         groups = [group for each in optimizers for group in each.param_groups if not self._keeps_spent]

@@ -1,8 +1,6 @@
 """DataLoader and torchdata's loader: what they draw from the random streams, and their workers.
 
-torchrun and a terminal both signal the process group, which would kill the workers in the middle of the last
-step or of a validation. While a run is open, workers start with those signals blocked, and obey only their
-owner. torch has no hook around the start of workers, so its loader classes are wrapped for that time.
+torch has no hook around the start of workers, so its loader classes are wrapped while a run is open.
 """
 
 import functools
@@ -11,7 +9,6 @@ import multiprocessing
 import operator
 import os
 import signal
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -20,10 +17,9 @@ from typing import Any
 import torch
 
 from stepkeeper._frameworks._adapter import Rewinder
-from stepkeeper.coordinator import DEFAULT_SIGNALS
 
 from . import _indexed
-from ._workers import Worker, shared_slots
+from ._worker_signals import ObeyOwner, deaf_children
 
 _originals: dict[type, Callable[..., Any]] = {}
 _started: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()  # iterator: loader
@@ -127,52 +123,15 @@ def _shielded(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @functools.wraps(get_iterator)
     def start_workers(loader: Any) -> Any:
         own_init = loader.worker_init_fn
-        if not loader.num_workers or isinstance(own_init, _ObeyOwner) or not hasattr(signal, "sigwaitinfo"):
+        if not loader.num_workers or isinstance(own_init, ObeyOwner) or not hasattr(signal, "sigwaitinfo"):
             return get_iterator(loader)
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
         try:
-            _start_helpers(loader.multiprocessing_context or multiprocessing, mask)
-            loader.worker_init_fn = _ObeyOwner(os.getpid(), own_init)
-            iterator = get_iterator(loader)
+            loader.worker_init_fn = ObeyOwner(os.getpid(), own_init)
+            with deaf_children(loader.multiprocessing_context or multiprocessing):
+                iterator = get_iterator(loader)
             _started[iterator] = weakref.ref(loader)
             return iterator
         finally:
             loader.worker_init_fn = own_init
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     return start_workers
-
-
-def _start_helpers(context: Any, mask: Any) -> None:
-    """Start multiprocessing's own helper processes now, since starting them later would upset the mask."""
-    method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    if method == "fork":
-        return
-    from multiprocessing import forkserver, resource_tracker
-
-    resource_tracker.ensure_running()
-    if method == "forkserver":
-        # It starts with the user's own mask, or every later child of that server would be deaf to signals.
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        forkserver.ensure_running()
-    signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
-
-
-class _ObeyOwner:
-    """A `worker_init_fn`. Ignoring SIGTERM outright would hang the owner, which ends workers with it."""
-
-    def __init__(self, owner: int, then: Callable[[int], object] | None) -> None:
-        self._owner, self._then, self._slots = owner, then, shared_slots()
-
-    def __call__(self, worker_id: int) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
-        threading.Thread(target=self._listen, name="stepkeeper-worker-signals", daemon=True).start()
-        Worker.slots = self._slots
-        if self._then:
-            self._then(worker_id)
-
-    def _listen(self) -> None:
-        while True:
-            received = signal.sigwaitinfo(DEFAULT_SIGNALS)
-            if received.si_pid == self._owner and received.si_signo == signal.SIGTERM:
-                os._exit(0)
