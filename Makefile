@@ -57,7 +57,7 @@ $(BIN)/python:
 
 .venv-oldest/stamp: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/python -m pip install --quiet torch==2.13.0
+	.venv-oldest/bin/python -m pip install --quiet torch==2.9.0
 	.venv-oldest/bin/python -m pip install --quiet --editable . \
 		$$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml) \
 		hypothesis pytest pytest-timeout pytest-xdist scikit-learn torchdata trio
