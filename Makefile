@@ -63,8 +63,8 @@ $(BIN)/python:
 		hypothesis pytest pytest-timeout pytest-xdist scikit-learn torchdata trio
 	@touch $@
 
-# Code from this old generator loads on protobuf 4.25 and later. It needs an old protobuf itself.
+# Generated code needs a protobuf as new as its generator, so this is the oldest one for Python 3.14.
 .venv-proto/stamp:
 	$(PYTHON) -m venv .venv-proto
-	.venv-proto/bin/python -m pip install --quiet grpcio-tools==1.63.2 mypy-protobuf==3.6.0
+	.venv-proto/bin/python -m pip install --quiet grpcio-tools==1.75.1 mypy-protobuf
 	@touch $@

@@ -5,28 +5,33 @@ Names and numbers are those of TensorFlow 2.22, so bytes pass both ways. The pac
 own, because a second `tensorflow` package would collide in the descriptor pool.
 """
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+if sys.version_info >= (3, 13):
+    from warnings import deprecated as _deprecated
+else:
+    from typing_extensions import deprecated as _deprecated
+
+DESCRIPTOR: _descriptor.FileDescriptor
 
 class _DataType:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _DataTypeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _DataTypeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DataType.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     DT_INVALID: _DataType.ValueType  # 0
     DT_FLOAT: _DataType.ValueType  # 1
     DT_DOUBLE: _DataType.ValueType  # 2
@@ -164,452 +169,526 @@ DT_UINT4_REF: DataType.ValueType  # 130
 DT_INT2_REF: DataType.ValueType  # 131
 DT_UINT2_REF: DataType.ValueType  # 132
 DT_FLOAT4_E2M1FN_REF: DataType.ValueType  # 133
-global___DataType = DataType
+Global___DataType: _TypeAlias = DataType  # noqa: Y015
 
-@typing.final
-class StepStats(google.protobuf.message.Message):
+@_typing.final
+class StepStats(_message.Message):
     """Everything recorded, by device."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DEV_STATS_FIELD_NUMBER: builtins.int
-    @property
-    def dev_stats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___DeviceStepStats]: ...
+    DEV_STATS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def dev_stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeviceStepStats]: ...
     def __init__(
         self,
         *,
-        dev_stats: collections.abc.Iterable[global___DeviceStepStats] | None = ...,
+        dev_stats: _abc.Iterable[Global___DeviceStepStats] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dev_stats", b"dev_stats"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dev_stats", b"dev_stats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___StepStats = StepStats
+Global___StepStats: _TypeAlias = StepStats  # noqa: Y015
 
-@typing.final
-class StepStatsHolder(google.protobuf.message.Message):
+@_typing.final
+class StepStatsHolder(_message.Message):
     """The one field of TensorFlow's RunMetadata that stepkeeper reads."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    STEP_STATS_FIELD_NUMBER: builtins.int
-    @property
-    def step_stats(self) -> global___StepStats: ...
+    STEP_STATS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def step_stats(self) -> Global___StepStats: ...
     def __init__(
         self,
         *,
-        step_stats: global___StepStats | None = ...,
+        step_stats: Global___StepStats | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["step_stats", b"step_stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["step_stats", b"step_stats"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["step_stats", b"step_stats"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["step_stats", b"step_stats"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___StepStatsHolder = StepStatsHolder
+Global___StepStatsHolder: _TypeAlias = StepStatsHolder  # noqa: Y015
 
-@typing.final
-class DeviceStepStats(google.protobuf.message.Message):
+@_typing.final
+class DeviceStepStats(_message.Message):
     """The records of one device, and the names of the threads that made them."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class ThreadNamesEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class ThreadNamesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.int
-        value: builtins.str
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
         def __init__(
             self,
             *,
-            key: builtins.int = ...,
-            value: builtins.str = ...,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DEVICE_FIELD_NUMBER: builtins.int
-    NODE_STATS_FIELD_NUMBER: builtins.int
-    THREAD_NAMES_FIELD_NUMBER: builtins.int
-    device: builtins.str
-    @property
-    def node_stats(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeExecStats]: ...
-    @property
-    def thread_names(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]: ...
+    DEVICE_FIELD_NUMBER: _builtins.int
+    NODE_STATS_FIELD_NUMBER: _builtins.int
+    THREAD_NAMES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    @_builtins.property
+    def node_stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeExecStats]: ...
+    @_builtins.property
+    def thread_names(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]: ...
     def __init__(
         self,
         *,
-        device: builtins.str = ...,
-        node_stats: collections.abc.Iterable[global___NodeExecStats] | None = ...,
-        thread_names: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+        device: _builtins.str = ...,
+        node_stats: _abc.Iterable[Global___NodeExecStats] | None = ...,
+        thread_names: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "node_stats", b"node_stats", "thread_names", b"thread_names"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "node_stats", b"node_stats", "thread_names", b"thread_names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___DeviceStepStats = DeviceStepStats
+Global___DeviceStepStats: _TypeAlias = DeviceStepStats  # noqa: Y015
 
-@typing.final
-class NodeExecStats(google.protobuf.message.Message):
+@_typing.final
+class NodeExecStats(_message.Message):
     """One tick, step or span. Starts are Unix times; `*_rel_*` count from the start."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NODE_NAME_FIELD_NUMBER: builtins.int
-    ALL_START_MICROS_FIELD_NUMBER: builtins.int
-    OP_START_REL_MICROS_FIELD_NUMBER: builtins.int
-    OP_END_REL_MICROS_FIELD_NUMBER: builtins.int
-    ALL_END_REL_MICROS_FIELD_NUMBER: builtins.int
-    MEMORY_FIELD_NUMBER: builtins.int
-    OUTPUT_FIELD_NUMBER: builtins.int
-    TIMELINE_LABEL_FIELD_NUMBER: builtins.int
-    SCHEDULED_MICROS_FIELD_NUMBER: builtins.int
-    THREAD_ID_FIELD_NUMBER: builtins.int
-    REFERENCED_TENSOR_FIELD_NUMBER: builtins.int
-    MEMORY_STATS_FIELD_NUMBER: builtins.int
-    ALL_START_NANOS_FIELD_NUMBER: builtins.int
-    OP_START_REL_NANOS_FIELD_NUMBER: builtins.int
-    OP_END_REL_NANOS_FIELD_NUMBER: builtins.int
-    ALL_END_REL_NANOS_FIELD_NUMBER: builtins.int
-    SCHEDULED_NANOS_FIELD_NUMBER: builtins.int
-    node_name: builtins.str
-    all_start_micros: builtins.int
-    op_start_rel_micros: builtins.int
-    op_end_rel_micros: builtins.int
-    all_end_rel_micros: builtins.int
-    timeline_label: builtins.str
-    scheduled_micros: builtins.int
-    thread_id: builtins.int
-    all_start_nanos: builtins.int
-    op_start_rel_nanos: builtins.int
-    op_end_rel_nanos: builtins.int
-    all_end_rel_nanos: builtins.int
-    scheduled_nanos: builtins.int
-    @property
-    def memory(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AllocatorMemoryUsed]: ...
-    @property
-    def output(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeOutput]: ...
-    @property
-    def referenced_tensor(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AllocationDescription]: ...
-    @property
-    def memory_stats(self) -> global___MemoryStats: ...
+    NODE_NAME_FIELD_NUMBER: _builtins.int
+    ALL_START_MICROS_FIELD_NUMBER: _builtins.int
+    OP_START_REL_MICROS_FIELD_NUMBER: _builtins.int
+    OP_END_REL_MICROS_FIELD_NUMBER: _builtins.int
+    ALL_END_REL_MICROS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    TIMELINE_LABEL_FIELD_NUMBER: _builtins.int
+    SCHEDULED_MICROS_FIELD_NUMBER: _builtins.int
+    THREAD_ID_FIELD_NUMBER: _builtins.int
+    REFERENCED_TENSOR_FIELD_NUMBER: _builtins.int
+    MEMORY_STATS_FIELD_NUMBER: _builtins.int
+    ALL_START_NANOS_FIELD_NUMBER: _builtins.int
+    OP_START_REL_NANOS_FIELD_NUMBER: _builtins.int
+    OP_END_REL_NANOS_FIELD_NUMBER: _builtins.int
+    ALL_END_REL_NANOS_FIELD_NUMBER: _builtins.int
+    SCHEDULED_NANOS_FIELD_NUMBER: _builtins.int
+    node_name: _builtins.str
+    all_start_micros: _builtins.int
+    op_start_rel_micros: _builtins.int
+    op_end_rel_micros: _builtins.int
+    all_end_rel_micros: _builtins.int
+    timeline_label: _builtins.str
+    scheduled_micros: _builtins.int
+    thread_id: _builtins.int
+    all_start_nanos: _builtins.int
+    op_start_rel_nanos: _builtins.int
+    op_end_rel_nanos: _builtins.int
+    all_end_rel_nanos: _builtins.int
+    scheduled_nanos: _builtins.int
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[Global___AllocatorMemoryUsed]: ...
+    @_builtins.property
+    def output(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeOutput]: ...
+    @_builtins.property
+    def referenced_tensor(self) -> _containers.RepeatedCompositeFieldContainer[Global___AllocationDescription]: ...
+    @_builtins.property
+    def memory_stats(self) -> Global___MemoryStats: ...
     def __init__(
         self,
         *,
-        node_name: builtins.str = ...,
-        all_start_micros: builtins.int = ...,
-        op_start_rel_micros: builtins.int = ...,
-        op_end_rel_micros: builtins.int = ...,
-        all_end_rel_micros: builtins.int = ...,
-        memory: collections.abc.Iterable[global___AllocatorMemoryUsed] | None = ...,
-        output: collections.abc.Iterable[global___NodeOutput] | None = ...,
-        timeline_label: builtins.str = ...,
-        scheduled_micros: builtins.int = ...,
-        thread_id: builtins.int = ...,
-        referenced_tensor: collections.abc.Iterable[global___AllocationDescription] | None = ...,
-        memory_stats: global___MemoryStats | None = ...,
-        all_start_nanos: builtins.int = ...,
-        op_start_rel_nanos: builtins.int = ...,
-        op_end_rel_nanos: builtins.int = ...,
-        all_end_rel_nanos: builtins.int = ...,
-        scheduled_nanos: builtins.int = ...,
+        node_name: _builtins.str = ...,
+        all_start_micros: _builtins.int = ...,
+        op_start_rel_micros: _builtins.int = ...,
+        op_end_rel_micros: _builtins.int = ...,
+        all_end_rel_micros: _builtins.int = ...,
+        memory: _abc.Iterable[Global___AllocatorMemoryUsed] | None = ...,
+        output: _abc.Iterable[Global___NodeOutput] | None = ...,
+        timeline_label: _builtins.str = ...,
+        scheduled_micros: _builtins.int = ...,
+        thread_id: _builtins.int = ...,
+        referenced_tensor: _abc.Iterable[Global___AllocationDescription] | None = ...,
+        memory_stats: Global___MemoryStats | None = ...,
+        all_start_nanos: _builtins.int = ...,
+        op_start_rel_nanos: _builtins.int = ...,
+        op_end_rel_nanos: _builtins.int = ...,
+        all_end_rel_nanos: _builtins.int = ...,
+        scheduled_nanos: _builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["memory_stats", b"memory_stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["all_end_rel_micros", b"all_end_rel_micros", "all_end_rel_nanos", b"all_end_rel_nanos", "all_start_micros", b"all_start_micros", "all_start_nanos", b"all_start_nanos", "memory", b"memory", "memory_stats", b"memory_stats", "node_name", b"node_name", "op_end_rel_micros", b"op_end_rel_micros", "op_end_rel_nanos", b"op_end_rel_nanos", "op_start_rel_micros", b"op_start_rel_micros", "op_start_rel_nanos", b"op_start_rel_nanos", "output", b"output", "referenced_tensor", b"referenced_tensor", "scheduled_micros", b"scheduled_micros", "scheduled_nanos", b"scheduled_nanos", "thread_id", b"thread_id", "timeline_label", b"timeline_label"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["memory_stats", b"memory_stats"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all_end_rel_micros", b"all_end_rel_micros", "all_end_rel_nanos", b"all_end_rel_nanos", "all_start_micros", b"all_start_micros", "all_start_nanos", b"all_start_nanos", "memory", b"memory", "memory_stats", b"memory_stats", "node_name", b"node_name", "op_end_rel_micros", b"op_end_rel_micros", "op_end_rel_nanos", b"op_end_rel_nanos", "op_start_rel_micros", b"op_start_rel_micros", "op_start_rel_nanos", b"op_start_rel_nanos", "output", b"output", "referenced_tensor", b"referenced_tensor", "scheduled_micros", b"scheduled_micros", "scheduled_nanos", b"scheduled_nanos", "thread_id", b"thread_id", "timeline_label", b"timeline_label"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___NodeExecStats = NodeExecStats
+Global___NodeExecStats: _TypeAlias = NodeExecStats  # noqa: Y015
 
-@typing.final
-class AllocatorMemoryUsed(google.protobuf.message.Message):
+@_typing.final
+class AllocatorMemoryUsed(_message.Message):
     """What one allocator held for a record."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ALLOCATOR_NAME_FIELD_NUMBER: builtins.int
-    TOTAL_BYTES_FIELD_NUMBER: builtins.int
-    PEAK_BYTES_FIELD_NUMBER: builtins.int
-    LIVE_BYTES_FIELD_NUMBER: builtins.int
-    ALLOCATOR_BYTES_IN_USE_FIELD_NUMBER: builtins.int
-    ALLOCATION_RECORDS_FIELD_NUMBER: builtins.int
-    allocator_name: builtins.str
-    total_bytes: builtins.int
-    peak_bytes: builtins.int
-    live_bytes: builtins.int
-    allocator_bytes_in_use: builtins.int
-    @property
-    def allocation_records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AllocationRecord]: ...
+    ALLOCATOR_NAME_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    PEAK_BYTES_FIELD_NUMBER: _builtins.int
+    LIVE_BYTES_FIELD_NUMBER: _builtins.int
+    ALLOCATOR_BYTES_IN_USE_FIELD_NUMBER: _builtins.int
+    ALLOCATION_RECORDS_FIELD_NUMBER: _builtins.int
+    allocator_name: _builtins.str
+    total_bytes: _builtins.int
+    peak_bytes: _builtins.int
+    live_bytes: _builtins.int
+    allocator_bytes_in_use: _builtins.int
+    @_builtins.property
+    def allocation_records(self) -> _containers.RepeatedCompositeFieldContainer[Global___AllocationRecord]: ...
     def __init__(
         self,
         *,
-        allocator_name: builtins.str = ...,
-        total_bytes: builtins.int = ...,
-        peak_bytes: builtins.int = ...,
-        live_bytes: builtins.int = ...,
-        allocator_bytes_in_use: builtins.int = ...,
-        allocation_records: collections.abc.Iterable[global___AllocationRecord] | None = ...,
+        allocator_name: _builtins.str = ...,
+        total_bytes: _builtins.int = ...,
+        peak_bytes: _builtins.int = ...,
+        live_bytes: _builtins.int = ...,
+        allocator_bytes_in_use: _builtins.int = ...,
+        allocation_records: _abc.Iterable[Global___AllocationRecord] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocation_records", b"allocation_records", "allocator_bytes_in_use", b"allocator_bytes_in_use", "allocator_name", b"allocator_name", "live_bytes", b"live_bytes", "peak_bytes", b"peak_bytes", "total_bytes", b"total_bytes"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_records", b"allocation_records", "allocator_bytes_in_use", b"allocator_bytes_in_use", "allocator_name", b"allocator_name", "live_bytes", b"live_bytes", "peak_bytes", b"peak_bytes", "total_bytes", b"total_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___AllocatorMemoryUsed = AllocatorMemoryUsed
+Global___AllocatorMemoryUsed: _TypeAlias = AllocatorMemoryUsed  # noqa: Y015
 
-@typing.final
-class AllocationRecord(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class AllocationRecord(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ALLOC_MICROS_FIELD_NUMBER: builtins.int
-    ALLOC_BYTES_FIELD_NUMBER: builtins.int
-    alloc_micros: builtins.int
-    alloc_bytes: builtins.int
+    ALLOC_MICROS_FIELD_NUMBER: _builtins.int
+    ALLOC_BYTES_FIELD_NUMBER: _builtins.int
+    alloc_micros: _builtins.int
+    alloc_bytes: _builtins.int
     def __init__(
         self,
         *,
-        alloc_micros: builtins.int = ...,
-        alloc_bytes: builtins.int = ...,
+        alloc_micros: _builtins.int = ...,
+        alloc_bytes: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["alloc_bytes", b"alloc_bytes", "alloc_micros", b"alloc_micros"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_bytes", b"alloc_bytes", "alloc_micros", b"alloc_micros"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___AllocationRecord = AllocationRecord
+Global___AllocationRecord: _TypeAlias = AllocationRecord  # noqa: Y015
 
-@typing.final
-class NodeOutput(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class NodeOutput(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SLOT_FIELD_NUMBER: builtins.int
-    TENSOR_DESCRIPTION_FIELD_NUMBER: builtins.int
-    slot: builtins.int
-    @property
-    def tensor_description(self) -> global___TensorDescription: ...
+    SLOT_FIELD_NUMBER: _builtins.int
+    TENSOR_DESCRIPTION_FIELD_NUMBER: _builtins.int
+    slot: _builtins.int
+    @_builtins.property
+    def tensor_description(self) -> Global___TensorDescription: ...
     def __init__(
         self,
         *,
-        slot: builtins.int = ...,
-        tensor_description: global___TensorDescription | None = ...,
+        slot: _builtins.int = ...,
+        tensor_description: Global___TensorDescription | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["tensor_description", b"tensor_description"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["slot", b"slot", "tensor_description", b"tensor_description"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tensor_description", b"tensor_description"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "tensor_description", b"tensor_description"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___NodeOutput = NodeOutput
+Global___NodeOutput: _TypeAlias = NodeOutput  # noqa: Y015
 
-@typing.final
-class TensorDescription(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class TensorDescription(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DTYPE_FIELD_NUMBER: builtins.int
-    SHAPE_FIELD_NUMBER: builtins.int
-    ALLOCATION_DESCRIPTION_FIELD_NUMBER: builtins.int
-    dtype: global___DataType.ValueType
-    @property
-    def shape(self) -> global___TensorShapeProto: ...
-    @property
-    def allocation_description(self) -> global___AllocationDescription: ...
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    ALLOCATION_DESCRIPTION_FIELD_NUMBER: _builtins.int
+    dtype: Global___DataType.ValueType
+    @_builtins.property
+    def shape(self) -> Global___TensorShapeProto: ...
+    @_builtins.property
+    def allocation_description(self) -> Global___AllocationDescription: ...
     def __init__(
         self,
         *,
-        dtype: global___DataType.ValueType = ...,
-        shape: global___TensorShapeProto | None = ...,
-        allocation_description: global___AllocationDescription | None = ...,
+        dtype: Global___DataType.ValueType = ...,
+        shape: Global___TensorShapeProto | None = ...,
+        allocation_description: Global___AllocationDescription | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["allocation_description", b"allocation_description", "shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocation_description", b"allocation_description", "dtype", b"dtype", "shape", b"shape"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allocation_description", b"allocation_description", "shape", b"shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_description", b"allocation_description", "dtype", b"dtype", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___TensorDescription = TensorDescription
+Global___TensorDescription: _TypeAlias = TensorDescription  # noqa: Y015
 
-@typing.final
-class TensorShapeProto(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class TensorShapeProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class Dim(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Dim(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        SIZE_FIELD_NUMBER: builtins.int
-        NAME_FIELD_NUMBER: builtins.int
-        size: builtins.int
-        name: builtins.str
+        SIZE_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        size: _builtins.int
+        name: _builtins.str
         def __init__(
             self,
             *,
-            size: builtins.int = ...,
-            name: builtins.str = ...,
+            size: _builtins.int = ...,
+            name: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name", "size", b"size"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "size", b"size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DIM_FIELD_NUMBER: builtins.int
-    UNKNOWN_RANK_FIELD_NUMBER: builtins.int
-    unknown_rank: builtins.bool
-    @property
-    def dim(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorShapeProto.Dim]: ...
+    DIM_FIELD_NUMBER: _builtins.int
+    UNKNOWN_RANK_FIELD_NUMBER: _builtins.int
+    unknown_rank: _builtins.bool
+    @_builtins.property
+    def dim(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorShapeProto.Dim]: ...
     def __init__(
         self,
         *,
-        dim: collections.abc.Iterable[global___TensorShapeProto.Dim] | None = ...,
-        unknown_rank: builtins.bool = ...,
+        dim: _abc.Iterable[Global___TensorShapeProto.Dim] | None = ...,
+        unknown_rank: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dim", b"dim", "unknown_rank", b"unknown_rank"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dim", b"dim", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___TensorShapeProto = TensorShapeProto
+Global___TensorShapeProto: _TypeAlias = TensorShapeProto  # noqa: Y015
 
-@typing.final
-class AllocationDescription(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class AllocationDescription(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    REQUESTED_BYTES_FIELD_NUMBER: builtins.int
-    ALLOCATED_BYTES_FIELD_NUMBER: builtins.int
-    ALLOCATOR_NAME_FIELD_NUMBER: builtins.int
-    ALLOCATION_ID_FIELD_NUMBER: builtins.int
-    HAS_SINGLE_REFERENCE_FIELD_NUMBER: builtins.int
-    PTR_FIELD_NUMBER: builtins.int
-    requested_bytes: builtins.int
-    allocated_bytes: builtins.int
-    allocator_name: builtins.str
-    allocation_id: builtins.int
-    has_single_reference: builtins.bool
-    ptr: builtins.int
+    REQUESTED_BYTES_FIELD_NUMBER: _builtins.int
+    ALLOCATED_BYTES_FIELD_NUMBER: _builtins.int
+    ALLOCATOR_NAME_FIELD_NUMBER: _builtins.int
+    ALLOCATION_ID_FIELD_NUMBER: _builtins.int
+    HAS_SINGLE_REFERENCE_FIELD_NUMBER: _builtins.int
+    PTR_FIELD_NUMBER: _builtins.int
+    requested_bytes: _builtins.int
+    allocated_bytes: _builtins.int
+    allocator_name: _builtins.str
+    allocation_id: _builtins.int
+    has_single_reference: _builtins.bool
+    ptr: _builtins.int
     def __init__(
         self,
         *,
-        requested_bytes: builtins.int = ...,
-        allocated_bytes: builtins.int = ...,
-        allocator_name: builtins.str = ...,
-        allocation_id: builtins.int = ...,
-        has_single_reference: builtins.bool = ...,
-        ptr: builtins.int = ...,
+        requested_bytes: _builtins.int = ...,
+        allocated_bytes: _builtins.int = ...,
+        allocator_name: _builtins.str = ...,
+        allocation_id: _builtins.int = ...,
+        has_single_reference: _builtins.bool = ...,
+        ptr: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocated_bytes", b"allocated_bytes", "allocation_id", b"allocation_id", "allocator_name", b"allocator_name", "has_single_reference", b"has_single_reference", "ptr", b"ptr", "requested_bytes", b"requested_bytes"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocated_bytes", b"allocated_bytes", "allocation_id", b"allocation_id", "allocator_name", b"allocator_name", "has_single_reference", b"has_single_reference", "ptr", b"ptr", "requested_bytes", b"requested_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___AllocationDescription = AllocationDescription
+Global___AllocationDescription: _TypeAlias = AllocationDescription  # noqa: Y015
 
-@typing.final
-class MemoryStats(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class MemoryStats(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    TEMP_MEMORY_SIZE_FIELD_NUMBER: builtins.int
-    DEVICE_TEMP_MEMORY_SIZE_FIELD_NUMBER: builtins.int
-    PERSISTENT_MEMORY_SIZE_FIELD_NUMBER: builtins.int
-    DEVICE_PERSISTENT_MEMORY_SIZE_FIELD_NUMBER: builtins.int
-    PERSISTENT_TENSOR_ALLOC_IDS_FIELD_NUMBER: builtins.int
-    DEVICE_PERSISTENT_TENSOR_ALLOC_IDS_FIELD_NUMBER: builtins.int
-    temp_memory_size: builtins.int
-    device_temp_memory_size: builtins.int
-    persistent_memory_size: builtins.int
-    device_persistent_memory_size: builtins.int
-    @property
-    def persistent_tensor_alloc_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def device_persistent_tensor_alloc_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    TEMP_MEMORY_SIZE_FIELD_NUMBER: _builtins.int
+    DEVICE_TEMP_MEMORY_SIZE_FIELD_NUMBER: _builtins.int
+    PERSISTENT_MEMORY_SIZE_FIELD_NUMBER: _builtins.int
+    DEVICE_PERSISTENT_MEMORY_SIZE_FIELD_NUMBER: _builtins.int
+    PERSISTENT_TENSOR_ALLOC_IDS_FIELD_NUMBER: _builtins.int
+    DEVICE_PERSISTENT_TENSOR_ALLOC_IDS_FIELD_NUMBER: _builtins.int
+    temp_memory_size: _builtins.int
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def device_temp_memory_size(self) -> _builtins.int: ...
+    @device_temp_memory_size.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def device_temp_memory_size(self, value: _builtins.int) -> None: ...
+    persistent_memory_size: _builtins.int
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def device_persistent_memory_size(self) -> _builtins.int: ...
+    @device_persistent_memory_size.setter
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def device_persistent_memory_size(self, value: _builtins.int) -> None: ...
+    @_builtins.property
+    def persistent_tensor_alloc_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    @_deprecated("""This field has been marked as deprecated using proto field options.""")
+    def device_persistent_tensor_alloc_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
-        temp_memory_size: builtins.int = ...,
-        device_temp_memory_size: builtins.int = ...,
-        persistent_memory_size: builtins.int = ...,
-        device_persistent_memory_size: builtins.int = ...,
-        persistent_tensor_alloc_ids: collections.abc.Iterable[builtins.int] | None = ...,
-        device_persistent_tensor_alloc_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        temp_memory_size: _builtins.int = ...,
+        device_temp_memory_size: _builtins.int = ...,
+        persistent_memory_size: _builtins.int = ...,
+        device_persistent_memory_size: _builtins.int = ...,
+        persistent_tensor_alloc_ids: _abc.Iterable[_builtins.int] | None = ...,
+        device_persistent_tensor_alloc_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device_persistent_memory_size", b"device_persistent_memory_size", "device_persistent_tensor_alloc_ids", b"device_persistent_tensor_alloc_ids", "device_temp_memory_size", b"device_temp_memory_size", "persistent_memory_size", b"persistent_memory_size", "persistent_tensor_alloc_ids", b"persistent_tensor_alloc_ids", "temp_memory_size", b"temp_memory_size"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_persistent_memory_size", b"device_persistent_memory_size", "device_persistent_tensor_alloc_ids", b"device_persistent_tensor_alloc_ids", "device_temp_memory_size", b"device_temp_memory_size", "persistent_memory_size", b"persistent_memory_size", "persistent_tensor_alloc_ids", b"persistent_tensor_alloc_ids", "temp_memory_size", b"temp_memory_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___MemoryStats = MemoryStats
+Global___MemoryStats: _TypeAlias = MemoryStats  # noqa: Y015
 
-@typing.final
-class ScopedAllocatorOptions(google.protobuf.message.Message):
+@_typing.final
+class ScopedAllocatorOptions(_message.Message):
     """Names the jobs whose snapshots share one reused buffer."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ENABLE_OP_FIELD_NUMBER: builtins.int
-    @property
-    def enable_op(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    ENABLE_OP_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def enable_op(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        enable_op: collections.abc.Iterable[builtins.str] | None = ...,
+        enable_op: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["enable_op", b"enable_op"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["enable_op", b"enable_op"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ScopedAllocatorOptions = ScopedAllocatorOptions
+Global___ScopedAllocatorOptions: _TypeAlias = ScopedAllocatorOptions  # noqa: Y015
 
-@typing.final
-class TensorInfo(google.protobuf.message.Message):
+@_typing.final
+class TensorInfo(_message.Message):
     """One entry of a checkpoint's signature."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class CooSparse(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class CooSparse(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        VALUES_TENSOR_NAME_FIELD_NUMBER: builtins.int
-        INDICES_TENSOR_NAME_FIELD_NUMBER: builtins.int
-        DENSE_SHAPE_TENSOR_NAME_FIELD_NUMBER: builtins.int
-        values_tensor_name: builtins.str
-        indices_tensor_name: builtins.str
-        dense_shape_tensor_name: builtins.str
+        VALUES_TENSOR_NAME_FIELD_NUMBER: _builtins.int
+        INDICES_TENSOR_NAME_FIELD_NUMBER: _builtins.int
+        DENSE_SHAPE_TENSOR_NAME_FIELD_NUMBER: _builtins.int
+        values_tensor_name: _builtins.str
+        indices_tensor_name: _builtins.str
+        dense_shape_tensor_name: _builtins.str
         def __init__(
             self,
             *,
-            values_tensor_name: builtins.str = ...,
-            indices_tensor_name: builtins.str = ...,
-            dense_shape_tensor_name: builtins.str = ...,
+            values_tensor_name: _builtins.str = ...,
+            indices_tensor_name: _builtins.str = ...,
+            dense_shape_tensor_name: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["dense_shape_tensor_name", b"dense_shape_tensor_name", "indices_tensor_name", b"indices_tensor_name", "values_tensor_name", b"values_tensor_name"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dense_shape_tensor_name", b"dense_shape_tensor_name", "indices_tensor_name", b"indices_tensor_name", "values_tensor_name", b"values_tensor_name"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class CompositeTensor(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class CompositeTensor(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        TYPE_SPEC_FIELD_NUMBER: builtins.int
-        COMPONENTS_FIELD_NUMBER: builtins.int
-        @property
-        def type_spec(self) -> global___TypeSpecProto: ...
-        @property
-        def components(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorInfo]: ...
+        TYPE_SPEC_FIELD_NUMBER: _builtins.int
+        COMPONENTS_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def type_spec(self) -> Global___TypeSpecProto: ...
+        @_builtins.property
+        def components(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorInfo]: ...
         def __init__(
             self,
             *,
-            type_spec: global___TypeSpecProto | None = ...,
-            components: collections.abc.Iterable[global___TensorInfo] | None = ...,
+            type_spec: Global___TypeSpecProto | None = ...,
+            components: _abc.Iterable[Global___TensorInfo] | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["type_spec", b"type_spec"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["components", b"components", "type_spec", b"type_spec"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["type_spec", b"type_spec"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "type_spec", b"type_spec"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    NAME_FIELD_NUMBER: builtins.int
-    COO_SPARSE_FIELD_NUMBER: builtins.int
-    COMPOSITE_TENSOR_FIELD_NUMBER: builtins.int
-    DTYPE_FIELD_NUMBER: builtins.int
-    TENSOR_SHAPE_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    dtype: global___DataType.ValueType
-    @property
-    def coo_sparse(self) -> global___TensorInfo.CooSparse: ...
-    @property
-    def composite_tensor(self) -> global___TensorInfo.CompositeTensor: ...
-    @property
-    def tensor_shape(self) -> global___TensorShapeProto: ...
+    NAME_FIELD_NUMBER: _builtins.int
+    COO_SPARSE_FIELD_NUMBER: _builtins.int
+    COMPOSITE_TENSOR_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    TENSOR_SHAPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: Global___DataType.ValueType
+    @_builtins.property
+    def coo_sparse(self) -> Global___TensorInfo.CooSparse: ...
+    @_builtins.property
+    def composite_tensor(self) -> Global___TensorInfo.CompositeTensor: ...
+    @_builtins.property
+    def tensor_shape(self) -> Global___TensorShapeProto: ...
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        coo_sparse: global___TensorInfo.CooSparse | None = ...,
-        composite_tensor: global___TensorInfo.CompositeTensor | None = ...,
-        dtype: global___DataType.ValueType = ...,
-        tensor_shape: global___TensorShapeProto | None = ...,
+        name: _builtins.str = ...,
+        coo_sparse: Global___TensorInfo.CooSparse | None = ...,
+        composite_tensor: Global___TensorInfo.CompositeTensor | None = ...,
+        dtype: Global___DataType.ValueType = ...,
+        tensor_shape: Global___TensorShapeProto | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["composite_tensor", b"composite_tensor", "coo_sparse", b"coo_sparse", "encoding", b"encoding", "name", b"name", "tensor_shape", b"tensor_shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["composite_tensor", b"composite_tensor", "coo_sparse", b"coo_sparse", "dtype", b"dtype", "encoding", b"encoding", "name", b"name", "tensor_shape", b"tensor_shape"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["encoding", b"encoding"]) -> typing.Literal["name", "coo_sparse", "composite_tensor"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["composite_tensor", b"composite_tensor", "coo_sparse", b"coo_sparse", "encoding", b"encoding", "name", b"name", "tensor_shape", b"tensor_shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["composite_tensor", b"composite_tensor", "coo_sparse", b"coo_sparse", "dtype", b"dtype", "encoding", b"encoding", "name", b"name", "tensor_shape", b"tensor_shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_encoding: _TypeAlias = _typing.Literal["name", "coo_sparse", "composite_tensor"]  # noqa: Y015
+    _WhichOneofArgType_encoding: _TypeAlias = _typing.Literal["encoding", b"encoding"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_encoding) -> _WhichOneofReturnType_encoding | None: ...
 
-global___TensorInfo = TensorInfo
+Global___TensorInfo: _TypeAlias = TensorInfo  # noqa: Y015
 
-@typing.final
-class TypeSpecProto(google.protobuf.message.Message):
+@_typing.final
+class TypeSpecProto(_message.Message):
     """From here on: reachable only through TensorInfo.composite_tensor. stepkeeper writes
     none of it, and declares it so that every TensorInfo of TensorFlow's reads whole.
     """
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _TypeSpecClass:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _TypeSpecClassEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[TypeSpecProto._TypeSpecClass.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _TypeSpecClassEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[TypeSpecProto._TypeSpecClass.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         UNKNOWN: TypeSpecProto._TypeSpecClass.ValueType  # 0
         SPARSE_TENSOR_SPEC: TypeSpecProto._TypeSpecClass.ValueType  # 1
         INDEXED_SLICES_SPEC: TypeSpecProto._TypeSpecClass.ValueType  # 2
@@ -639,418 +718,472 @@ class TypeSpecProto(google.protobuf.message.Message):
     REGISTERED_TYPE_SPEC: TypeSpecProto.TypeSpecClass.ValueType  # 12
     EXTENSION_TYPE_SPEC: TypeSpecProto.TypeSpecClass.ValueType  # 13
 
-    TYPE_SPEC_CLASS_FIELD_NUMBER: builtins.int
-    TYPE_STATE_FIELD_NUMBER: builtins.int
-    TYPE_SPEC_CLASS_NAME_FIELD_NUMBER: builtins.int
-    NUM_FLAT_COMPONENTS_FIELD_NUMBER: builtins.int
-    type_spec_class: global___TypeSpecProto.TypeSpecClass.ValueType
-    type_spec_class_name: builtins.str
-    num_flat_components: builtins.int
-    @property
-    def type_state(self) -> global___StructuredValue: ...
+    TYPE_SPEC_CLASS_FIELD_NUMBER: _builtins.int
+    TYPE_STATE_FIELD_NUMBER: _builtins.int
+    TYPE_SPEC_CLASS_NAME_FIELD_NUMBER: _builtins.int
+    NUM_FLAT_COMPONENTS_FIELD_NUMBER: _builtins.int
+    type_spec_class: Global___TypeSpecProto.TypeSpecClass.ValueType
+    type_spec_class_name: _builtins.str
+    num_flat_components: _builtins.int
+    @_builtins.property
+    def type_state(self) -> Global___StructuredValue: ...
     def __init__(
         self,
         *,
-        type_spec_class: global___TypeSpecProto.TypeSpecClass.ValueType = ...,
-        type_state: global___StructuredValue | None = ...,
-        type_spec_class_name: builtins.str = ...,
-        num_flat_components: builtins.int = ...,
+        type_spec_class: Global___TypeSpecProto.TypeSpecClass.ValueType = ...,
+        type_state: Global___StructuredValue | None = ...,
+        type_spec_class_name: _builtins.str = ...,
+        num_flat_components: _builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["type_state", b"type_state"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["num_flat_components", b"num_flat_components", "type_spec_class", b"type_spec_class", "type_spec_class_name", b"type_spec_class_name", "type_state", b"type_state"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["type_state", b"type_state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_flat_components", b"num_flat_components", "type_spec_class", b"type_spec_class", "type_spec_class_name", b"type_spec_class_name", "type_state", b"type_state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___TypeSpecProto = TypeSpecProto
+Global___TypeSpecProto: _TypeAlias = TypeSpecProto  # noqa: Y015
 
-@typing.final
-class StructuredValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class StructuredValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NONE_VALUE_FIELD_NUMBER: builtins.int
-    FLOAT64_VALUE_FIELD_NUMBER: builtins.int
-    INT64_VALUE_FIELD_NUMBER: builtins.int
-    STRING_VALUE_FIELD_NUMBER: builtins.int
-    BOOL_VALUE_FIELD_NUMBER: builtins.int
-    TENSOR_SHAPE_VALUE_FIELD_NUMBER: builtins.int
-    TENSOR_DTYPE_VALUE_FIELD_NUMBER: builtins.int
-    TENSOR_SPEC_VALUE_FIELD_NUMBER: builtins.int
-    TYPE_SPEC_VALUE_FIELD_NUMBER: builtins.int
-    BOUNDED_TENSOR_SPEC_VALUE_FIELD_NUMBER: builtins.int
-    LIST_VALUE_FIELD_NUMBER: builtins.int
-    TUPLE_VALUE_FIELD_NUMBER: builtins.int
-    DICT_VALUE_FIELD_NUMBER: builtins.int
-    NAMED_TUPLE_VALUE_FIELD_NUMBER: builtins.int
-    TENSOR_VALUE_FIELD_NUMBER: builtins.int
-    NUMPY_VALUE_FIELD_NUMBER: builtins.int
-    float64_value: builtins.float
-    int64_value: builtins.int
-    string_value: builtins.str
-    bool_value: builtins.bool
-    tensor_dtype_value: global___DataType.ValueType
-    @property
-    def none_value(self) -> global___NoneValue: ...
-    @property
-    def tensor_shape_value(self) -> global___TensorShapeProto: ...
-    @property
-    def tensor_spec_value(self) -> global___TensorSpecProto: ...
-    @property
-    def type_spec_value(self) -> global___TypeSpecProto: ...
-    @property
-    def bounded_tensor_spec_value(self) -> global___BoundedTensorSpecProto: ...
-    @property
-    def list_value(self) -> global___ListValue: ...
-    @property
-    def tuple_value(self) -> global___TupleValue: ...
-    @property
-    def dict_value(self) -> global___DictValue: ...
-    @property
-    def named_tuple_value(self) -> global___NamedTupleValue: ...
-    @property
-    def tensor_value(self) -> global___TensorProto: ...
-    @property
-    def numpy_value(self) -> global___TensorProto: ...
+    NONE_VALUE_FIELD_NUMBER: _builtins.int
+    FLOAT64_VALUE_FIELD_NUMBER: _builtins.int
+    INT64_VALUE_FIELD_NUMBER: _builtins.int
+    STRING_VALUE_FIELD_NUMBER: _builtins.int
+    BOOL_VALUE_FIELD_NUMBER: _builtins.int
+    TENSOR_SHAPE_VALUE_FIELD_NUMBER: _builtins.int
+    TENSOR_DTYPE_VALUE_FIELD_NUMBER: _builtins.int
+    TENSOR_SPEC_VALUE_FIELD_NUMBER: _builtins.int
+    TYPE_SPEC_VALUE_FIELD_NUMBER: _builtins.int
+    BOUNDED_TENSOR_SPEC_VALUE_FIELD_NUMBER: _builtins.int
+    LIST_VALUE_FIELD_NUMBER: _builtins.int
+    TUPLE_VALUE_FIELD_NUMBER: _builtins.int
+    DICT_VALUE_FIELD_NUMBER: _builtins.int
+    NAMED_TUPLE_VALUE_FIELD_NUMBER: _builtins.int
+    TENSOR_VALUE_FIELD_NUMBER: _builtins.int
+    NUMPY_VALUE_FIELD_NUMBER: _builtins.int
+    float64_value: _builtins.float
+    int64_value: _builtins.int
+    string_value: _builtins.str
+    bool_value: _builtins.bool
+    tensor_dtype_value: Global___DataType.ValueType
+    @_builtins.property
+    def none_value(self) -> Global___NoneValue: ...
+    @_builtins.property
+    def tensor_shape_value(self) -> Global___TensorShapeProto: ...
+    @_builtins.property
+    def tensor_spec_value(self) -> Global___TensorSpecProto: ...
+    @_builtins.property
+    def type_spec_value(self) -> Global___TypeSpecProto: ...
+    @_builtins.property
+    def bounded_tensor_spec_value(self) -> Global___BoundedTensorSpecProto: ...
+    @_builtins.property
+    def list_value(self) -> Global___ListValue: ...
+    @_builtins.property
+    def tuple_value(self) -> Global___TupleValue: ...
+    @_builtins.property
+    def dict_value(self) -> Global___DictValue: ...
+    @_builtins.property
+    def named_tuple_value(self) -> Global___NamedTupleValue: ...
+    @_builtins.property
+    def tensor_value(self) -> Global___TensorProto: ...
+    @_builtins.property
+    def numpy_value(self) -> Global___TensorProto: ...
     def __init__(
         self,
         *,
-        none_value: global___NoneValue | None = ...,
-        float64_value: builtins.float = ...,
-        int64_value: builtins.int = ...,
-        string_value: builtins.str = ...,
-        bool_value: builtins.bool = ...,
-        tensor_shape_value: global___TensorShapeProto | None = ...,
-        tensor_dtype_value: global___DataType.ValueType = ...,
-        tensor_spec_value: global___TensorSpecProto | None = ...,
-        type_spec_value: global___TypeSpecProto | None = ...,
-        bounded_tensor_spec_value: global___BoundedTensorSpecProto | None = ...,
-        list_value: global___ListValue | None = ...,
-        tuple_value: global___TupleValue | None = ...,
-        dict_value: global___DictValue | None = ...,
-        named_tuple_value: global___NamedTupleValue | None = ...,
-        tensor_value: global___TensorProto | None = ...,
-        numpy_value: global___TensorProto | None = ...,
+        none_value: Global___NoneValue | None = ...,
+        float64_value: _builtins.float = ...,
+        int64_value: _builtins.int = ...,
+        string_value: _builtins.str = ...,
+        bool_value: _builtins.bool = ...,
+        tensor_shape_value: Global___TensorShapeProto | None = ...,
+        tensor_dtype_value: Global___DataType.ValueType = ...,
+        tensor_spec_value: Global___TensorSpecProto | None = ...,
+        type_spec_value: Global___TypeSpecProto | None = ...,
+        bounded_tensor_spec_value: Global___BoundedTensorSpecProto | None = ...,
+        list_value: Global___ListValue | None = ...,
+        tuple_value: Global___TupleValue | None = ...,
+        dict_value: Global___DictValue | None = ...,
+        named_tuple_value: Global___NamedTupleValue | None = ...,
+        tensor_value: Global___TensorProto | None = ...,
+        numpy_value: Global___TensorProto | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["bool_value", b"bool_value", "bounded_tensor_spec_value", b"bounded_tensor_spec_value", "dict_value", b"dict_value", "float64_value", b"float64_value", "int64_value", b"int64_value", "kind", b"kind", "list_value", b"list_value", "named_tuple_value", b"named_tuple_value", "none_value", b"none_value", "numpy_value", b"numpy_value", "string_value", b"string_value", "tensor_dtype_value", b"tensor_dtype_value", "tensor_shape_value", b"tensor_shape_value", "tensor_spec_value", b"tensor_spec_value", "tensor_value", b"tensor_value", "tuple_value", b"tuple_value", "type_spec_value", b"type_spec_value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bool_value", b"bool_value", "bounded_tensor_spec_value", b"bounded_tensor_spec_value", "dict_value", b"dict_value", "float64_value", b"float64_value", "int64_value", b"int64_value", "kind", b"kind", "list_value", b"list_value", "named_tuple_value", b"named_tuple_value", "none_value", b"none_value", "numpy_value", b"numpy_value", "string_value", b"string_value", "tensor_dtype_value", b"tensor_dtype_value", "tensor_shape_value", b"tensor_shape_value", "tensor_spec_value", b"tensor_spec_value", "tensor_value", b"tensor_value", "tuple_value", b"tuple_value", "type_spec_value", b"type_spec_value"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["none_value", "float64_value", "int64_value", "string_value", "bool_value", "tensor_shape_value", "tensor_dtype_value", "tensor_spec_value", "type_spec_value", "bounded_tensor_spec_value", "list_value", "tuple_value", "dict_value", "named_tuple_value", "tensor_value", "numpy_value"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bool_value", b"bool_value", "bounded_tensor_spec_value", b"bounded_tensor_spec_value", "dict_value", b"dict_value", "float64_value", b"float64_value", "int64_value", b"int64_value", "kind", b"kind", "list_value", b"list_value", "named_tuple_value", b"named_tuple_value", "none_value", b"none_value", "numpy_value", b"numpy_value", "string_value", b"string_value", "tensor_dtype_value", b"tensor_dtype_value", "tensor_shape_value", b"tensor_shape_value", "tensor_spec_value", b"tensor_spec_value", "tensor_value", b"tensor_value", "tuple_value", b"tuple_value", "type_spec_value", b"type_spec_value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bool_value", b"bool_value", "bounded_tensor_spec_value", b"bounded_tensor_spec_value", "dict_value", b"dict_value", "float64_value", b"float64_value", "int64_value", b"int64_value", "kind", b"kind", "list_value", b"list_value", "named_tuple_value", b"named_tuple_value", "none_value", b"none_value", "numpy_value", b"numpy_value", "string_value", b"string_value", "tensor_dtype_value", b"tensor_dtype_value", "tensor_shape_value", b"tensor_shape_value", "tensor_spec_value", b"tensor_spec_value", "tensor_value", b"tensor_value", "tuple_value", b"tuple_value", "type_spec_value", b"type_spec_value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["none_value", "float64_value", "int64_value", "string_value", "bool_value", "tensor_shape_value", "tensor_dtype_value", "tensor_spec_value", "type_spec_value", "bounded_tensor_spec_value", "list_value", "tuple_value", "dict_value", "named_tuple_value", "tensor_value", "numpy_value"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-global___StructuredValue = StructuredValue
+Global___StructuredValue: _TypeAlias = StructuredValue  # noqa: Y015
 
-@typing.final
-class NoneValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class NoneValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___NoneValue = NoneValue
+Global___NoneValue: _TypeAlias = NoneValue  # noqa: Y015
 
-@typing.final
-class TensorSpecProto(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class TensorSpecProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    SHAPE_FIELD_NUMBER: builtins.int
-    DTYPE_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    dtype: global___DataType.ValueType
-    @property
-    def shape(self) -> global___TensorShapeProto: ...
-    def __init__(
-        self,
-        *,
-        name: builtins.str = ...,
-        shape: global___TensorShapeProto | None = ...,
-        dtype: global___DataType.ValueType = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]) -> None: ...
-
-global___TensorSpecProto = TensorSpecProto
-
-@typing.final
-class BoundedTensorSpecProto(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: builtins.int
-    SHAPE_FIELD_NUMBER: builtins.int
-    DTYPE_FIELD_NUMBER: builtins.int
-    MINIMUM_FIELD_NUMBER: builtins.int
-    MAXIMUM_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    dtype: global___DataType.ValueType
-    @property
-    def shape(self) -> global___TensorShapeProto: ...
-    @property
-    def minimum(self) -> global___TensorProto: ...
-    @property
-    def maximum(self) -> global___TensorProto: ...
+    NAME_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: Global___DataType.ValueType
+    @_builtins.property
+    def shape(self) -> Global___TensorShapeProto: ...
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        shape: global___TensorShapeProto | None = ...,
-        dtype: global___DataType.ValueType = ...,
-        minimum: global___TensorProto | None = ...,
-        maximum: global___TensorProto | None = ...,
+        name: _builtins.str = ...,
+        shape: Global___TensorShapeProto | None = ...,
+        dtype: Global___DataType.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["maximum", b"maximum", "minimum", b"minimum", "shape", b"shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "maximum", b"maximum", "minimum", b"minimum", "name", b"name", "shape", b"shape"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___BoundedTensorSpecProto = BoundedTensorSpecProto
+Global___TensorSpecProto: _TypeAlias = TensorSpecProto  # noqa: Y015
 
-@typing.final
-class TensorProto(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class BoundedTensorSpecProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DTYPE_FIELD_NUMBER: builtins.int
-    TENSOR_SHAPE_FIELD_NUMBER: builtins.int
-    VERSION_NUMBER_FIELD_NUMBER: builtins.int
-    TENSOR_CONTENT_FIELD_NUMBER: builtins.int
-    FLOAT_VAL_FIELD_NUMBER: builtins.int
-    DOUBLE_VAL_FIELD_NUMBER: builtins.int
-    INT_VAL_FIELD_NUMBER: builtins.int
-    STRING_VAL_FIELD_NUMBER: builtins.int
-    SCOMPLEX_VAL_FIELD_NUMBER: builtins.int
-    INT64_VAL_FIELD_NUMBER: builtins.int
-    BOOL_VAL_FIELD_NUMBER: builtins.int
-    DCOMPLEX_VAL_FIELD_NUMBER: builtins.int
-    HALF_VAL_FIELD_NUMBER: builtins.int
-    RESOURCE_HANDLE_VAL_FIELD_NUMBER: builtins.int
-    VARIANT_VAL_FIELD_NUMBER: builtins.int
-    UINT32_VAL_FIELD_NUMBER: builtins.int
-    UINT64_VAL_FIELD_NUMBER: builtins.int
-    FLOAT8_VAL_FIELD_NUMBER: builtins.int
-    dtype: global___DataType.ValueType
-    version_number: builtins.int
-    tensor_content: builtins.bytes
-    float8_val: builtins.bytes
-    @property
-    def tensor_shape(self) -> global___TensorShapeProto: ...
-    @property
-    def float_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
-    @property
-    def double_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
-    @property
-    def int_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def string_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
-    @property
-    def scomplex_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
-    @property
-    def int64_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def bool_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]: ...
-    @property
-    def dcomplex_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
-    @property
-    def half_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def resource_handle_val(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ResourceHandleProto]: ...
-    @property
-    def variant_val(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___VariantTensorDataProto]: ...
-    @property
-    def uint32_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def uint64_val(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    NAME_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    MINIMUM_FIELD_NUMBER: _builtins.int
+    MAXIMUM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    dtype: Global___DataType.ValueType
+    @_builtins.property
+    def shape(self) -> Global___TensorShapeProto: ...
+    @_builtins.property
+    def minimum(self) -> Global___TensorProto: ...
+    @_builtins.property
+    def maximum(self) -> Global___TensorProto: ...
     def __init__(
         self,
         *,
-        dtype: global___DataType.ValueType = ...,
-        tensor_shape: global___TensorShapeProto | None = ...,
-        version_number: builtins.int = ...,
-        tensor_content: builtins.bytes = ...,
-        float_val: collections.abc.Iterable[builtins.float] | None = ...,
-        double_val: collections.abc.Iterable[builtins.float] | None = ...,
-        int_val: collections.abc.Iterable[builtins.int] | None = ...,
-        string_val: collections.abc.Iterable[builtins.bytes] | None = ...,
-        scomplex_val: collections.abc.Iterable[builtins.float] | None = ...,
-        int64_val: collections.abc.Iterable[builtins.int] | None = ...,
-        bool_val: collections.abc.Iterable[builtins.bool] | None = ...,
-        dcomplex_val: collections.abc.Iterable[builtins.float] | None = ...,
-        half_val: collections.abc.Iterable[builtins.int] | None = ...,
-        resource_handle_val: collections.abc.Iterable[global___ResourceHandleProto] | None = ...,
-        variant_val: collections.abc.Iterable[global___VariantTensorDataProto] | None = ...,
-        uint32_val: collections.abc.Iterable[builtins.int] | None = ...,
-        uint64_val: collections.abc.Iterable[builtins.int] | None = ...,
-        float8_val: builtins.bytes = ...,
+        name: _builtins.str = ...,
+        shape: Global___TensorShapeProto | None = ...,
+        dtype: Global___DataType.ValueType = ...,
+        minimum: Global___TensorProto | None = ...,
+        maximum: Global___TensorProto | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["tensor_shape", b"tensor_shape"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bool_val", b"bool_val", "dcomplex_val", b"dcomplex_val", "double_val", b"double_val", "dtype", b"dtype", "float8_val", b"float8_val", "float_val", b"float_val", "half_val", b"half_val", "int64_val", b"int64_val", "int_val", b"int_val", "resource_handle_val", b"resource_handle_val", "scomplex_val", b"scomplex_val", "string_val", b"string_val", "tensor_content", b"tensor_content", "tensor_shape", b"tensor_shape", "uint32_val", b"uint32_val", "uint64_val", b"uint64_val", "variant_val", b"variant_val", "version_number", b"version_number"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["maximum", b"maximum", "minimum", b"minimum", "shape", b"shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "maximum", b"maximum", "minimum", b"minimum", "name", b"name", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___TensorProto = TensorProto
+Global___BoundedTensorSpecProto: _TypeAlias = BoundedTensorSpecProto  # noqa: Y015
 
-@typing.final
-class ResourceHandleProto(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class TensorProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class DtypeAndShape(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DTYPE_FIELD_NUMBER: _builtins.int
+    TENSOR_SHAPE_FIELD_NUMBER: _builtins.int
+    VERSION_NUMBER_FIELD_NUMBER: _builtins.int
+    TENSOR_CONTENT_FIELD_NUMBER: _builtins.int
+    FLOAT_VAL_FIELD_NUMBER: _builtins.int
+    DOUBLE_VAL_FIELD_NUMBER: _builtins.int
+    INT_VAL_FIELD_NUMBER: _builtins.int
+    STRING_VAL_FIELD_NUMBER: _builtins.int
+    SCOMPLEX_VAL_FIELD_NUMBER: _builtins.int
+    INT64_VAL_FIELD_NUMBER: _builtins.int
+    BOOL_VAL_FIELD_NUMBER: _builtins.int
+    DCOMPLEX_VAL_FIELD_NUMBER: _builtins.int
+    HALF_VAL_FIELD_NUMBER: _builtins.int
+    RESOURCE_HANDLE_VAL_FIELD_NUMBER: _builtins.int
+    VARIANT_VAL_FIELD_NUMBER: _builtins.int
+    UINT32_VAL_FIELD_NUMBER: _builtins.int
+    UINT64_VAL_FIELD_NUMBER: _builtins.int
+    FLOAT8_VAL_FIELD_NUMBER: _builtins.int
+    dtype: Global___DataType.ValueType
+    version_number: _builtins.int
+    tensor_content: _builtins.bytes
+    float8_val: _builtins.bytes
+    @_builtins.property
+    def tensor_shape(self) -> Global___TensorShapeProto: ...
+    @_builtins.property
+    def float_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def double_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def int_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def string_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def scomplex_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def int64_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def bool_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]: ...
+    @_builtins.property
+    def dcomplex_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def half_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def resource_handle_val(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResourceHandleProto]: ...
+    @_builtins.property
+    def variant_val(self) -> _containers.RepeatedCompositeFieldContainer[Global___VariantTensorDataProto]: ...
+    @_builtins.property
+    def uint32_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def uint64_val(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        dtype: Global___DataType.ValueType = ...,
+        tensor_shape: Global___TensorShapeProto | None = ...,
+        version_number: _builtins.int = ...,
+        tensor_content: _builtins.bytes = ...,
+        float_val: _abc.Iterable[_builtins.float] | None = ...,
+        double_val: _abc.Iterable[_builtins.float] | None = ...,
+        int_val: _abc.Iterable[_builtins.int] | None = ...,
+        string_val: _abc.Iterable[_builtins.bytes] | None = ...,
+        scomplex_val: _abc.Iterable[_builtins.float] | None = ...,
+        int64_val: _abc.Iterable[_builtins.int] | None = ...,
+        bool_val: _abc.Iterable[_builtins.bool] | None = ...,
+        dcomplex_val: _abc.Iterable[_builtins.float] | None = ...,
+        half_val: _abc.Iterable[_builtins.int] | None = ...,
+        resource_handle_val: _abc.Iterable[Global___ResourceHandleProto] | None = ...,
+        variant_val: _abc.Iterable[Global___VariantTensorDataProto] | None = ...,
+        uint32_val: _abc.Iterable[_builtins.int] | None = ...,
+        uint64_val: _abc.Iterable[_builtins.int] | None = ...,
+        float8_val: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tensor_shape", b"tensor_shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bool_val", b"bool_val", "dcomplex_val", b"dcomplex_val", "double_val", b"double_val", "dtype", b"dtype", "float8_val", b"float8_val", "float_val", b"float_val", "half_val", b"half_val", "int64_val", b"int64_val", "int_val", b"int_val", "resource_handle_val", b"resource_handle_val", "scomplex_val", b"scomplex_val", "string_val", b"string_val", "tensor_content", b"tensor_content", "tensor_shape", b"tensor_shape", "uint32_val", b"uint32_val", "uint64_val", b"uint64_val", "variant_val", b"variant_val", "version_number", b"version_number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-        DTYPE_FIELD_NUMBER: builtins.int
-        SHAPE_FIELD_NUMBER: builtins.int
-        dtype: global___DataType.ValueType
-        @property
-        def shape(self) -> global___TensorShapeProto: ...
+Global___TensorProto: _TypeAlias = TensorProto  # noqa: Y015
+
+@_typing.final
+class ResourceHandleProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DtypeAndShape(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        DTYPE_FIELD_NUMBER: _builtins.int
+        SHAPE_FIELD_NUMBER: _builtins.int
+        dtype: Global___DataType.ValueType
+        @_builtins.property
+        def shape(self) -> Global___TensorShapeProto: ...
         def __init__(
             self,
             *,
-            dtype: global___DataType.ValueType = ...,
-            shape: global___TensorShapeProto | None = ...,
+            dtype: Global___DataType.ValueType = ...,
+            shape: Global___TensorShapeProto | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["shape", b"shape"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "shape", b"shape"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "shape", b"shape"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DEVICE_FIELD_NUMBER: builtins.int
-    CONTAINER_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    HASH_CODE_FIELD_NUMBER: builtins.int
-    MAYBE_TYPE_NAME_FIELD_NUMBER: builtins.int
-    DTYPES_AND_SHAPES_FIELD_NUMBER: builtins.int
-    device: builtins.str
-    container: builtins.str
-    name: builtins.str
-    hash_code: builtins.int
-    maybe_type_name: builtins.str
-    @property
-    def dtypes_and_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ResourceHandleProto.DtypeAndShape]: ...
+    DEVICE_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    HASH_CODE_FIELD_NUMBER: _builtins.int
+    MAYBE_TYPE_NAME_FIELD_NUMBER: _builtins.int
+    DTYPES_AND_SHAPES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    container: _builtins.str
+    name: _builtins.str
+    hash_code: _builtins.int
+    maybe_type_name: _builtins.str
+    @_builtins.property
+    def dtypes_and_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ResourceHandleProto.DtypeAndShape]: ...
     def __init__(
         self,
         *,
-        device: builtins.str = ...,
-        container: builtins.str = ...,
-        name: builtins.str = ...,
-        hash_code: builtins.int = ...,
-        maybe_type_name: builtins.str = ...,
-        dtypes_and_shapes: collections.abc.Iterable[global___ResourceHandleProto.DtypeAndShape] | None = ...,
+        device: _builtins.str = ...,
+        container: _builtins.str = ...,
+        name: _builtins.str = ...,
+        hash_code: _builtins.int = ...,
+        maybe_type_name: _builtins.str = ...,
+        dtypes_and_shapes: _abc.Iterable[Global___ResourceHandleProto.DtypeAndShape] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["container", b"container", "device", b"device", "dtypes_and_shapes", b"dtypes_and_shapes", "hash_code", b"hash_code", "maybe_type_name", b"maybe_type_name", "name", b"name"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "device", b"device", "dtypes_and_shapes", b"dtypes_and_shapes", "hash_code", b"hash_code", "maybe_type_name", b"maybe_type_name", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ResourceHandleProto = ResourceHandleProto
+Global___ResourceHandleProto: _TypeAlias = ResourceHandleProto  # noqa: Y015
 
-@typing.final
-class VariantTensorDataProto(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class VariantTensorDataProto(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    TYPE_NAME_FIELD_NUMBER: builtins.int
-    METADATA_FIELD_NUMBER: builtins.int
-    TENSORS_FIELD_NUMBER: builtins.int
-    type_name: builtins.str
-    metadata: builtins.bytes
-    @property
-    def tensors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TensorProto]: ...
+    TYPE_NAME_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    type_name: _builtins.str
+    metadata: _builtins.bytes
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorProto]: ...
     def __init__(
         self,
         *,
-        type_name: builtins.str = ...,
-        metadata: builtins.bytes = ...,
-        tensors: collections.abc.Iterable[global___TensorProto] | None = ...,
+        type_name: _builtins.str = ...,
+        metadata: _builtins.bytes = ...,
+        tensors: _abc.Iterable[Global___TensorProto] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["metadata", b"metadata", "tensors", b"tensors", "type_name", b"type_name"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "tensors", b"tensors", "type_name", b"type_name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___VariantTensorDataProto = VariantTensorDataProto
+Global___VariantTensorDataProto: _TypeAlias = VariantTensorDataProto  # noqa: Y015
 
-@typing.final
-class ListValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ListValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    VALUES_FIELD_NUMBER: builtins.int
-    @property
-    def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StructuredValue]: ...
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___StructuredValue]: ...
     def __init__(
         self,
         *,
-        values: collections.abc.Iterable[global___StructuredValue] | None = ...,
+        values: _abc.Iterable[Global___StructuredValue] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ListValue = ListValue
+Global___ListValue: _TypeAlias = ListValue  # noqa: Y015
 
-@typing.final
-class TupleValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class TupleValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    VALUES_FIELD_NUMBER: builtins.int
-    @property
-    def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StructuredValue]: ...
+    VALUES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___StructuredValue]: ...
     def __init__(
         self,
         *,
-        values: collections.abc.Iterable[global___StructuredValue] | None = ...,
+        values: _abc.Iterable[Global___StructuredValue] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["values", b"values"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___TupleValue = TupleValue
+Global___TupleValue: _TypeAlias = TupleValue  # noqa: Y015
 
-@typing.final
-class DictValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DictValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class FieldsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class FieldsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        @property
-        def value(self) -> global___StructuredValue: ...
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___StructuredValue: ...
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: global___StructuredValue | None = ...,
+            key: _builtins.str = ...,
+            value: Global___StructuredValue | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    FIELDS_FIELD_NUMBER: builtins.int
-    @property
-    def fields(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___StructuredValue]: ...
+    FIELDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def fields(self) -> _containers.MessageMap[_builtins.str, Global___StructuredValue]: ...
     def __init__(
         self,
         *,
-        fields: collections.abc.Mapping[builtins.str, global___StructuredValue] | None = ...,
+        fields: _abc.Mapping[_builtins.str, Global___StructuredValue] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["fields", b"fields"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___DictValue = DictValue
+Global___DictValue: _TypeAlias = DictValue  # noqa: Y015
 
-@typing.final
-class NamedTupleValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class NamedTupleValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    VALUES_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    @property
-    def values(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PairValue]: ...
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    @_builtins.property
+    def values(self) -> _containers.RepeatedCompositeFieldContainer[Global___PairValue]: ...
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        values: collections.abc.Iterable[global___PairValue] | None = ...,
+        name: _builtins.str = ...,
+        values: _abc.Iterable[Global___PairValue] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "values", b"values"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "values", b"values"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___NamedTupleValue = NamedTupleValue
+Global___NamedTupleValue: _TypeAlias = NamedTupleValue  # noqa: Y015
 
-@typing.final
-class PairValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class PairValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    KEY_FIELD_NUMBER: builtins.int
-    VALUE_FIELD_NUMBER: builtins.int
-    key: builtins.str
-    @property
-    def value(self) -> global___StructuredValue: ...
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    @_builtins.property
+    def value(self) -> Global___StructuredValue: ...
     def __init__(
         self,
         *,
-        key: builtins.str = ...,
-        value: global___StructuredValue | None = ...,
+        key: _builtins.str = ...,
+        value: Global___StructuredValue | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___PairValue = PairValue
+Global___PairValue: _TypeAlias = PairValue  # noqa: Y015
