@@ -7,6 +7,7 @@ import pkgutil
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -51,7 +52,7 @@ def is_present(entry: str) -> bool:
     *parents, name = path.split(".")
     for parent in parents:
         owner = getattr(owner, parent, None)
-    if isinstance(owner, dict):
+    if isinstance(owner, Mapping):
         return name in owner
     # An attribute of instances shows only in the code that sets it, which Jupyter for one replaces.
     setter = inspect.unwrap(owner.__init__ if isinstance(owner, type) else owner)  # type: ignore[misc]
