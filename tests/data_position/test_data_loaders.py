@@ -281,6 +281,20 @@ def test_a_shuffled_stream_in_a_stateful_loader_loses_no_example(tmp_path):
     assert_exact(tmp_path, trainer(make), strides=[3])
 
 
+def test_a_subclass_that_only_wraps_another_loader_resumes(tmp_path):
+    class OnDevice(DataLoader):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __iter__(self):
+            return (batch.float() for batch in self.inner)
+
+        def __len__(self):
+            return len(self.inner)
+
+    assert_exact(tmp_path, trainer(lambda: OnDevice(DataLoader(range(6), 2, shuffle=True))))
+
+
 def test_tf_data_reshuffles_as_it_would_have(run_program):
     source = """
         import contextlib, signal, tensorflow as tf

@@ -105,8 +105,9 @@ def test_jax_with_optax(both_ways):
 
 
 @pytest.mark.timeout(300)  # the first run downloads the model
-def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path):
+def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path, monkeypatch):
     needs("torch", "transformers")
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "300")  # a vast one can overflow the hub's client
     (tmp_path / "text.txt").write_text(topics["assignment"][:600], encoding="utf-8")
     options = (
         "--text text.txt --blocks 1 --length 16 --batch-size 2 --accumulate 2 --epochs 12 "

@@ -1,5 +1,6 @@
 """Sharded state under real torchrun: what is saved comes back, on the same ranks and on others."""
 
+import itertools
 import math
 
 import pytest
@@ -13,9 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from stepkeeper import Checkpointer, CheckpointError, Run, UnstorableError
+from stepkeeper._frameworks.torch import _dtensors
 
 MESHES = {
     4: [[0, 1, 2, 3], [[0, 1], [2, 3]], [[0, 2], [1, 3]], [1, 3], [[0], [1], [2]], [[[0, 1]], [[2, 3]]], [2]],
@@ -51,6 +54,31 @@ def placement_of(cut):
     return Shard(cut[0]) if cut[1] == 1 else _StridedShard(cut[0], split_factor=cut[1])
 
 
+def distribute(whole, mesh, cuts):
+    """Where the factors stand for an order of cutting, torch takes them so, but not distribute_tensor."""
+    placements = list(map(placement_of, cuts))
+    tensor = distribute_tensor(whole, mesh, placements, src_data_rank=None)
+    order = DTensorSpec._maybe_convert_StridedShard_to_shard_order(tuple(placements), mesh)
+    if not order or mesh.get_coordinate() is None:
+        return tensor
+    local = whole
+    for entry in order:
+        for at in entry.mesh_dims:
+            chunks, _ = Shard(entry.tensor_dim)._split_tensor(local, mesh.size(at), with_padding=False)
+            local = chunks[mesh.get_coordinate()[at]]
+    return DTensor.from_local(local.clone(), mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+@given(st.integers(0, 60) | st.just(50257), st.integers(1, 8), st.integers(1, 4))
+def test_fsdp2_cuts_what_tensor_parallelism_has_cut(rows, replicas, ways):
+    for replica, way in itertools.product(range(replicas), range(ways)):
+        expected = torch.arange(rows)
+        for count, index in [(ways, way), (replicas, replica)]:
+            expected = Shard(0)._split_tensor(expected, count, with_padding=False)[0][index]
+        (start,), (size,) = _dtensors._cut_out((rows,), ((0, ways), (0, 1)), (replicas, ways), (replica, way))
+        assert list(range(start, start + size)) == expected.tolist()
+
+
 def save_and_restore(folder, cases, layout_names):
     """The first layout is saved if nothing is yet. Returns the cases that a later one restores wrongly."""
     meshes = [DeviceMesh("cpu", each) for each in MESHES[dist.get_world_size()]]
@@ -58,7 +86,7 @@ def save_and_restore(folder, cases, layout_names):
 
     def cut(case, name, whole):
         mesh, cuts = case[name]
-        return distribute_tensor(whole, meshes[mesh], list(map(placement_of, cuts)), src_data_rank=None)
+        return distribute(whole, meshes[mesh], cuts)
 
     for number, name in enumerate(layout_names):
         is_new = (number, name) == (0, "saved")
@@ -71,6 +99,7 @@ def save_and_restore(folder, cases, layout_names):
     return wrong
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="asks torch for the order of the cuts")
 @given(st.lists(arrays(), min_size=120, max_size=120).filter(lambda cases: len(set(map(str, cases))) > 60))
 @settings(max_examples=2, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 def test_any_layout_comes_back_as_it_was_as_another_on_other_ranks_and_whole(tmp_path_factory, cases):
@@ -117,6 +146,23 @@ def pipeline(folder, runs):
     return results
 
 
+def replicated_stages(folder):
+    stages = init_device_mesh("cpu", (2, dist.get_world_size() // 2), mesh_dim_names=("stage", "replica"))
+    torch.manual_seed(stages["stage"].get_local_rank())
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8), process_group=stages["replica"].get_group())
+    try:
+        train(folder / "replicated", model, torch.optim.Adam(model.parameters()), 1)
+    except CheckpointError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(("saved", "resumed"), [(2, 4), (4, 2)])
+def test_replicated_stages_that_cannot_be_told_apart_are_refused_on_other_ranks(tmp_path, saved, resumed):
+    assert run_on_ranks(tmp_path, saved, replicated_stages)[0] == [None] * saved
+    for error in run_on_ranks(tmp_path, resumed, replicated_stages)[0]:
+        assert "name each stage's layers apart" in error
+
+
 def test_pipeline_stages_resume_exactly_and_each_finds_its_own_on_other_ranks(tmp_path):
     runs = [["whole", 4], ["cut", 2], ["cut", 4], ["alike", 2], ["alike", 4]]
     saved, _ = run_on_ranks(tmp_path, 4, pipeline, runs)
@@ -158,6 +204,26 @@ def test_zero_resumes_exactly_and_its_moments_move_to_other_ranks_and_optimizers
         assert {name: value for each in results for name, value in each["moments"].items()} == moments
         assert sum(len(each["moments"]) for each in results) == (18 if kind in ("plain", "fsdp") else 6)
     assert "differed by rank" not in output
+
+
+def consolidated(folder):
+    model = nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 3))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+    optimizer.consolidate_state_dict(0)
+    with Checkpointer(folder / str(dist.get_rank())) as checkpointer:
+        try:
+            checkpointer.save(1, {"model": model, "optimizer": optimizer})
+        except RuntimeError as error:
+            return str(error)
+        checkpointer.restore({"optimizer": (plain := torch.optim.Adam(model.parameters()))})
+    return len(plain.state)
+
+
+def test_a_checkpointer_saves_all_of_zero_or_refuses(tmp_path):
+    (moments, error), _ = run_on_ranks(tmp_path, 2, consolidated)
+    assert (moments, "consolidate_state_dict" in error) == (4, True)
 
 
 def refusals(folder):
@@ -204,3 +270,5 @@ def test_a_dtensor_that_a_restart_has_yet_to_make_comes_back_sharded(tmp_path):
     (saved, _), _ = run_on_ranks(tmp_path, 2, made_by_training, [["whole", 3], ["cut", 1], ["cut", 2]])
     (resumed, *_), _ = run_on_ranks(tmp_path, 3, made_by_training, [["cut", 3]])
     assert resumed == saved[:2]
+    (alone,), _ = run_on_ranks(tmp_path, 1, made_by_training, [["whole", 3]])
+    assert alone == saved[:2]

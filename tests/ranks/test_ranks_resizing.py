@@ -38,7 +38,9 @@ def train(folder, attempts):
                 run.every(lambda step, last=last: step == last and run.request_stop(), steps=1, name="stop")
                 run.ignore("seen")
                 for epoch in run.epochs(2):
-                    for batch in run.batches(tqdm(loader, disable=True) if kind == "wrapped" else loader):
+                    wrapped = tqdm(loader, disable=True) if kind == "wrapped" else loader
+                    for index, batch in enumerate(run.batches(wrapped, limit=len(loader)), run.batch):
+                        assert index == run.batch or kind == "other batch size"
                         seen[kind][epoch] += batch.tolist()
     return seen
 

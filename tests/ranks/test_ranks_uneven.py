@@ -72,7 +72,9 @@ def stopped_at_every_step(folder, group, is_zero):
     return plain(group, is_zero), whole, steps, joined(folder / "cut", group, is_zero)
 
 
-@pytest.mark.parametrize(("ranks", "group", "is_zero"), [(2, 1, False), (2, 1, True), (3, 2, False)])
+@pytest.mark.parametrize(
+    ("ranks", "group", "is_zero"), [(2, 1, False), (2, 1, True), (3, 2, False), (3, 1, False)]
+)
 def test_under_join_a_run_trains_as_torch_does_and_resumes_exactly_from_any_step(
     tmp_path, ranks, group, is_zero
 ):
@@ -127,6 +129,13 @@ def other_shapes_of_loop(folder):
                     if index + 1 == len(data):
                         break
 
+    def own_break_inside(run):
+        for _ in run.epochs(2):
+            for index in run.batches(range(9)):
+                update(model, optimizer, [data[index]])
+                if index + 1 == len(data):
+                    break
+
     programs = {
         "own loop": own_loop,
         "one pass": one_pass,
@@ -135,11 +144,12 @@ def other_shapes_of_loop(folder):
         "entered first": epochs_inside,
         "early termination": early_termination,
         "own break": own_break,
+        "entered first, own break": own_break_inside,
     }
     for name, program in programs.items():
         model, optimizer, data = build()
         run = Run(folder / name, {"model": model}, save_every_steps=2, keep_best=("loss", "min"))
-        with model.join() if name == "entered first" else contextlib.nullcontext(), run:
+        with model.join() if "entered first" in name else contextlib.nullcontext(), run:
             program(run)
         steps[name] = run.step
     return steps
@@ -147,7 +157,7 @@ def other_shapes_of_loop(folder):
 
 def test_every_shape_of_loop_works_under_join(tmp_path):
     expected = {"own loop": 5, "one pass": 5, "break": 4, "finish": 4}
-    expected |= {"entered first": 10, "early termination": 4, "own break": 10}
+    expected |= {"entered first": 10, "early termination": 4, "own break": 10, "entered first, own break": 10}
     assert run_on_ranks(tmp_path, 2, other_shapes_of_loop)[0] == [expected] * 2
     for name, step in expected.items():
         assert Checkpointer(tmp_path / name / "checkpoints").steps()[-1] == step
@@ -170,3 +180,39 @@ def test_without_join_the_ranks_end_with_an_error_that_gives_each_count(tmp_path
     for error in run_on_ranks(tmp_path, 2, without_join)[0]:
         assert "rank 0: 2 steps of epoch 0; rank 1: 3 steps of epoch 0 so far, out of 5" in error
         assert "ddp.join()" in error
+
+
+def lone_break_with_early_termination(folder):
+    model, optimizer, data = build()
+    try:
+        with Run(folder) as run, model.join(throw_on_early_termination=True):
+            for index in run.batches(range(4)):
+                update(model, optimizer, data[:1])
+                if (dist.get_rank(), index) == (0, 1):
+                    break
+    except RankError as error:
+        if dist.get_rank() == 0:  # it would exit, and so end the collective that the other is stuck in
+            dist.all_reduce(torch.tensor([0, 1]), dist.ReduceOp.MAX)
+        return str(error)
+
+
+def test_a_break_on_one_rank_is_an_error_where_none_may_be_left_behind(tmp_path):
+    for error in run_on_ranks(tmp_path, 2, lone_break_with_early_termination)[0]:
+        assert "rank 0: 2 steps of epoch 0; rank 1: 3 steps of epoch 0 so far" in error
+
+
+def until(folder, last):
+    model, optimizer, data = build()
+    steps = 0
+    with Run(folder, {"model": model}) as run, model.join():
+        run.every(lambda step: step == last and run.request_stop(), steps=1)
+        for batch in run.batches(data):
+            update(model, optimizer, [batch])
+            steps += 1
+    return steps
+
+
+def test_on_other_ranks_all_start_again_although_some_were_out_of_data(tmp_path):
+    assert run_on_ranks(tmp_path, 2, until, 3)[0] == [2, 3]
+    steps, output = run_on_ranks(tmp_path, 1, until, None)
+    assert (steps, "The epoch starts again" in output) == ([2], True)

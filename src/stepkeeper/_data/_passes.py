@@ -39,7 +39,7 @@ class LoaderState(TypedDict, total=False):
     reading: ReadingState
     opened_at: States | None  # for an iterator, the random streams when its first pass began
     split: SplitState | None  # if the ranks share out one order of the examples
-    elsewhere: int  # how many batches of this epoch were finished under another split, before this pass
+    elsewhere: int  # how much of this epoch was finished under another split, in batches of this one
     first: str | None  # in format 1, a fingerprint of this pass's first batch
 
 
@@ -96,19 +96,23 @@ class Passes:
         replicas = loader.split.state()["replicas"] if loader.split else saved["replicas"]
         return not self.known["passes"] or replicas != saved["replicas"]
 
+    def rest(self, loader: Loader, taken: int) -> tuple[SplitState | None, int]:
+        """What other ranks have left after `taken` batches each, and how many batches precede it now."""
+        saved = self.known["split"]
+        if not (saved and loader.split) or (live := loader.split.state())["size"] != saved["size"]:
+            return None, 0
+        start = min(saved["start"] + _examples_in(taken, saved) * saved["replicas"], saved["size"])
+        return live | {"order": saved["order"], "start": start}, loader.split.batches_before(start)
+
     def start_rest(self, loader: Loader, program: Program, taken: int) -> Iterator[Any]:
-        """A new pass over the examples that the other ranks had not come to, after `taken` batches each."""
-        self.known = known = loader_for_other_ranks(self.known)
-        saved = known["split"]
-        assert saved
-        start = saved["start"] + _examples_in(taken, saved) * saved["replicas"]
-        rest = loader.split and loader.split.state() | {"order": saved["order"], "start": start}
-        if loader.split and rest and loader.split.go_on_from(rest):
-            known["elsewhere"] += taken
+        """A new pass over the `rest`."""
+        rest, before = self.rest(loader, taken)
+        self.known = {**unused_loader(), "elsewhere": before}
+        if rest and loader.split:
+            loader.split.go_on_from(rest)
         else:
             why = "its loader no longer has a DistributedSampler over as many examples"
             log.warning(f"the epoch starts again from its first batch, since {why}")
-            rest, known["elsewhere"] = None, 0
         loader.drop_own_state()
         return self.start(loader, program, rest)
 

@@ -11,7 +11,7 @@ from typing import Any, NotRequired, TypedDict
 
 from ._fetch_undo import FetchUndo
 from ._loader import Loader, guard_loaders
-from ._passes import LoaderState, Passes, Program, loader_for_other_ranks
+from ._passes import LoaderState, Passes, Program, loader_for_other_ranks, unused_loader
 from ._reading import Surroundings
 from ._streams import States, same, states_of
 
@@ -34,6 +34,7 @@ class PositionState(TypedDict):
     at_pass: States | None  # and when its pass began
     loader: LoaderState
     in_doubt: NotRequired[list[str]]  # the generators that a failed fetch may have drawn from
+    is_ahead: NotRequired[bool]  # its pass is done, and another rank's is not
 
 
 class DataPosition:
@@ -45,7 +46,8 @@ class DataPosition:
         self._at_entry: States | None = self._streams.capture()
         self._at_epoch: States | None = None
         self._at_pass: States | None = None
-        self._has_skipped_loop = False
+        self._has_skipped_loop = self._is_ahead = False
+        self._expected: int | None = None  # the count at which the pass will begin, if it is split anew
         self._resumed: PositionState | None = None  # until training is back where it was
         # What is needed to save a place from before a fetch that failed: see `undo_failed_fetch`.
         self._fetch = FetchUndo()
@@ -57,7 +59,10 @@ class DataPosition:
     @property
     def taken_before_pass(self) -> int:
         """How many batches of this epoch are finished, when its pass has yet to begin."""
-        return self._resumed["taken"] + self._resumed["loader"].get("elsewhere", 0) if self._resumed else 0
+        if self._resumed is None:
+            return 0
+        saved = self._resumed["taken"] + self._resumed["loader"].get("elsewhere", 0)
+        return saved if self._expected is None else self._expected
 
     @property
     def is_mid_epoch(self) -> bool:
@@ -108,6 +113,7 @@ class DataPosition:
             "at_epoch": self._at_epoch if mid_epoch else None,
             "at_pass": self._at_pass if self._phase == Phase.OPEN else None,
             "loader": loader,
+            "is_ahead": self._phase == Phase.DONE and self._is_ahead,
         }
 
     def resume(self, state: PositionState) -> None:
@@ -118,14 +124,29 @@ class DataPosition:
         if not state["looped"]:
             self._resumed = None  # a trainer that owns the loop goes on from here
 
-    def resume_elsewhere(self, state: PositionState, own_streams: bool) -> bool:
-        """Resume on another number of ranks. Return whether an unfinished epoch has to start again."""
+    @staticmethod
+    def is_lost_elsewhere(state: PositionState) -> bool:
+        """Whether it is in a pass whose rest cannot be found on another number of ranks."""
+        if state["phase"] == Phase.OPEN:
+            return state["taken"] > 0 and not state["loader"].get("split")
+        return state.get("is_ahead", False)
+
+    def resume_elsewhere(self, state: PositionState, own_streams: bool, starts_again: bool) -> None:
+        """Resume on another number of ranks."""
         state = state | {"loader": loader_for_other_ranks(state["loader"])}
         if not own_streams:
             state |= {"now": {}, "at_entry": self._at_entry, "at_epoch": {}, "at_pass": {}}
-        starts_again = state["phase"] == Phase.OPEN and not state["loader"]["split"]
-        self.resume(state | {"phase": Phase.FRESH.value, "taken": 0} if starts_again else state)
-        return starts_again and state["taken"] > 0
+        if starts_again or (state["phase"] == Phase.OPEN and not state["loader"]["split"]):
+            state |= {"phase": Phase.FRESH.value, "taken": 0, "loader": unused_loader()}
+        self.resume(state)
+
+    def expect(self, loader: Iterable[Any]) -> None:
+        """The pass over `loader` has yet to begin, and the program may ask for its count first."""
+        resumed = self._resumed
+        if resumed and resumed["phase"] == Phase.OPEN and self.passes.known.get("split"):
+            opened = Loader(loader, ())
+            if self.passes.is_split_anew(opened):
+                self._expected = self.passes.rest(opened, resumed["taken"])[1]
 
     def close(self) -> None:
         self._loader_mark = None
@@ -160,9 +181,9 @@ class DataPosition:
         self.passes.known["elsewhere"] = 0
         self._before_pass = self._undone = None
 
-    def end_pass(self) -> None:
+    def end_pass(self, is_ahead: bool = False) -> None:
         self.passes.end()
-        self._phase = Phase.DONE
+        self._phase, self._is_ahead = Phase.DONE, is_ahead
 
     def begin_pass(self, loader: Iterable[Any], epoch: int, program: Program) -> Iterator[Any]:
         """The batches of this epoch that are still to come."""
@@ -195,4 +216,5 @@ class DataPosition:
         if batches is None:
             return iter(())
         self._phase, self._resumed = Phase(resumed["phase"]), None
+        self._is_ahead = resumed.get("is_ahead", False)
         return batches

@@ -6,6 +6,7 @@ from ._adapter import (
     Bytes,
     DataTools,
     Described,
+    FoundMeshes,
     GpuCopier,
     HiddenState,
     IndexedPass,

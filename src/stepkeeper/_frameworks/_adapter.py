@@ -14,6 +14,7 @@ from ._shards import Part, Shape, Shard
 
 Node = dict[str, Any]  # a JSON object in a manifest's tree
 Bytes = NDArray[np.uint8]
+FoundMeshes = dict[str, Any]  # the live mesh for each saved one, since looking for it is slow
 Settings = dict[tuple[int, str], Any]  # by the number of a group, and their name
 
 
@@ -128,7 +129,8 @@ class IndexedPass(Protocol):
 class SplitState(TypedDict):
     """How a pass deals one order of the examples out to the ranks."""
 
-    order: dict[str, Any]  # what decides it
+    size: int
+    order: dict[str, Any]  # what else decides it
     replicas: int
     batch_size: int
     short: int  # how many examples the finished batches lack, if they were of another size
@@ -141,8 +143,11 @@ class Split(Protocol):
     def state(self) -> SplitState:
         """Of a pass that begins now, at the start of the order."""
 
-    def go_on_from(self, state: SplitState) -> bool:
-        """Until `end`, deal out only the rest of that order. Return False if it is of another dataset."""
+    def batches_before(self, start: int) -> int:
+        """By how many a pass that begins at `start` is shorter than a whole one."""
+
+    def go_on_from(self, state: SplitState) -> None:
+        """Until `end`, deal out only the rest of that order."""
 
     def end(self) -> None: ...
 
@@ -175,16 +180,12 @@ class ShardedLike:
 
 
 class Spread(dict[Any, Any]):
-    """This rank's items of a dict that is spread over several ranks. A restore takes them from any.
+    """This rank's items of a dict that is spread over several ranks. A restore takes them from any."""
 
-    In a template, `others` has the keys that are not to be restored on this rank.
-    """
-
-    def __init__(
-        self, items: Mapping[Any, Any], ranks: list[int] | None, others: Container[Any] = ()
-    ) -> None:
-        super().__init__(items)
-        self.ranks, self.others = ranks, others  # None stands for all ranks
+    ranks: list[int] | None = None  # that it is spread over, unless all
+    # Gives the whole dict, or raises, for a process that saves without the others.
+    gathered: Callable[[], dict[Any, Any]] | None = None
+    others: Container[Any] = ()  # in a template, the keys that are not to be restored on this rank
 
 
 class Stored(Hashable, Protocol):
@@ -208,8 +209,8 @@ class Stored(Hashable, Protocol):
         """With this rank's own last. An array that is not sharded is its own one part."""
 
     @property
-    def is_read_alone(self) -> bool:
-        """Whether it is read by a process that is no rank of a team, and so wants whole arrays."""
+    def meshes(self) -> FoundMeshes | None:
+        """Shared by all arrays of one restore. None if one that has no live layout to take is to be whole."""
 
 
 class Piece(NamedTuple):
@@ -344,6 +345,9 @@ class Adapter:
 
     def prepare_ranks(self, state: Mapping[str, Any]) -> None:
         """Called on all of several ranks, before the restore."""
+
+    def replicas_of(self, value: Any, /) -> int | None:
+        """If `value` is a model, on how many ranks it is kept alike."""
 
     def watch_joins(self, listener: JoinListener) -> Callable[[], None] | None:
         """Tell `listener` of each `Join`, until the function that this returns is called."""

@@ -44,6 +44,9 @@ class Boundary:
         """Whether the last step calls for a meeting, which a rank that sat it out must hear of."""
         return self._meetings.is_certain(Place.STEP_END)
 
+    def compare_places(self, place: str) -> None:
+        self._meetings.compare_places(place)
+
     def cross(self, place: Place, run_owed: bool = True, must_meet: bool = False) -> bool:
         """Do what is due, and return whether the loops must end.
 

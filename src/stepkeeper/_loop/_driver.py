@@ -122,6 +122,7 @@ class StepDriver:
         return self._tracked(Level.EPOCHS, "epochs", self._epochs(total))
 
     def batches(self, batching: Batching) -> Loop:
+        self._position.expect(batching.loader)
         if Level.EPOCHS in self._open:
             body = self._pass(batching, has_code_below=True)
             return self._tracked(Level.STEPS, "batches", body, batching.steps())
@@ -268,7 +269,7 @@ class StepDriver:
 
     def _progress(self) -> Progress:
         """Any thread may ask. The count is read first, so that the sum is never too high."""
-        steps, is_in_step = self._counters.step, self._is_in_step()
+        steps, is_in_step = self._counters.step, self._is_in_step() or self._joins.is_about_to_step
         began = self._pass_began
         text = f"{steps + is_in_step:,} steps"
         if began.epoch is not None:
@@ -279,6 +280,9 @@ class StepDriver:
         return Progress(steps + is_in_step, text)
 
     def _leave_join(self) -> None:
+        if self._joins.is_in_shortened_pass:  # `break` has left it, which all ranks must have reached
+            self._close(Level.STEPS)
+            self._boundary.compare_places("the end of a join()")
         self._wait_out_other_ranks(has_broken=True)
 
     def _wait_out_other_ranks(self, has_broken: bool) -> bool:
@@ -287,7 +291,7 @@ class StepDriver:
             if not agreed.goes_on:
                 return not agreed.has_broken
             if self._pass_state is _Pass.PARTIAL:
-                self._position.end_pass()
+                self._position.end_pass(is_ahead=True)
             self._do_what_is_due(Place.STEP_END, must_meet=bool(agreed.must_meet))
         return True
 
@@ -299,9 +303,7 @@ class StepDriver:
         must_meet = False
         if place is Place.STEP_END:
             must_meet = self._joins.end_step(self._boundary.must_meet())
-        elif place in (Place.EPOCH_END, Place.EPOCHS_END):
-            self._wait_out_other_ranks(has_broken=True)
-        elif place is not Place.STEPS_END:
+        elif place in (Place.STEPS_START, Place.BATCHES_START):
             self._joins.begin_loop()
         ending = self._do_what_is_due(place, run_owed, must_meet)
         self._counters.alert()
@@ -390,6 +392,7 @@ class StepDriver:
             self._count_whole_epoch_as_step(start)
             if Level.EPOCHS in self._open:
                 self._close(Level.STEPS)
+            self._wait_out_other_ranks(has_broken=True)
             self._boundary.note_going_on()
             if shutdown.has_stopped or (shutdown.finished and self._pass_state is _Pass.PARTIAL):
                 break

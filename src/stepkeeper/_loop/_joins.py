@@ -32,7 +32,8 @@ class Joins:
         self._undo: list[Callable[[], None] | None] = []
         self.on_leave: Hook[[]] = Hook()
         self._may_be_apart = False  # whether other ranks may have steps left, when this one's loop ends
-        self.was_cut_short = False
+        # With `throw_on_early_termination`, of the pass that ends with the shortest rank's:
+        self.was_cut_short = self.is_in_shortened_pass = self.is_about_to_step = False
         if not context.is_alone:
             self._undo = [adapter.watch_joins(self) for adapter in adapters()]
             join = next(filter(None, (adapter.open_join() for adapter in adapters())), None)
@@ -51,10 +52,11 @@ class Joins:
 
     def leave_join(self, has_failed: bool) -> None:
         try:
-            if self.current and not has_failed:
+            if self._open and self._open[-1] and not has_failed:
                 self.on_leave()
         finally:
-            del self._open[-1:]
+            if self._open and self._open.pop():
+                self.is_in_shortened_pass = False
             self._may_be_apart = self.current is not None
 
     def begin_loop(self) -> None:
@@ -102,10 +104,13 @@ class Joins:
             self._counters.alert()
 
     def _while_all_have_one(self, join: Join, batches: Iterator[Any]) -> Iterator[Any]:
+        self.is_in_shortened_pass = True
         while True:
             batch = next(batches, self)
+            self.is_about_to_step = batch is not self
             any_has_one, any_lacks_one = join.greatest([batch is not self, batch is self])
+            self.is_about_to_step = False
             if any_lacks_one:
-                self.was_cut_short = bool(any_has_one)
+                self.was_cut_short, self.is_in_shortened_pass = bool(any_has_one), False
                 return
             yield batch

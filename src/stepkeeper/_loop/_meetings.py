@@ -74,6 +74,10 @@ class Meetings:
         if self._has_met and not self._context.is_alone:
             self._agree(self._propose(f"run.every({added.name})"), prompt=True)
 
+    def compare_places(self, place: str) -> None:
+        """Raise unless every rank has come here."""
+        self._agree(self._propose(place))
+
     def all_reach(self, point: str) -> bool:
         """Whether every rank comes to `point` within seconds, where only some may."""
         with self._context.counters.waiting():

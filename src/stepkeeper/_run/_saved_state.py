@@ -1,5 +1,6 @@
 """What a checkpoint stores of the run itself, beside the user's state, and how a run resumes from it."""
 
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any, NotRequired, TypedDict
 
@@ -14,11 +15,12 @@ from stepkeeper.checkpoint import (
     CheckpointError,
     CheckpointManager,
     Reader,
-    SignatureMismatchError,
     Storage,
     check_names,
     plan_restore,
 )
+
+from ._resizing import plan_for_rank, warn_of_other_ranks
 
 State = MutableMapping[str, Any]  # the user's: names, and what is saved under them
 
@@ -78,7 +80,8 @@ def resume_run(
     if not context.is_alone:
         _check_shared(checkpoints.storage, team)
     everything: dict[str, Any] = {}
-    restored = checkpoints.restore(lambda reader: _plan_for_team(reader, team, state, everything), asked)
+    plan = functools.partial(_plan, state=state, everything=everything)
+    restored = checkpoints.restore(lambda reader: plan_for_rank(reader, team, state, plan), asked)
     if restored is None:
         checkpoints.survey(0)
         return None
@@ -92,34 +95,11 @@ def resume_run(
     if restored.saved_ranks == team.size:
         position.resume(own["position"])
     else:
-        starts_again = position.resume_elsewhere(
-            own["position"], own_streams=team.rank < restored.saved_ranks
-        )
+        starts_again = team.agree("open", lambda: position.is_lost_elsewhere(own["position"]), any)
+        position.resume_elsewhere(own["position"], team.rank < restored.saved_ranks, starts_again)
         if context.leads:
-            _warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed, starts_again)
+            warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed, starts_again)
     return own
-
-
-def _plan_for_team(reader: Reader, team: Team, state: State, everything: State) -> Callable[[], None]:
-    """On another number of ranks, each takes the place of a saved rank whose state fits its own."""
-    if reader.manifest.ranks == team.size:
-        return _plan(reader, state, everything)
-    misfits = []
-    for role in sorted(reader.roles(without=RUN_STATE_NAME), key=lambda ranks: reader.rank not in ranks):
-        stand_in = reader.rank if reader.rank in role else role[team.rank % len(role)]
-        try:
-            apply = _plan(reader.as_rank(stand_in), state, everything)
-        except SignatureMismatchError as error:
-            misfits.append(error)
-            continue
-        if name := reader.name_that_differs_by_mesh(role, without=RUN_STATE_NAME):
-            why = f"several groups of ranks have saved other arrays under the same keys of state[{name!r}]"
-            advice = (
-                f"resume on {reader.manifest.ranks} ranks. To change that, name each stage's layers apart"
-            )
-            raise CheckpointError(f"{why}, so it is unknown which are for rank {team.rank}: {advice}")
-        return apply
-    raise misfits[0]
 
 
 def _plan(reader: Reader, state: State, everything: State) -> Callable[[], None]:
@@ -175,16 +155,3 @@ def _go_on_from(checkpoints: CheckpointManager, step: int, resume: bool | int) -
     if later := checkpoints.rewind(step):
         log.warning(f"rewound to step {step} and set steps {later} aside")
     checkpoints.storage.mark_rewind(None if isinstance(resume, bool) else resume)
-
-
-def _warn_of_other_ranks(
-    saved_on: int, size: int, names_that_differed: list[str], starts_again: bool
-) -> None:
-    text = "it is not bit for bit"
-    if starts_again:
-        text += ". The epoch starts again from its first batch, since its loader had no DistributedSampler"
-    if size > saved_on:
-        text += ". New ranks keep their own random state"
-    if differed := [name for name in names_that_differed if name != RUN_STATE_NAME]:
-        text += f". {differed} differed by rank: rank r gets rank r % {saved_on}'s, if that fits it"
-    log.warning(f"saved on {saved_on} ranks and resumed on {size}, so {text}")

@@ -49,7 +49,7 @@ class CheckpointManager:
     ) -> None:
         """While a run `is_training`, nobody waits for a write, so a failing one is tried for longer."""
         self.storage, self.retention = storage, retention
-        self._arena, self._team = arena, team
+        self._arena, self._team, self._is_training = arena, team, is_training
         self.allocator_name = arena.allocator_name
         patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
         self.retry = Retry(patience_secs, speaks=team.rank == 0)
@@ -89,7 +89,7 @@ class CheckpointManager:
             restored = Restored(reader.manifest.step, reader.manifest.ranks, reader.names_that_differ())
             return restored, plan_for(reader)
 
-        search, restored = Search(self.storage, self._team), None
+        search, restored = Search(self.storage, self._team, wants_whole=not self._is_training), None
         if found := search.newest(plan, step):
             self._damaged |= search.faults
             restored, apply = found
@@ -120,7 +120,7 @@ class CheckpointManager:
     def snapshot(self, step: int, state: Mapping[str, Any], metrics: dict[str, float] | None) -> Snapshot:
         """Copy `state` over the last snapshot, once that is written. It need not be written itself."""
         self.written.wait()
-        entries = encode(state)
+        entries = encode(state, is_alone=self._team.size == 1)
         self.claim()
         self._refuse_a_lower(step)
         trees = {name: entries[name].tree for name in state}

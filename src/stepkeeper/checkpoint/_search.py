@@ -24,8 +24,9 @@ class Fault(NamedTuple):
 class Search:
     """Whether a checkpoint is whole shows only in using it, so each method takes the `use` to make of it."""
 
-    def __init__(self, storage: Storage, team: Team) -> None:
-        self._storage, self._team = storage, team
+    def __init__(self, storage: Storage, team: Team, wants_whole: bool = True) -> None:
+        """With `wants_whole`, a sharded array is restored whole unless the state has one in its place."""
+        self._storage, self._team, self._wants_whole = storage, team, wants_whole
         self.faults: dict[int, Fault] = {}  # by step, of the damaged ones that it has passed over
 
     def newest[T](self, use: _Use[T], step: int | None) -> T | None:
@@ -60,7 +61,7 @@ class Search:
     def _attempt[T](self, step: int, files: CheckpointFiles, use: _Use[T], results: list[T]) -> str | None:
         """Add what `use` makes of this checkpoint to `results`, or else say how it is damaged."""
         try:
-            reader = Reader(files, self._team.rank, self._team.size)
+            reader = Reader(files, self._team.rank, self._team.size, self._wants_whole)
             if reader.manifest.step != step:
                 raise damaged(files, f"its manifest is that of step {reader.manifest.step}")
             results.append(use(reader))

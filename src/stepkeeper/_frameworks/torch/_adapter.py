@@ -25,7 +25,7 @@ from stepkeeper.stats import cuda
 
 from . import _dtensors
 from ._device_random import ON_DEVICES, GpuGenerators, MpsGenerator
-from ._distributed import distributed_team, settle_buckets
+from ._distributed import distributed_team, replicas_of, settle_buckets
 from ._from_gpu import Downloader, copy_to_host, on_host
 from ._gradients import ParameterState
 from ._indexed import indexed_pass, spy_on_loads
@@ -79,6 +79,7 @@ class TorchAdapter(Adapter):
     capture_scalar = staticmethod(capture_tensor)
     team = staticmethod(distributed_team)
     prepare_ranks = staticmethod(settle_buckets)
+    replicas_of = staticmethod(replicas_of)
     watch_joins = staticmethod(watch_joins)
     open_join = staticmethod(open_join)
     settings_of = staticmethod(settings_of)
@@ -153,7 +154,7 @@ class TorchAdapter(Adapter):
     def build(self, stored: Stored, node: Node, like: Any, place: bool) -> Any:
         # A dtype that safetensors lacks is stored with one more axis, for its bytes.
         whole, byte_axis = (stored.shape[:-1], stored.shape[-1:]) if "dtype" in node else (stored.shape, ())
-        layout = _dtensors.layout_to_restore(whole, node, like, stored.is_read_alone)
+        layout = _dtensors.layout_to_restore(whole, node, like, stored.meshes)
         if layout:
             shard, shape = layout.own_part()
             offsets = (*shard.offsets, *(0 for _ in byte_axis))

@@ -38,6 +38,15 @@ def _silence_secs() -> float:
     return secs
 
 
+def replicas_of(value: Any) -> int | None:
+    if not isinstance(value, torch.nn.Module):
+        return None
+    wrappers = (
+        each for each in value.modules() if isinstance(each, torch.nn.parallel.DistributedDataParallel)
+    )
+    return next((each.process_group.size() for each in wrappers), 1)
+
+
 def settle_buckets(state: Any) -> None:
     """Fix now the buckets in which each DDP model in `state` sums its gradients. All ranks must call it.
 

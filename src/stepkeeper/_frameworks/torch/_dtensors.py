@@ -6,20 +6,26 @@ followed here, on runs of indices.
 
 import functools
 import gc
+import itertools
+import operator
 import sys
-import weakref
 from typing import Any, NamedTuple
 
 import torch
 
-from stepkeeper._frameworks._adapter import Node
+from stepkeeper._frameworks._adapter import FoundMeshes, Node
 from stepkeeper._frameworks._shards import Shape, Shard, offsets_of
 
 # For each dimension of a mesh: None if it replicates, or else the axis that it cuts and its split factor.
 _Cuts = tuple[tuple[int, int] | None, ...]
 
-# Looking for a mesh takes a pass over the whole heap, and so is not done for each array.
-_found_meshes: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+class _Step(NamedTuple):
+    """How one dimension of a mesh cuts an axis."""
+
+    factor: int
+    chunks: int
+    own: int
 
 
 class Layout(NamedTuple):
@@ -73,7 +79,7 @@ def local_part(tensor: Any, details: Node) -> tuple[Any, Shard]:
     return local if local.shape == shape else local.new_empty(shape), shard
 
 
-def layout_to_restore(shape: Shape, node: Node, like: Any, is_read_alone: bool) -> Layout | None:
+def layout_to_restore(shape: Shape, node: Node, like: Any, meshes: FoundMeshes | None) -> Layout | None:
     """None if the array is to be whole. `like` is the live array, or the parameter that it is a moment of."""
     if is_sharded(like) and tuple(like.shape) == shape:
         return Layout.of(like)
@@ -81,9 +87,11 @@ def layout_to_restore(shape: Shape, node: Node, like: Any, is_read_alone: bool) 
         return None
     if is_sharded(like):
         return _as_saved(node, shape, like.device_mesh)
-    if like is None and not is_read_alone and (mesh := _find_mesh(node["mesh"])):
-        return _as_saved(node, shape, mesh)
-    return None
+    if like is not None or meshes is None:
+        return None
+    if (key := repr(node["mesh"])) not in meshes:
+        meshes[key] = _find_mesh(node["mesh"])
+    return _as_saved(node, shape, meshes[key]) if meshes[key] else None
 
 
 def _cut(placement: Any, axes: int) -> tuple[int, int] | None:
@@ -115,14 +123,34 @@ def _dimensions(mesh: Any) -> list[list[Any]]:
 @functools.lru_cache(maxsize=4096)
 def _cut_out(whole: Shape, cuts: _Cuts, sizes: Shape, coordinate: Shape) -> tuple[Any, Shape]:
     """The offsets and the shape of the part at `coordinate`."""
-    axes = [[range(size)] for size in whole]
-    for cut, size, index in zip(cuts, sizes, coordinate, strict=True):
-        if cut:
+    axes = []
+    for axis, length in enumerate(whole):
+        runs = [range(length)]
+        steps = [
+            _Step(cut[1], *place)
+            for cut, *place in zip(cuts, sizes, coordinate, strict=True)
+            if cut and cut[0] == axis
+        ]
+        for factor, count, index in _in_true_order(steps):
             # A strided shard takes its chunk of each of `factor` chunks. A plain one has the factor 1.
-            axis, factor = cut
-            chunks = (_chunk(_chunk(axes[axis], factor, each), size, index) for each in range(factor))
-            axes[axis] = _joined([run for chunk in chunks for run in chunk])
+            chunks = (_chunk(_chunk(runs, factor, each), count, index) for each in range(factor))
+            runs = _joined([run for chunk in chunks for run in chunk])
+        axes.append(runs)
     return offsets_of(axes), tuple(sum(map(len, runs)) for runs in axes)
+
+
+def _in_true_order(steps: list[_Step]) -> list[_Step]:
+    """A factor may only say that later dimensions of the mesh have cut first, as under FSDP2 with TP.
+
+    If the length is uneven, that gives other parts than taking the steps as they stand.
+    """
+    ordered: list[_Step] = []
+    for step in reversed(steps):
+        pieces = list(itertools.accumulate((each.chunks for each in ordered), operator.mul, initial=1))
+        if step.factor not in pieces:
+            return steps
+        ordered.insert(pieces.index(step.factor), step._replace(factor=1))
+    return ordered
 
 
 def _chunk(runs: list[range], count: int, index: int) -> list[range]:
@@ -164,8 +192,8 @@ def _find_mesh(saved: list[list[Any]]) -> Any:
     """The program's mesh with these dimensions or, failing that, with their names."""
     from torch.distributed.device_mesh import DeviceMesh
 
-    if mesh := _found_meshes.get(repr(saved)):
-        return mesh
+    if not torch.distributed.is_initialized():
+        return None
     # A mesh on the same ranks as another is as good as that one.
     live = [each for each in gc.get_referrers(DeviceMesh) if type(each) is DeviceMesh]
     meshes = {
@@ -179,4 +207,4 @@ def _find_mesh(saved: list[list[Any]]) -> Any:
     if len(found) > 1:
         advice = "name their dimensions, or put a DTensor here in the state"
         raise LookupError(f"it was a DTensor, and the program has {len(found)} meshes like its own: {advice}")
-    return _found_meshes.setdefault(repr(saved), found[0]) if found else None
+    return found[0] if found else None

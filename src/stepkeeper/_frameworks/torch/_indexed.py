@@ -67,10 +67,15 @@ def spy_on_loads(spy: Callable[[LoadEvent], None] | None) -> None:
     _Activity.spy = spy
 
 
+def is_data_loader(value: Any) -> bool:
+    """A subclass that only wraps another loader may never have called torch's `__init__`."""
+    return issubclass(type(value), DataLoader) and {"batch_sampler", "prefetch_factor"} <= vars(value).keys()
+
+
 def indexed_pass(
     loader: Any, tools: DataTools, taken: Callable[[], int], look_ahead: int
 ) -> DataLoaderPass | None:
-    if not issubclass(type(loader), DataLoader) or isinstance(loader.dataset, IterableDataset):
+    if not is_data_loader(loader) or isinstance(loader.dataset, IterableDataset):
         return None
     # A subclass may make other batches of those that it loads.
     if not type(loader).__iter__.__module__.startswith(("torch.", "torchdata.")):

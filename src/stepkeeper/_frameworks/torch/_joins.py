@@ -22,7 +22,7 @@ class SteppedJoin:
         self.ends_with_shortest = bool(join._throw_on_early_termination)
 
     def greatest(self, numbers: list[int]) -> list[int]:
-        dist, tensor = torch.distributed, torch.tensor(numbers, device=self._join._device)
+        dist, tensor = torch.distributed, torch.tensor(numbers, dtype=torch.int64, device=self._join._device)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self._join._process_group)
         return list(tensor.tolist())
 
@@ -33,10 +33,24 @@ class SteppedJoin:
             for hook in self._join._join_hooks:
                 hook.main_hook()
         any_is_behind, *greatest = self.greatest([is_behind, *numbers])
-        # torch hands the model round only at the block's end. A job or a checkpoint needs it sooner.
-        for hook in self._join._join_hooks if any_is_behind else ():
-            hook.post_hook(is_last_joiner=not is_behind)
+        if any_is_behind:
+            self._hand_model_round(is_behind)
         return greatest
+
+    def _hand_model_round(self, is_behind: bool) -> None:
+        """torch does so only at the block's end. A job or a checkpoint needs it sooner."""
+        # A rank that trains on keeps its own, which differs if its optimizer has sat steps out before.
+        keeps_own = not is_behind and torch.distributed.get_world_size(self._join._process_group) > 2
+        models = [each for each in self._join._joinables if keeps_own and isinstance(each, torch.nn.Module)]
+        own = [
+            (each.data, each.data.clone())
+            for model in models
+            for each in (*model.parameters(), *model.buffers())
+        ]
+        for hook in self._join._join_hooks:
+            hook.post_hook(is_last_joiner=not is_behind)
+        for tensor, value in own:
+            tensor.copy_(value)
 
 
 def open_join() -> SteppedJoin | None:

@@ -5,9 +5,11 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from stepkeeper._frameworks._adapter import SplitState
+
+from ._indexed import is_data_loader
 
 _plain_iter = DistributedSampler.__iter__
 # For each sampler that is to give only a rest, the copy that does. Its own length and rank stay as they are.
@@ -15,12 +17,12 @@ _stand_ins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def split_of(loader: Any) -> SamplerSplit | None:
-    if not issubclass(type(loader), DataLoader):
+    if not is_data_loader(loader):
         return None
-    sampler, batch_size = loader._index_sampler, 1
+    sampler, batches = loader._index_sampler, None
     if _iterates_as(sampler, BatchSampler):
-        sampler, batch_size = sampler.sampler, sampler.batch_size
-    return SamplerSplit(sampler, batch_size) if _iterates_as(sampler, DistributedSampler) else None
+        sampler, batches = sampler.sampler, sampler
+    return SamplerSplit(sampler, batches) if _iterates_as(sampler, DistributedSampler) else None
 
 
 def _iterates_as(sampler: Any, kind: type) -> bool:
@@ -37,31 +39,48 @@ def _iterate(sampler: Any) -> Iterator[Any]:
 class SamplerSplit:
     """A `Split`."""
 
-    def __init__(self, sampler: Any, batch_size: int) -> None:
-        self._sampler, self._batch_size = sampler, batch_size
+    def __init__(self, sampler: Any, batches: Any) -> None:
+        """`batches` is the batch sampler around it, or None."""
+        self._sampler = sampler
+        self._batch_size: int = getattr(batches, "batch_size", 1)
+        self._drops_short_batch: bool = getattr(batches, "drop_last", False)
 
     def state(self) -> SplitState:
         sampler = self._sampler
-        settings = {"shuffle": bool(sampler.shuffle), "seed": int(sampler.seed), "epoch": int(sampler.epoch)}
-        order = {"size": len(sampler.dataset), **settings}
-        replicas = sampler.num_replicas
-        return SplitState(order=order, replicas=replicas, batch_size=self._batch_size, short=0, start=0)
-
-    def go_on_from(self, state: SplitState) -> bool:
-        sampler, settings = self._sampler, dict(state["order"])
-        if (size := settings.pop("size")) != len(sampler.dataset):
-            return False
-        start, replicas = min(state["start"], size), sampler.num_replicas
-        count = (size - start) // replicas if sampler.drop_last else -(-(size - start) // replicas)
-        # A sampler pads the order to `total_size`, and takes every so many from its `rank` on.
-        rest = copy.copy(sampler)
-        vars(rest).update(
-            settings, rank=start + sampler.rank, num_samples=count, total_size=start + count * replicas
+        return SplitState(
+            size=len(sampler.dataset),
+            order={"shuffle": bool(sampler.shuffle), "seed": int(sampler.seed), "epoch": int(sampler.epoch)},
+            replicas=int(sampler.num_replicas),
+            batch_size=self._batch_size,
+            short=0,
+            start=0,
         )
+
+    def batches_before(self, start: int) -> int:
+        whole, rest = (
+            _divide(self._share(at), self._batch_size, self._drops_short_batch) for at in (0, start)
+        )
+        return whole - rest
+
+    def go_on_from(self, state: SplitState) -> None:
+        sampler, start = self._sampler, state["start"]
+        rest = copy.copy(sampler)
+        vars(rest).update(state["order"])
+        # A sampler pads the order to `total_size`, and takes every so many from its `rank` on.
+        rest.rank, rest.num_samples = start + sampler.rank, self._share(start)
+        rest.total_size = start + rest.num_samples * sampler.num_replicas
         _stand_ins[sampler], DistributedSampler.__iter__ = rest, _iterate
-        return True
 
     def end(self) -> None:
         _stand_ins.pop(self._sampler, None)
         if not _stand_ins:
             DistributedSampler.__iter__ = _plain_iter
+
+    def _share(self, start: int) -> int:
+        """How many examples each rank gets, of those from `start` on."""
+        sampler = self._sampler
+        return _divide(len(sampler.dataset) - start, sampler.num_replicas, sampler.drop_last)
+
+
+def _divide(count: int, size: int, drops_last: bool) -> int:
+    return count // size if drops_last else -(-count // size)

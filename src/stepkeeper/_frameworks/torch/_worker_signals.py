@@ -18,6 +18,8 @@ from stepkeeper.coordinator import DEFAULT_SIGNALS
 
 from ._workers import Worker, shared_slots
 
+_plain_connect = forkserver.connect_to_new_process
+
 
 @contextlib.contextmanager
 def deaf_children(context: Any) -> Iterator[None]:
@@ -25,14 +27,13 @@ def deaf_children(context: Any) -> Iterator[None]:
     method = context.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
     if method != "fork":
         resource_tracker.ensure_running()  # now, since starting it unblocks the signals
-    plain_connect = forkserver.connect_to_new_process
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, DEFAULT_SIGNALS)
     try:
         if method == "forkserver":
             forkserver.connect_to_new_process = _own_fork_server(os.getpid()).connect_to_new_process
         yield
     finally:
-        forkserver.connect_to_new_process = plain_connect
+        forkserver.connect_to_new_process = _plain_connect
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 

@@ -26,15 +26,20 @@ def own_state(optimizer: Any, names: Mapping[Any, str]) -> dict[str, Any]:
             "process's first steps, and has no state to restore until then. Pass overlap_with_ddp=False"
         )
     keys, local = _keys(optimizer, names), optimizer.optim.state
-    moments = {key: local[parameter] for parameter, key in keys.items() if local.get(parameter)}
-    return {**torch.optim.Optimizer.state_dict(optimizer), "state": Spread(moments, _ranks(optimizer))}
+    moments = Spread({key: local[parameter] for parameter, key in keys.items() if local.get(parameter)})
+    moments.ranks = _ranks(optimizer)
+    if optimizer.world_size > 1:
+        moments.gathered = lambda: optimizer.state_dict()["state"]
+    return {**torch.optim.Optimizer.state_dict(optimizer), "state": moments}
 
 
 def template(optimizer: Any, guides: Mapping[Any, Any], names: Mapping[Any, str]) -> Spread:
     own = {parameter for group in optimizer.optim.param_groups for parameter in group["params"]}
     # An index is no sure sign of whose it is, since the program may have reordered its layers.
     others = {names[each] for each in _keys(optimizer, names) if each not in own and each in names}
-    return Spread({key: each for key, each in guides.items() if key not in others}, None, others)
+    wanted = Spread({key: each for key, each in guides.items() if key not in others})
+    wanted.others = others
+    return wanted
 
 
 def load(optimizer: Any, moments: Mapping[Any, Any], groups: list[Any], indices: Mapping[Any, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks import Offsets, Part, Shape, Shard, read_whole
+from stepkeeper._frameworks import FoundMeshes, Offsets, Part, Shape, Shard, read_whole
 
 from ._files import CheckpointFiles
 from ._manifest import File, Manifest
@@ -27,17 +27,17 @@ class _Listing(NamedTuple):
 
 
 class StoredArray:
-    __slots__ = ("_listings", "_read_file", "dtype", "is_read_alone", "key", "shape", "shard")
+    __slots__ = ("_listings", "_read_file", "dtype", "key", "meshes", "shape", "shard")
 
     def __init__(
-        self, read: _ReadFile, listings: list[_Listing], shard: Shard | None, is_read_alone: bool
+        self, read: _ReadFile, listings: list[_Listing], shard: Shard | None, meshes: FoundMeshes | None
     ) -> None:
         """`listings` has its shards, with this rank's last."""
         self._read_file, self._listings, row = read, listings, listings[-1].row
         self.key: str = row[0]
         self.dtype: str = row[1]
         self.shape: Shape = tuple(row[3] if len(row) > 3 else row[2])
-        self.shard, self.is_read_alone = shard, is_read_alone
+        self.shard, self.meshes = shard, meshes
 
     def whole(self) -> NDArray[Any]:
         file, row = self._listings[-1]
@@ -58,7 +58,8 @@ class StoredArray:
 
 
 class ArrayIndex:
-    def __init__(self, files: CheckpointFiles, manifest: Manifest, team_size: int) -> None:
+    def __init__(self, files: CheckpointFiles, manifest: Manifest, team_size: int, wants_whole: bool) -> None:
+        self._found_meshes: FoundMeshes | None = None if wants_whole else {}
         self._manifest, self._team_size = manifest, team_size
         self._read_file = functools.cache(functools.partial(read_file, files))
         self._found: dict[tuple[str, str, int], StoredArray] = {}  # tied arrays must be one object
@@ -70,12 +71,12 @@ class ArrayIndex:
         return self._found[name, key, rank]
 
     def _find(self, name: str, key: str, rank: int) -> StoredArray:
-        listings, is_alone = self._listings.get((name, key), []), self._team_size == 1
+        listings = self._listings.get((name, key), [])
         own = next((each for each in listings if each.file.ranks is None or rank in each.file.ranks), None)
         if own is None:
             raise KeyError((name, key))
         if len(own.row) == 3:
-            return StoredArray(self._read_file, [own], None, is_alone)
+            return StoredArray(self._read_file, [own], None, self._found_meshes)
         # Each stage of a pipeline has an optimizer whose first moment has the same key.
         meshes = self._meshes.get((name, key), [])
         mesh = next((ranks for ranks in meshes if rank in ranks), meshes[0] if meshes else None)
@@ -89,7 +90,7 @@ class ArrayIndex:
         shard = None
         if self._team_size == self._manifest.ranks:
             shard = Shard(tuple(own.row[3]), _offsets(own.row), tuple(sorted(mesh)) if mesh else None)
-        return StoredArray(self._read_file, [*others, own], shard, is_alone)
+        return StoredArray(self._read_file, [*others, own], shard, self._found_meshes)
 
     @functools.cached_property
     def _listings(self) -> dict[tuple[str, str], list[_Listing]]:

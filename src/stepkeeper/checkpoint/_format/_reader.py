@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -21,11 +22,13 @@ class Reader:
     A rank that the checkpoint does not have sees it as one that it does.
     """
 
-    def __init__(self, files: CheckpointFiles, rank: int = 0, team_size: int = 1) -> None:
+    def __init__(
+        self, files: CheckpointFiles, rank: int = 0, team_size: int = 1, wants_whole: bool = True
+    ) -> None:
         self._files, self.location = files, files.location
         self.manifest = read_manifest(files)
         self.rank = rank % self.manifest.ranks
-        self._index = ArrayIndex(files, self.manifest, team_size)
+        self._index = ArrayIndex(files, self.manifest, team_size, wants_whole)
 
     def as_rank(self, rank: int) -> Reader:
         other = copy.copy(self)
@@ -76,6 +79,14 @@ class Reader:
                 if seen.setdefault((mesh.name, key), files) != files:
                     return mesh.name
         return None
+
+    def versions_of(self, name: str, ranks: list[int]) -> list[list[int]]:
+        """These ranks, which have arrays of the same keys, grouped by their largest one of `name`."""
+        own = [(math.prod(each.shape), key) for (of, key), each in self._own_arrays() if of == name]
+        versions = defaultdict(list)
+        for rank in ranks if own else ():
+            versions[frozenset(self._index.array(name, max(own)[1], rank).files())].append(rank)
+        return list(versions.values())
 
     def arrays_by_label(self) -> dict[str, StoredArray]:
         """A label is the array's name in the state, and its key in the safetensors file."""

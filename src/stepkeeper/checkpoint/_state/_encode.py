@@ -39,10 +39,13 @@ _MANY = 16
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
-def encode(state: Mapping[str, Any]) -> dict[str, Entry]:
-    """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go."""
+def encode(state: Mapping[str, Any], is_alone: bool = False) -> dict[str, Entry]:
+    """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go.
+
+    A process that `is_alone` saves with no other rank to store the rest of a dict that is spread.
+    """
     check_names(state)
-    encoder = _Encoder(state)
+    encoder = _Encoder(state, is_alone)
     arrays = {name: value for name, value in state.items() if array_adapter(type(value))}
     bare = {name: value for name, value in arrays.items() if not registered(type(value))}
     if len(bare) <= _MANY:
@@ -77,7 +80,8 @@ def check_names(state: object) -> None:
 
 
 class _Encoder:
-    def __init__(self, state: Mapping[str, Any]) -> None:
+    def __init__(self, state: Mapping[str, Any], is_alone: bool = False) -> None:
+        self._is_alone = is_alone
         users = {name: value for name, value in state.items() if name != RUN_STATE_NAME}
         self._objects = functools.cache(functools.partial(objects_of, users))
         # Each array is kept, so that no other can come to have its address.
@@ -157,6 +161,8 @@ class _Encoder:
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if kind is Entry or kind is Frozen:
             return self._frozen(value.entry() if kind is Frozen else value, path)
+        if kind is Spread and self._is_alone and value.gathered:
+            return self._mapping(value.gathered(), path)
         if kind is Spread:
             return self._mapping(dict(value), path) | {"spread": spell(path), "among": value.ranks}
         if kind is Pickled:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from stepkeeper._frameworks import DTYPES, Adapter, Node, Stored, aligned_array, nbytes_of
+from stepkeeper._frameworks import DTYPES, Adapter, FoundMeshes, Node, Stored, aligned_array, nbytes_of
 
 from ._decode import restore_value
 from ._frozen import ArrayCopy, Entry, Frozen
@@ -18,12 +18,13 @@ def nbytes_in(entry: Entry) -> int:
 def freeze(entry: Entry, most_elements: float = math.inf) -> Frozen:
     """Copy the arrays of `entry`, other than those with more than `most_elements`."""
     arrays: dict[str, ArrayCopy] = {}
+    meshes: FoundMeshes = {}
     copies: dict[Adapter, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for leaf, source in zip(entry.leaves, entry.sources, strict=True):
         shape = leaf.shard.whole if leaf.shard else leaf.shape
         if leaf.element is None or math.prod(shape) <= most_elements:
             memory = aligned_array(leaf.shape, DTYPES[leaf.dtype].carrier)
-            arrays[leaf.key] = ArrayCopy(leaf.dtype, memory, leaf.shard)
+            arrays[leaf.key] = ArrayCopy(leaf.dtype, memory, leaf.shard, meshes=meshes)
             sources, targets = copies[leaf.adapter]
             sources.append(source)
             targets.append(leaf.adapter.target(memory, leaf.dtype))

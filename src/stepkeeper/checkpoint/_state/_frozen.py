@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from stepkeeper._frameworks import Leaf, Part, Shard, Stored, adapter, aligned_array, read_whole
+from stepkeeper._frameworks import FoundMeshes, Leaf, Part, Shard, Stored, adapter, aligned_array, read_whole
 
 
 class Entry(NamedTuple):
@@ -26,20 +26,20 @@ class ArrayCopy:
         memory: NDArray[Any],
         shard: Shard | None = None,
         others: Sequence[Part] = (),
-        is_read_alone: bool = False,
+        meshes: FoundMeshes | None = None,
     ) -> None:
         """`others` are the other ranks' shards, which are read only if the array comes to be cut anew."""
         self.dtype, self.memory, self.shard, self._others = dtype, memory, shard, others
         self.shape = shard.whole if shard else memory.shape
-        self.is_read_alone = is_read_alone
+        self.meshes = meshes
 
     @classmethod
     def of(cls, stored: Stored) -> ArrayCopy:
         """A shard stays one only among the same ranks. Other ranks' copies would not make up the whole."""
         if stored.shard is None:
-            return cls(stored.dtype, stored.whole(), is_read_alone=stored.is_read_alone)
+            return cls(stored.dtype, stored.whole(), meshes=stored.meshes)
         *others, own = stored.shards()
-        return cls(stored.dtype, own.read(), stored.shard, others)
+        return cls(stored.dtype, own.read(), stored.shard, others, stored.meshes)
 
     def whole(self) -> NDArray[Any]:
         return read_whole(self.shards(), self.dtype, self.shape)
