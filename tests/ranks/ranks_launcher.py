@@ -27,6 +27,7 @@ _context.set_forkserver_preload(
         "torch.distributed.checkpoint",
         "torch.distributed.optim",
         "torchdata.stateful_dataloader",
+        "torch.distributed.pipelining",
         "accelerate",
         "hypothesis",
         "pytest",

@@ -10,14 +10,18 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ranks_launcher import run_on_ranks
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from stepkeeper import Checkpointer, CheckpointError, Run, UnstorableError
+from stepkeeper._cli.inspection import examine
 from stepkeeper._frameworks.torch import _dtensors
 
 MESHES = {
@@ -272,3 +276,59 @@ def test_a_dtensor_that_a_restart_has_yet_to_make_comes_back_sharded(tmp_path):
     assert resumed == saved[:2]
     (alone,), _ = run_on_ranks(tmp_path, 1, made_by_training, [["whole", 3]])
     assert alone == saved[:2]
+
+
+def accumulating(folder):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+    def attempt(name, kind, total):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 6), nn.Linear(6, 3))
+        options = {"mesh": mesh}
+        if kind == "tensor parallel":
+            parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+            options = {"mesh": mesh["outer"]}
+        elif kind == "mixed precision":
+            options["mp_policy"] = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        optimizer = torch.optim.Adam(fully_shard(model, **options).parameters())
+        set_sync = model.set_requires_all_reduce if kind == "all-reduce" else model.set_requires_gradient_sync
+        torch.manual_seed(mesh["outer"].get_local_rank())
+        with Run(folder / kind / name, {"model": model, "optimizer": optimizer}, progress=False) as run:
+            for step in run.steps(total):
+                set_sync(step % 3 == 2)
+                model(torch.randn(2, 8)).square().sum().backward()
+                if step % 3 == 2:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        return values(model.parameters())
+
+    inexact = []
+    for kind in ("plain", "all-reduce", "mixed precision", "tensor parallel"):
+        *_, resumed = [attempt("cut", kind, total) for total in (4, 5, 6)]
+        if resumed != attempt("whole", kind, 6):
+            inexact.append(kind)
+    return inexact
+
+
+def test_gradients_that_fsdp2_has_yet_to_reduce_come_back(tmp_path):
+    assert run_on_ranks(tmp_path, 4, accumulating)[0] == [[]] * 4
+
+
+def scheduled_and_hooked(folder):
+    rank, layer = dist.get_rank(), nn.Linear(8, 8)
+    schedule = ScheduleGPipe(PipelineStage(layer, rank, 2, "cpu"), 2, loss_fn=nn.functional.mse_loss)
+    with Run(folder / "pipeline", {f"stage{rank}": layer}) as run:
+        for _ in run.steps(4):
+            layer.zero_grad()
+            schedule.step(target=torch.ones(4, 8)) if rank else schedule.step(torch.randn(4, 8))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
+    model.register_comm_hook(powerSGD_hook.PowerSGDState(None), powerSGD_hook.powerSGD_hook)
+    with Run(folder / "hooked", {"model": model}) as run:
+        for _ in run.steps(1):
+            pass
+
+
+def test_a_hook_with_a_state_is_named_and_a_pipelines_schedule_is_not(tmp_path):
+    _, output = run_on_ranks(tmp_path, 2, scheduled_and_hooked)
+    assert (output.count("would not be exact"), "PowerSGDState starts over" in output) == (1, True), output
+    assert {"stage0/weight", "stage1/weight"} <= examine(tmp_path / "pipeline", False)["signature"].keys()

@@ -3,6 +3,7 @@
 import contextlib
 from collections import Counter
 
+import torch
 from ranks_launcher import run_on_ranks
 from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -74,6 +75,19 @@ def below_the_loop(folder, fails):
             if fails:
                 raise ValueError("in validation")
     return trained, run.state["epochs begun"]
+
+
+def summing(folder, total):
+    model, seen = torch.nn.Linear(1, 1), torch.zeros(())
+    with Run(folder, {"model": model}) as run:
+        for _ in run.steps(total):
+            model(torch.ones(1)).backward()
+            seen = seen + 1
+
+
+def test_what_each_rank_had_summed_up_is_named(tmp_path):
+    run_on_ranks(tmp_path, 2, summing, 2)
+    assert "not added up anew: see seen, gradients that wait" in run_on_ranks(tmp_path, 1, summing, 2)[1]
 
 
 def test_a_pass_that_was_finished_is_not_trained_on_again(tmp_path):

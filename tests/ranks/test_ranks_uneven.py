@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import traceback
 
 import pytest
 import torch
@@ -190,10 +191,10 @@ def lone_break_with_early_termination(folder):
                 update(model, optimizer, data[:1])
                 if (dist.get_rank(), index) == (0, 1):
                     break
-    except RankError as error:
+    except RuntimeError as error:
         if dist.get_rank() == 0:  # it would exit, and so end the collective that the other is stuck in
             dist.all_reduce(torch.tensor([0, 1]), dist.ReduceOp.MAX)
-        return str(error)
+        return "".join(traceback.format_exception_only(error))
 
 
 def test_a_break_on_one_rank_is_an_error_where_none_may_be_left_behind(tmp_path):

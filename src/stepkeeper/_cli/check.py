@@ -71,6 +71,10 @@ class Check:
         notes, outcome = self._attempt(name, None)
         if outcome.status:
             hint = " (its passes are cut short; if that is why, raise --steps)" if notes else ""
+            if "RANK expected" in outcome.output or "TORCHELASTIC_RUN_ID" in os.environ:
+                hint = (
+                    " (for several ranks: stepkeeper check -m torch.distributed.run --nproc-per-node 2 ...)"
+                )
             ended = f"the program ended with status {outcome.status}{hint}"
             raise UncheckableError(f"{ended}:\n{_last_lines(outcome)}")
         if not notes:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from stepkeeper._base import printable
 from stepkeeper._history import RUN_FORMAT_VERSION, RunFolder, require_folder, spelled
 from stepkeeper._ranks import Team
 from stepkeeper._run import format_metrics
-from stepkeeper.checkpoint import MANIFEST_NAME, FolderStorage, LocalFiles, Reader, Search
+from stepkeeper.checkpoint import MANIFEST_NAME, RUN_STATE_NAME, FolderStorage, LocalFiles, Reader, Search
 from stepkeeper.stats import format_table
 
 from .status import format_time
@@ -65,7 +66,9 @@ def _describe(reader: Reader, verify: bool) -> dict[str, Any]:
     manifest = reader.manifest
     if verify:
         reader.verify()
-    arrays = sorted(reader.arrays_by_label().items())
+    # The stages of a pipeline, and ZeRO's ranks, each have arrays of their own.
+    views = [reader.as_rank(role[0]).arrays_by_label() for role in reader.roles(without=RUN_STATE_NAME)]
+    arrays = sorted(ChainMap(*views).items())
     signature = {label: {"dtype": array.dtype, "shape": list(array.shape)} for label, array in arrays}
     return {
         "path": reader.location,

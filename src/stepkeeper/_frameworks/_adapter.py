@@ -336,6 +336,13 @@ class Adapter:
     def hidden_state(self, objects: Mapping[str, Any], step: Callable[[], int]) -> HiddenState | None:
         """Whatever else of the `objects` of a state must be saved. `step` counts the finished steps."""
 
+    def flaw_of(self, value: Any, /) -> str | None:
+        """What this object of a state keeps that cannot be saved, if it does."""
+
+    def keeps_nothing(self, value: Any, /) -> bool:
+        """Whether what a step changes in `value` is of no use to the next step."""
+        return False
+
     def is_saved_unasked(self, value: Any) -> bool:
         """Whether a loop that uses `value` has it saved: nobody would think of it as state."""
         return False

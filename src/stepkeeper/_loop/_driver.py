@@ -467,7 +467,7 @@ class StepDriver:
         self._shutdown.errors.note_harmless("the loader", sys.exception())
 
     def _estimate_total(self, batching: Batching) -> None:
-        if (per_epoch := batching.steps()) is None:
+        if (per_epoch := batching.steps()) is None or self._joins.current:  # another rank may have more
             return
         group = batching.group or 1
         epoch_start = self._counters.step - -(-self._position.passes.taken // group)

@@ -28,14 +28,18 @@ def plan_for_rank[Plan](
     raise misfits[0]
 
 
-def warn_of_other_ranks(saved_on: int, size: int, names_that_differed: list[str], starts_again: bool) -> None:
+def warn_of_other_ranks(
+    saved_on: int, size: int, differed: list[str], unlisted: list[str], starts_again: bool
+) -> None:
     text = "it is not bit for bit"
     if starts_again:
         text += ". The epoch starts again from its first batch, since its loader had no DistributedSampler"
     if size > saved_on:
         text += ". New ranks keep their own random state"
-    if differed := [name for name in names_that_differed if name != RUN_STATE_NAME]:
-        text += f". {differed} differed by rank: rank r gets rank r % {saved_on}'s, if that fits it"
+    if differed:
+        text += f". {differed} differed by rank, and each rank gets what one saved rank had"
+    if unlisted:
+        text += f". What each rank had summed up for itself is not added up anew: see {', '.join(unlisted)}"
     log.warning(f"saved on {saved_on} ranks and resumed on {size}, so {text}")
 
 

@@ -8,7 +8,7 @@ from stepkeeper._base import log
 from stepkeeper._data import DataPosition, PositionState
 from stepkeeper._frameworks import Settings
 from stepkeeper._history import MetricsState, Recorder
-from stepkeeper._loop import JobsState, RunContext, Unlisted, UnlistedState, rebuilt_names
+from stepkeeper._loop import JobsState, RunContext, Unlisted, UnlistedState, rebuilt_names, saved_unlisted
 from stepkeeper._ranks import Team
 from stepkeeper.checkpoint import (
     RUN_STATE_NAME,
@@ -98,7 +98,9 @@ def resume_run(
         starts_again = team.agree("open", lambda: position.is_lost_elsewhere(own["position"]), any)
         position.resume_elsewhere(own["position"], team.rank < restored.saved_ranks, starts_again)
         if context.leads:
-            warn_of_other_ranks(restored.saved_ranks, team.size, restored.names_that_differed, starts_again)
+            differed = [name for name in restored.names_that_differed if name != RUN_STATE_NAME]
+            unlisted = saved_unlisted(own["unlisted"]) if "unlisted" in own else []
+            warn_of_other_ranks(restored.saved_ranks, team.size, differed, unlisted, starts_again)
     return own
 
 

@@ -52,7 +52,7 @@ class CheckpointManager:
         self._arena, self._team, self._is_training = arena, team, is_training
         self.allocator_name = arena.allocator_name
         patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
-        self.retry = Retry(patience_secs, speaks=team.rank == 0)
+        self.retry = Retry(patience_secs, speaks=team.rank == 0, is_alone=team.size == 1)
         self.saved_step: int | None = None  # of the checkpoint that it restored or committed last
         self.best = BestSoFar()
         self._committer = Committer(storage, retention)

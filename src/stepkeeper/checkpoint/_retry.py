@@ -26,10 +26,15 @@ class Retry:
     """The state of one checkpointer's writes. The writer's thread moves it on, and any thread may ask."""
 
     def __init__(
-        self, patience_secs: float, clock: Callable[[], float] = time.monotonic, speaks: bool = True
+        self,
+        patience_secs: float,
+        clock: Callable[[], float] = time.monotonic,
+        speaks: bool = True,
+        is_alone: bool = True,
     ) -> None:
         self._patience_secs = patience_secs
         self._speaks = speaks  # of several ranks, only one does
+        self._suspects = "the disk" if is_alone else "another rank or the disk"
         self._clock = clock
         self._step = 0
         self._failure: tuple[float, str] | None = None  # when the failures in a row began, and the last one
@@ -68,7 +73,7 @@ class Retry:
 
     def report_stall(self) -> None:
         if self.has_stalled and not self._has_warned:
-            self._warn(f"{self.trouble()}: the disk may have stalled")
+            self._warn(f"{self.trouble()}: {self._suspects} may have stalled")
 
     def supersede(self) -> None:
         """A newer snapshot is waiting, so drop this one if the disk keeps failing."""

@@ -47,6 +47,18 @@ def replicas_of(value: Any) -> int | None:
     return next((each.process_group.size() for each in wrappers), 1)
 
 
+def flaw_of(value: Any) -> str | None:
+    hooks = value._comm_hooks if isinstance(value, torch.nn.parallel.DistributedDataParallel) else ()
+    for _, state in hooks:
+        if hasattr(state, "iter"):  # as those of PowerSGD and of local SGD have
+            return f"has a communication hook, whose {type(state).__name__} starts over on a resume"
+    return None
+
+
+def is_of_pipeline(value: Any) -> bool:
+    return type(value).__module__.startswith("torch.distributed.pipelining")
+
+
 def settle_buckets(state: Any) -> None:
     """Fix now the buckets in which each DDP model in `state` sums its gradients. All ranks must call it.
 

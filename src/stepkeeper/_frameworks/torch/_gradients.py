@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from ._fsdp import UnreducedGradients
 from ._modules import unwrapped
 
 
@@ -31,6 +32,7 @@ class ParameterState:
     def __init__(self, objects: Mapping[str, Any], step: Callable[[], int]) -> None:
         names = _names_by_place(objects) | names_of_parameters(objects)
         self._parameters = {name: each for each, name in names.items()}
+        self._unreduced = UnreducedGradients(objects)
         self._step = step
         self._trainable: dict[str, bool] = {}
         self._toggled: set[str] = set()
@@ -57,13 +59,19 @@ class ParameterState:
                 zero.append(name)
             else:
                 pending[name] = _dense_parts(gradient)
-        return {"requires_grad": toggled, "pending": pending, "zero": "\n".join(zero)}
+        return {
+            "requires_grad": toggled,
+            "pending": pending,
+            "zero": "\n".join(zero),
+            "unreduced": self._unreduced.get(),
+        }
 
     def template(self) -> dict[str, Any]:
         return {"pending": self._parameters}
 
     def set(self, state: dict[str, Any]) -> None:
         self._toggled.update(state["requires_grad"])
+        self._unreduced.set(state.get("unreduced", {}))
         zero = set(state["zero"].split("\n"))
         for name, parameter in self._parameters.items():
             if (

@@ -155,6 +155,8 @@ def holds_arrays(value: Any) -> bool:
 
 def is_worth_watching(value: Any) -> bool:
     """A file is not, and neither is an array that is mapped from one."""
+    if any(adapter.keeps_nothing(value) for adapter in adapters()):
+        return False
     package = type(value).__module__.partition(".")[0]
     is_constant = value is UNBOUND or isinstance(value, str | bytes | int | float | type | range | np.memmap)
     return not (is_constant or package in (*_OUTPUT_PACKAGES, "stepkeeper") or isinstance(value, io.IOBase))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from stepkeeper._base import describe
 from stepkeeper._data import DataPosition, Program, Streams
+from stepkeeper._frameworks import adapters
 from stepkeeper._loop._caller import (
     UNBOUND,
     Caller,
@@ -18,7 +19,7 @@ from stepkeeper._loop._caller import (
     read_caller,
 )
 from stepkeeper._loop._context import NEVER, RunContext
-from stepkeeper.checkpoint import Snapshot
+from stepkeeper.checkpoint import Snapshot, objects_of
 
 from ._coverage import Coverage
 from ._epoch_start import EpochStart, EpochStartState
@@ -40,6 +41,13 @@ class UnlistedState(TypedDict):
     hidden: SavedHidden
     epoch_start: EpochStartState
     unsaved: list[str]  # what the warning has named
+
+
+def saved_unlisted(saved: UnlistedState) -> list[str]:
+    """What it holds, in the user's words."""
+    names = [key.partition(": ")[2] for key, each in saved["variables"].items() if "value" in each]
+    has_gradients = any(each.arrays for part, each in saved["hidden"].items() if part != "attributes")
+    return [*names, "gradients that wait"] if has_gradients else names
 
 
 class _Read(NamedTuple):
@@ -102,6 +110,7 @@ class Unlisted:
         self._old = objects_in_reach(puller)
         if not self._has_looped:
             self._note_set_up(puller)
+            self._note_flaws()
             self.fit.begin_training()
             self.hidden.begin_training(read.uses.zeroes_gradients if read.uses else True)
         self.variables.restore_for_loop(is_first=not self._has_looped)
@@ -298,6 +307,11 @@ class Unlisted:
                 self.findings.add(
                     name, Finding(name, "the block's start", Remedy.OTHER, fault, "if run.step == 0:")
                 )
+
+    def _note_flaws(self) -> None:
+        for name, value in objects_of(self._state).items():
+            for flaw in filter(None, (adapter.flaw_of(value) for adapter in adapters())):
+                self.findings.add(name, Finding(name, "the state", Remedy.OTHER, flaw))
 
     def _note_wrappers(self, caller: Caller) -> None:
         for each in caller.wrappers:
