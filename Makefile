@@ -19,8 +19,9 @@ demo: .venv/demo.stamp
 	$(BIN)/python examples/resume.py
 	$(BIN)/stepkeeper report runs/digits-resume/preempted -o runs/digits-resume/report.html
 
+# Many tests wait on other processes, so there are more workers than the two cores of CI.
 test: .venv/test.stamp
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # The frameworks that need newer versions are left out, and their tests skip.
 test-oldest: .venv-oldest/stamp
