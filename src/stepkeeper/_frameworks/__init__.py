@@ -4,26 +4,22 @@ from ._adapter import (
     Adapter,
     Attributes,
     Bytes,
-    DataTools,
     Described,
     FoundMeshes,
     GpuCopier,
     HiddenState,
-    IndexedPass,
     Join,
     Leaf,
-    LoadEvent,
     Node,
     Piece,
     Settings,
     ShardedLike,
-    Split,
-    SplitState,
     Spread,
     Stateful,
     Stored,
 )
 from ._dtypes import DTYPES, aligned_array, aligned_bytes, nbytes_of
+from ._loading import DataTools, IndexedPass, LoadEvent, Split, SplitState
 from ._numpy import named_dtype
 from ._registry import adapter, adapters, array_adapter, register_adapter, registered, registrations, stateful
 from ._scalars import Number, Pending, capture_scalar

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from stepkeeper._data import Loader
+from stepkeeper._ranks import Progress
 
 
 class Batching(NamedTuple):
@@ -33,3 +34,24 @@ class Batching(NamedTuple):
         """What the steps get of those."""
         batches = chain(batches)  # which, unlike some iterators, `iter` does not start over
         return loader.groups(batches, self.group) if self.group and loader else batches
+
+
+class PassStart(NamedTuple):
+    """Where this attempt took up the newest pass. Later places are worked out, to cost a step nothing."""
+
+    step: int = 0
+    batch: int = 0
+    epoch: int | None = None
+    group: int = 1  # batches in a step
+    steps: int | None = None  # in the whole pass, if that is known
+
+    def batch_at(self, step: int) -> int:
+        return self.batch + (step - self.step) * self.group
+
+    def progress(self, steps_begun: int, is_in_step: bool) -> Progress:
+        text = f"{steps_begun:,} steps"
+        if self.epoch is not None:
+            text = f"{self.batch_at(steps_begun) // self.group:,} steps of epoch {self.epoch}"
+        if is_in_step:
+            text += " so far" if self.steps is None else f" so far, out of {self.steps:,}"
+        return Progress(steps_begun, text)

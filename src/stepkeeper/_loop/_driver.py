@@ -15,7 +15,7 @@ from stepkeeper._data import DataPosition, Program
 from stepkeeper._ranks import Progress
 from stepkeeper.stats import BACKLOG, Laps
 
-from ._batching import Batching
+from ._batching import Batching, PassStart
 from ._boundary import Boundary
 from ._caller import Leaving, Loop, stack_of
 from ._context import NEVER, RunContext
@@ -40,16 +40,6 @@ class _Pass(Enum):
     NOT_BEGUN = auto()
     PARTIAL = auto()
     WHOLE = auto()
-
-
-class _PassStart(NamedTuple):
-    """Where this attempt took up the newest pass."""
-
-    step: int = 0
-    batch: int = 0
-    epoch: int | None = None
-    group: int = 1  # batches in a step
-    steps: int | None = None  # in the whole pass, if that is known
 
 
 class _OpenLoop(NamedTuple):
@@ -86,20 +76,17 @@ class StepDriver:
         self._total_epochs: int | None = None
         self._pass_state = _Pass.NOT_BEGUN
         self._is_below_loop = False
-        self._pass_began = _PassStart()
+        self._pass_began = PassStart()
         self._joins = Joins(context, self._is_in_step)
         self._joins.on_leave.subscribe(self._leave_join)
         context.team.follow(self._progress)
 
     @property
     def batch(self) -> int:
-        """How many batches of this epoch are finished. It is worked out here, to cost a step nothing."""
+        """How many batches of this epoch are finished."""
         if self._pass_state is _Pass.NOT_BEGUN or self._position.is_mid_epoch:
             return self._position.taken_before_pass
-        began = self._pass_began
-        return min(
-            began.batch + (self._counters.step - began.step) * began.group, self._position.passes.count
-        )
+        return min(self._pass_began.batch_at(self._counters.step), self._position.passes.count)
 
     @property
     def open_epochs(self) -> int | None:
@@ -270,14 +257,7 @@ class StepDriver:
     def _progress(self) -> Progress:
         """Any thread may ask. The count is read first, so that the sum is never too high."""
         steps, is_in_step = self._counters.step, self._is_in_step() or self._joins.is_about_to_step
-        began = self._pass_began
-        text = f"{steps + is_in_step:,} steps"
-        if began.epoch is not None:
-            in_epoch = began.batch // began.group + steps + is_in_step - began.step
-            text = f"{in_epoch:,} steps of epoch {began.epoch}"
-        if is_in_step:
-            text += " so far" if began.steps is None else f" so far, out of {began.steps:,}"
-        return Progress(steps + is_in_step, text)
+        return self._pass_began.progress(steps + is_in_step, is_in_step)
 
     def _leave_join(self) -> None:
         if self._joins.is_in_shortened_pass:  # `break` has left it, which all ranks must have reached
@@ -451,7 +431,7 @@ class StepDriver:
             self._save_after_loader_error()
             raise
         place = self._counters.step, self._position.passes.count, self._counters.epoch
-        self._pass_began = _PassStart(*place, batching.group or 1, batching.steps() or None)
+        self._pass_began = PassStart(*place, batching.group or 1, batching.steps() or None)
         return batches
 
     def _resumes_below_break(self) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, TensorDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from stepkeeper._frameworks._adapter import DataTools, LoadEvent
+from stepkeeper._frameworks._loading import DataTools, LoadEvent
 
 from ._workers import WorkersState, WorkerStreams
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from stepkeeper._frameworks._adapter import SplitState
+from stepkeeper._frameworks._loading import SplitState
 
 from ._indexed import is_data_loader
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypedDict
 import torch
 from torch.utils.data._utils import fetch
 
-from stepkeeper._frameworks._adapter import DataTools
+from stepkeeper._frameworks._loading import DataTools
 from stepkeeper._frameworks._registry import stateful
 
 from ._device_random import ON_DEVICES
