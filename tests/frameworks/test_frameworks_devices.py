@@ -1,10 +1,14 @@
 """Versions of torch, and accelerators, that the tests do not have: shown with stand-ins."""
 
+from unittest import mock
+
+import numpy as np
 import pytest
 
 torch = pytest.importorskip("torch")
 
 from stepkeeper import Run  # noqa: E402
+from stepkeeper._frameworks import Piece  # noqa: E402
 from stepkeeper._frameworks.torch import _adapter, _device_random, _from_gpu  # noqa: E402
 
 
@@ -57,3 +61,32 @@ def test_a_view_is_copied_without_gathering_it_when_there_is_no_room(monkeypatch
     monkeypatch.setattr(torch, "_foreach_copy_", full)
     _from_gpu.copy_to_host(targets, views)
     assert all(map(torch.equal, targets, views, strict=False))
+
+
+@pytest.fixture
+def fake_cuda(monkeypatch):
+    """Its `mock_calls` has all that is asked of `torch.cuda`, in order."""
+    cuda = mock.MagicMock()
+    for name in ("device", "stream", "synchronize", "Event", "memory_stats_as_nested_dict", "mem_get_info"):
+        monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
+    monkeypatch.setattr(_from_gpu, "Pinned", mock.MagicMock())
+    monkeypatch.setattr(_from_gpu.cuda, "private_stream", mock.MagicMock())
+    return cuda
+
+
+def test_a_stream_is_entered_and_left_while_its_own_gpu_is_current(fake_cuda, monkeypatch):
+    monkeypatch.setattr(_from_gpu._Lane, "start", mock.MagicMock())
+    source = mock.Mock(get_device=lambda: 1)
+    _from_gpu.Downloader(np.zeros(8, np.uint8)).start([Piece(0, 8, source, None)])
+    blocks = [name for name, *_ in fake_cuda.mock_calls if name.endswith(("__enter__", "__exit__"))]
+    assert blocks == ["device().__enter__", "stream().__enter__", "stream().__exit__", "device().__exit__"]
+    fake_cuda.device.assert_called_once_with(1)
+
+
+def test_with_a_pluggable_allocator_nothing_is_staged_on_the_gpu(fake_cuda):
+    fake_cuda.mem_get_info.return_value = 1 << 30, 1 << 30
+    fake_cuda.memory_stats_as_nested_dict.side_effect = [
+        {"num_device_free": 0},
+        RuntimeError("not supported"),
+    ]
+    assert [_from_gpu._Lane(0)._spare_bytes(4096) for _ in range(2)] == [4096, 0]

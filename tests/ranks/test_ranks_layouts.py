@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -332,3 +333,17 @@ def test_a_hook_with_a_state_is_named_and_a_pipelines_schedule_is_not(tmp_path):
     _, output = run_on_ranks(tmp_path, 2, scheduled_and_hooked)
     assert (output.count("would not be exact"), "PowerSGDState starts over" in output) == (1, True), output
     assert {"stage0/weight", "stage1/weight"} <= examine(tmp_path / "pipeline", False)["signature"].keys()
+
+
+def offloaded(folder):
+    """As under CPUOffloadPolicy, the shards are on the host and their mesh is on GPUs."""
+    mesh = init_device_mesh("cpu", (2,))
+    saved, restored = (distribute_tensor(torch.full((4,), value), mesh, [Shard(0)]) for value in (1.0, 0.0))
+    with Run(folder, {"w": saved}) as run:
+        list(run.steps(1))
+    with mock.patch.object(DeviceMesh, "device_type", "cuda", create=True), Run(folder, {"w": restored}):
+        return restored.to_local().tolist()
+
+
+def test_offloaded_shards_are_restored_without_going_to_the_device_of_their_mesh(tmp_path):
+    assert run_on_ranks(tmp_path, 2, offloaded)[0] == [[1, 1]] * 2
