@@ -65,15 +65,15 @@ def test_every_private_name_that_the_source_uses_is_listed():
 
 
 def test_every_entry_is_checked_and_nothing_is_said_when_nothing_is_missing(run_program):
-    pytest.importorskip("torchdata")
     modules = {entry.partition(":")[0] for entry in ENTRIES}
+    modules = {each for each in modules if importlib.util.find_spec(each.partition(".")[0])}
     source = f"""
         import stepkeeper, {", ".join(sorted(modules))}
         stepkeeper.Coordinator()
-        print(dict(stepkeeper._base._private_apis.unchecked))
+        print(stepkeeper._base._private_apis.unchecked.keys() & {modules})
     """
     result = run_program(source)
-    assert result.stdout == "{}\n", result.stderr
+    assert result.stdout == "set()\n", result.stderr
     assert "lacks" not in result.stderr
 
 

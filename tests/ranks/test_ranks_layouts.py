@@ -329,6 +329,7 @@ def scheduled_and_hooked(folder):
             pass
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch's own schedule aborts on gloo")
 def test_a_hook_with_a_state_is_named_and_a_pipelines_schedule_is_not(tmp_path):
     _, output = run_on_ranks(tmp_path, 2, scheduled_and_hooked)
     assert (output.count("would not be exact"), "PowerSGDState starts over" in output) == (1, True), output
