@@ -102,3 +102,16 @@ def test_a_cause_that_no_warning_names_is_found(tmp_path, step, cause):
     (tmp_path / "train.py").write_text("\n".join(lines))
     verdict = check_script(tmp_path / "train.py", tmp_path / "scratch")
     assert (verdict.result, verdict.step, cause in verdict.causes[0]) == ("differs", 2, True)
+
+
+def test_an_iterator_that_limit_cuts_into_epochs_is_exact(tmp_path):
+    lines = [
+        "import itertools, stepkeeper",
+        "data = itertools.count()",
+        "with stepkeeper.Run('real', {'seen': []}) as run:",
+        "    for _ in run.epochs(3):",
+        "        for batch in run.batches(data, limit=5):",
+        "            run.state['seen'].append(batch)",
+    ]
+    (tmp_path / "train.py").write_text("\n".join(lines))
+    assert check_script(tmp_path / "train.py", tmp_path / "scratch").result == "exact"

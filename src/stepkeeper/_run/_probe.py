@@ -68,8 +68,9 @@ class Probe:
     def adapt(self, batching: Batching, epochs: int | None) -> Batching:
         """Have a long pass cut short, so that there is an end of an epoch to stop at, and a later one."""
         most = max(self._plan.steps // min(epochs or 1, 3), 2) * (batching.group or 1)
-        is_short = 0 < _length_of(batching) <= _MOST_DRAINED
-        return batching._replace(filter=functools.partial(self._batches, most if epochs else None, is_short))
+        # The next pass may go on with an iterator, and a resume would not know of what was drained from it.
+        drains = 0 < _length_of(batching) <= _MOST_DRAINED and not isinstance(batching.loader, Iterator)
+        return batching._replace(filter=functools.partial(self._batches, most if epochs else None, drains))
 
     def note_boundary(self, training: Training, state: State) -> None:
         counters, unlisted = training.context.counters, training.unlisted
