@@ -2,11 +2,14 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ._modules import unwrapped
+
+# In newer versions, where each parameter lies in a group's partly reduced gradients.
+_PLACES = "_partial_reduce_output_layout"
 
 
 class UnreducedGradients:
@@ -23,27 +26,56 @@ class UnreducedGradients:
         self._groups = {name: group for group, name in names.items()}
 
     def get(self) -> dict[str, Any]:
-        gradients = {}
+        gradients: dict[str, Any] = {}
         for name, group in self._groups.items():
             for at, parameter in enumerate(group.fsdp_params):
-                gradient = parameter.unsharded_accumulated_grad
-                if gradient is None and hasattr(parameter, "_unsharded_param"):
-                    gradient = parameter._unsharded_param.grad
-                if gradient is not None:
+                if (gradient := _gradient_of(parameter)) is not None:
                     gradients[f"{name}/{at}"] = gradient
             # HSDP's, after `set_requires_all_reduce(False)`. It fits only the same ranks.
             if group._partial_reduce_output is not None:
-                gradients[_partial_key(name, group)] = group._partial_reduce_output
+                places = [vars(group).get(_PLACES, {}).get(each) for each in group.fsdp_params]
+                gradients[_partial_key(name, group)] = group._partial_reduce_output, places
         return gradients
 
     def set(self, gradients: Mapping[str, Any]) -> None:
         for name, group in self._groups.items():
             for at, parameter in enumerate(group.fsdp_params):
-                # FSDP adds each later gradient to this, as autograd would have added it to `grad`.
-                parameter.unsharded_accumulated_grad = gradients.get(f"{name}/{at}")
-                if hasattr(parameter, "_unsharded_param"):
-                    parameter._unsharded_param.grad = None
-            group._partial_reduce_output = gradients.get(_partial_key(name, group))
+                _set_gradient(parameter, gradients.get(f"{name}/{at}"))
+            group._partial_reduce_output, places = gradients.get(_partial_key(name, group), (None, []))
+            if _PLACES in vars(group):
+                pairs = zip(group.fsdp_params, places, strict=False)
+                vars(group)[_PLACES] = {parameter: place for parameter, place in pairs if place}
+
+
+class _GradientToCome(NamedTuple):
+    """Stands in for `init_unsharded_param`, since there is no whole parameter until that is called."""
+
+    parameter: Any
+    gradient: Any
+
+    def __call__(self) -> None:
+        del self.parameter.init_unsharded_param
+        self.parameter.init_unsharded_param()
+        self.parameter._unsharded_param.grad = self.gradient
+
+
+def _gradient_of(parameter: Any) -> Any:
+    if isinstance(parameter.init_unsharded_param, _GradientToCome):
+        return parameter.init_unsharded_param.gradient
+    if parameter.unsharded_accumulated_grad is None and hasattr(parameter, "_unsharded_param"):
+        return parameter._unsharded_param.grad
+    return parameter.unsharded_accumulated_grad
+
+
+def _set_gradient(parameter: Any, gradient: Any) -> None:
+    vars(parameter).pop("init_unsharded_param", None)
+    # Older versions add each gradient to this attribute. Newer ones leave the adding to autograd.
+    if "unsharded_accumulated_grad" in vars(parameter):
+        parameter.unsharded_accumulated_grad, gradient = gradient, None
+    if hasattr(parameter, "_unsharded_param"):
+        parameter._unsharded_param.grad = gradient
+    elif gradient is not None:
+        parameter.init_unsharded_param = _GradientToCome(parameter, gradient)
 
 
 def _groups_of(module: Any) -> list[Any]:
