@@ -68,12 +68,13 @@ def test_every_entry_is_checked_and_nothing_is_said_when_nothing_is_missing(run_
     modules = {entry.partition(":")[0] for entry in ENTRIES}
     modules = {each for each in modules if importlib.util.find_spec(each.partition(".")[0])}
     source = f"""
-        import stepkeeper, {", ".join(sorted(modules))}
+        import importlib.util, stepkeeper, {", ".join(sorted(modules))}
         stepkeeper.Coordinator()
-        print(stepkeeper._base._private_apis.unchecked.keys() & {modules})
+        unchecked = stepkeeper._base._private_apis.unchecked
+        print([name for name in unchecked if importlib.util.find_spec(name.partition(".")[0])])
     """
     result = run_program(source)
-    assert result.stdout == "set()\n", result.stderr
+    assert result.stdout == "[]\n", result.stderr
     assert "lacks" not in result.stderr
 
 

@@ -43,8 +43,12 @@ class Joins:
     @property
     def current(self) -> Join | None:
         """The one whose ranks end their steps together."""
-        join = self._open[-1] if self._open else None
+        join = self._innermost
         return join if join and not join.ends_with_shortest else None
+
+    @property
+    def _innermost(self) -> Join | None:
+        return self._open[-1] if self._open else None
 
     def note_join(self, join: Join | None) -> None:
         is_in_step = self._is_in_step()
@@ -52,7 +56,7 @@ class Joins:
 
     def leave_join(self, has_failed: bool) -> None:
         try:
-            if self._open and self._open[-1] and not has_failed:
+            if self._innermost and not has_failed:
                 self.on_leave()
         finally:
             if self._open and self._open.pop():
@@ -82,7 +86,7 @@ class Joins:
     def up_to_shortest(self, batches: Iterator[Any]) -> Iterator[Any]:
         """For `throw_on_early_termination`, where torch would raise in the middle of a step."""
         self.was_cut_short = False
-        join = self._open[-1] if self._open else None
+        join = self._innermost
         return self._while_all_have_one(join, batches) if join and join.ends_with_shortest else batches
 
     def close(self) -> None:

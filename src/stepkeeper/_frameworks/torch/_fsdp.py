@@ -1,7 +1,7 @@
 """Gradients that FSDP2 keeps to itself while their reduction is put off, as for accumulation."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,9 @@ class UnreducedGradients:
 
     def __init__(self, objects: Mapping[str, Any]) -> None:
         names: dict[Any, str] = {}
-        for path, value in objects.items():
-            for name, module in (
-                unwrapped(value).named_modules() if isinstance(value, torch.nn.Module) else ()
-            ):
-                for at, group in enumerate(_groups_of(module)):
-                    names.setdefault(group, f"{path}/{name}/{at}")
+        for path, module in _sharded_modules(objects):
+            for at, group in enumerate(_groups_of(module)):
+                names.setdefault(group, f"{path}/{at}")
         self._groups = {name: group for group, name in names.items()}
 
     def get(self) -> dict[str, Any]:
@@ -78,10 +75,16 @@ def _set_gradient(parameter: Any, gradient: Any) -> None:
         parameter.init_unsharded_param = _GradientToCome(parameter, gradient)
 
 
+def _sharded_modules(objects: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    if (kind := getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)) is None:
+        return
+    for path, value in objects.items():
+        if isinstance(value, torch.nn.Module):
+            modules = unwrapped(value).named_modules()
+            yield from ((f"{path}/{name}", each) for name, each in modules if isinstance(each, kind))
+
+
 def _groups_of(module: Any) -> list[Any]:
-    kind: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
-    if not isinstance(module, kind):
-        return []
     state = module._get_fsdp_state()
     groups = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]  # older versions have one
     return list(filter(None, groups))

@@ -83,9 +83,12 @@ class Reader:
     def versions_of(self, name: str, ranks: list[int]) -> list[list[int]]:
         """These ranks, which have arrays of the same keys, grouped by their largest one of `name`."""
         own = [(math.prod(each.shape), key) for (of, key), each in self._own_arrays() if of == name]
+        if not own:
+            return []
+        _, largest = max(own)
         versions = defaultdict(list)
-        for rank in ranks if own else ():
-            versions[frozenset(self._index.array(name, max(own)[1], rank).files())].append(rank)
+        for rank in ranks:
+            versions[frozenset(self._index.array(name, largest, rank).files())].append(rank)
         return list(versions.values())
 
     def arrays_by_label(self) -> dict[str, StoredArray]:
