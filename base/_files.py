@@ -1,5 +1,6 @@
 """Writing a file so that it is whole or absent, and making files durable."""
 
+import ctypes
 import errno
 import os
 import shutil
@@ -12,6 +13,7 @@ from ._threads import in_parallel
 
 # What a file system answers that cannot sync a folder at all.
 _NO_FOLDER_SYNC = (errno.EINVAL, errno.EBADF, errno.EOPNOTSUPP, errno.ENOSYS)
+_MFD_CLOEXEC = 1
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
@@ -60,3 +62,11 @@ def too_new(version: int, newest_known: int) -> str:
     """What to say of a file in a later format, after its name."""
     known = f"this stepkeeper reads up to version {newest_known}"
     return f"has format version {version}, and {known}: upgrade stepkeeper"
+
+
+def anonymous_file(name: str) -> int:
+    """The descriptor of a file in memory, on Linux. Portable builds of Python lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), name)
+    return descriptor

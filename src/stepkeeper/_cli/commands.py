@@ -16,13 +16,33 @@ from stepkeeper._base import printable, write_atomically
 from stepkeeper._history import Overview, leave_request
 from stepkeeper.checkpoint import CheckpointError
 
-from . import check, inspection, status, trace, verdict
+from . import check, inspection, launch, status, trace, verdict
 
 _POLL_SECS = 0.2
 
 _PATH = click.Path(path_type=Path, readable=False)
 _run = click.argument("run", type=_PATH)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _check_program(context: click.Context, parameter: object, arguments: tuple[str, ...]) -> tuple[str, ...]:
+    if arguments == ("-m",):
+        raise click.UsageError("-m needs the name of a module")
+    if arguments[0] != "-m" and not Path(arguments[0]).exists():
+        advice = "give a script or -m MODULE, and then its arguments"
+        raise click.UsageError(printable(f"there is no script {arguments[0]!r}; {advice}"))
+    return arguments
+
+
+_PASSES_OPTIONS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+_program = click.argument(
+    "arguments",
+    metavar="SCRIPT|-m MODULE [ARGS]...",
+    nargs=-1,
+    required=True,
+    type=click.UNPROCESSED,
+    callback=_check_program,
+)
 
 
 def _output(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -42,27 +62,42 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="stepkeeper")
 def main() -> None:
-    """Prove that a program resumes exactly, or look at a run from any machine that sees its folder."""
+    """Launch a program, prove that it resumes exactly, or look at a run from wherever its folder is seen."""
 
 
-@main.command("check", context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False})
+@main.command("launch", context_settings=_PASSES_OPTIONS_ON)
+@click.option(
+    "--max-restarts",
+    type=click.IntRange(min=0),
+    default=3,
+    show_default=True,
+    help="How many restarts in a row may get no further than an earlier attempt.",
+)
+@_program
+def launch_program(max_restarts: int, arguments: tuple[str, ...]) -> None:
+    """Run a program as python would, and after a crash start it again from its newest snapshot.
+
+    The status is the program's last. Under torchrun, restarts are left to torchrun.
+    """
+    if sys.platform != "linux":
+        raise click.ClickException(
+            "launch needs Linux. Under plain python, an error still costs only seconds"
+        )
+    launch.exit_with(launch.Launcher(arguments, max_restarts).run())
+
+
+@main.command("check", context_settings=_PASSES_OPTIONS_ON)
 @click.option(
     "--steps", type=click.IntRange(min=2), default=12, show_default=True, help="How many to compare."
 )
 @_json
-@click.argument(
-    "arguments", metavar="SCRIPT|-m MODULE [ARGS]...", nargs=-1, required=True, type=click.UNPROCESSED
-)
+@_program
 def check_program(steps: int, as_json: bool, arguments: tuple[str, ...]) -> None:
     """Run a program unbroken, and with stops, in scratch folders, and compare the bits.
 
     The status is 0 if it resumes exactly, 1 if not, 2 if it cannot be checked, and 3 if two unbroken runs
     differ already.
     """
-    if arguments[0] != "-m" and not Path(arguments[0]).exists():
-        raise click.UsageError(
-            printable(f"there is no script {arguments[0]!r}; give what you would give python")
-        )
     with tempfile.TemporaryDirectory(prefix="stepkeeper-check-") as scratch:
         program = check.python_program(arguments)
         try:

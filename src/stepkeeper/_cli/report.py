@@ -34,6 +34,7 @@ def page(overview: Overview) -> str:
     sections = [
         _wall_time(overview),
         _curves(overview, resumed_at),
+        _crashes(overview),
         _attempts(overview),
         _ranks(overview),
         _records(overview),
@@ -83,6 +84,12 @@ def _curves(overview: Overview, resumed_at: Sequence[int]) -> str:
         "<p class=note>A line is the mean over a range of steps, and its band runs from the least value to "
         f"the greatest. A dotted line marks a resume. Drag to zoom.{more}</p></section>"
     )
+
+
+def _crashes(overview: Overview) -> str:
+    if not overview.crashes:
+        return ""
+    return _table("What each crash cost", status.crash_table(overview.crashes), text_columns=2)
 
 
 def _attempts(overview: Overview) -> str:

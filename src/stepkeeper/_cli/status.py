@@ -1,11 +1,12 @@
 """`stepkeeper status`, for people and for programs."""
 
 import itertools
+import textwrap
 import time
 from typing import Any
 
 from stepkeeper._base import format_secs, printable
-from stepkeeper._history import KILLED, RUN_FORMAT_VERSION, AttemptRecord, Overview, Part, RankRecord
+from stepkeeper._history import KILLED, RUN_FORMAT_VERSION, AttemptRecord, Crash, Overview, Part, RankRecord
 from stepkeeper._run import Progress, format_metrics, format_rate
 from stepkeeper.checkpoint import account_of
 from stepkeeper.stats import Summary, format_table
@@ -14,6 +15,7 @@ from .slowest import costs_per_step, slowest_rank
 
 _SHOWN = 8  # checkpoints, and columns by rank
 _SHOWN_ROWS = 20
+_ENDING_WIDTH = 44
 
 _BUSY = 0.85
 
@@ -42,6 +44,8 @@ def as_json(overview: Overview) -> dict[str, Any]:
         "largest_loss": loss and loss[0],
         "gpu": lead.gpu and lead.gpu._asdict(),
         "lost_steps": overview.account.lost_steps,
+        "crashes": [each._asdict() | {"ending": each.ending._asdict()} for each in overview.crashes],
+        "rescued_step": overview.rescued_step,
         "idle_secs": overview.account.idle_secs,
         "attempts": [_attempt(each) | {"lost_steps": account.lost_steps} for each, account in attempts],
         "ranks": [
@@ -59,6 +63,13 @@ def as_text(overview: Overview) -> str:
         "\n".join(f"{name:<19}{printable(text)}" for name, text in facts(overview).items()),
         format_table([["wall time", format_secs(overview.account.secs), ""], *time_rows], text_columns=1),
     ]
+    if overview.crashes:
+        title = (
+            f"The last {_SHOWN} of {len(overview.crashes):,} crashes"
+            if overview.crashes[_SHOWN:]
+            else "Crashes"
+        )
+        sections.append(f"{title}\n" + format_table(crash_table(overview.crashes[-_SHOWN:]), text_columns=2))
     if rows := overview.lead.rows:
         largest = set(sorted(rows, key=lambda row: -row.total_secs)[:_SHOWN_ROWS])
         more = f"\nand {len(rows) - len(largest):,} more: see --json" if len(rows) > len(largest) else ""
@@ -80,6 +91,7 @@ def facts(overview: Overview) -> dict[str, str]:
         "progress": _progress(overview),
         "metrics": "  ".join(format_metrics(overview.newest.latest)),
         "checkpoints": _checkpoints(overview),
+        "rescued": _rescued(overview),
         "attempts": _attempts(overview),
         "most time lost to": _largest_loss(overview),
         "GPU": gpu_verdict(overview.lead),
@@ -90,6 +102,19 @@ def facts(overview: Overview) -> dict[str, str]:
 
 def records_title(overview: Overview) -> str:
     return f"Records of attempt {overview.detailed.number}" + (", rank 0" * (overview.detailed.ranks > 1))
+
+
+def crash_table(crashes: list[Crash]) -> list[list[str]]:
+    table = [["attempt", "ending", "at step", "steps lost", "work lost", "until it trained again"]]
+    for crash in crashes:
+        least, ending = (
+            at_least(not crash.is_exact),
+            printable(textwrap.shorten(str(crash.ending), _ENDING_WIDTH, placeholder=" ...")),
+        )
+        losses = f"{crash.step:,}", f"{crash.lost_steps:,}", format_secs(crash.lost_secs)
+        restart = "-" if crash.restart_secs is None else format_secs(crash.restart_secs)
+        table.append([str(crash.attempt), ending, *(least + each for each in losses), restart])
+    return table
 
 
 def rank_table(overview: Overview) -> list[list[str]]:
@@ -144,6 +169,11 @@ def _checkpoints(overview: Overview) -> str:
         labels[best] = f"{best} (best)"
     shown = [labels.get(step, "...") for step in steps]
     return ", ".join(text for text, _ in itertools.groupby(shown)) or "none"
+
+
+def _rescued(overview: Overview) -> str:
+    step = overview.rescued_step
+    return "" if step is None else f"step {step:,}, which the next attempt commits and goes on from"
 
 
 def _state(overview: Overview) -> str:

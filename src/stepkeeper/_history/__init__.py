@@ -1,13 +1,14 @@
 """What a run records of itself: metrics, attempts, the split of its time, and requests."""
 
-from ._attempts import KILLED
+from ._attempts import KILLED, Crash
 from ._binned_curve import BinnedCurve
+from ._deaths import record_death, sync_metrics
 from ._folder import RUN_FORMAT_VERSION, RunFolder, RunFolderError, require_folder
 from ._ledger import DATA_SPAN, OWN_RECORDS
 from ._metrics import MetricsState, by_importance
 from ._metrics_file import RESERVED, read_rows, spelled
 from ._overview import Overview
 from ._recorder import MAX_DETAIL, Recorder
-from ._records import RANK_ERROR, AttemptRecord, Ending, Part, RankRecord
+from ._records import RANK_ERROR, AttemptRecord, Ending, Part, RankRecord, TimeSplit
 from ._requests import leave_request
 from ._spans import UserSpans

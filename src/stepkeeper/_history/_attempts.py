@@ -3,7 +3,9 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
+
+from stepkeeper._loop import Reliability
 
 from ._folder import LaterFormatError, RunFolder, RunFolderError, read_json, write_json
 from ._records import AttemptRecord, Ending, Part, Parts, RankRecord, TimeSplit
@@ -31,6 +33,18 @@ class Account:
         return Account(parts, self.lost_steps + other.lost_steps, self.idle_secs + other.idle_secs)
 
 
+class Crash(NamedTuple):
+    """What one crash has cost."""
+
+    attempt: int
+    ending: Ending
+    step: int
+    lost_steps: int
+    lost_secs: float
+    restart_secs: float | None  # from the crash until the run trained again, if it has
+    is_exact: bool  # otherwise it may have gone on a little after it was last heard from
+
+
 @dataclass
 class History:
     attempts: list[AttemptRecord]
@@ -56,6 +70,29 @@ class History:
     @property
     def last_entered(self) -> AttemptRecord | None:
         return next((each for each in reversed(self.attempts) if each.first_step is not None), None)
+
+    def reliability(self, counts_kills: bool) -> Reliability:
+        """Only under the launcher does a snapshot help against a kill."""
+        entered = [each for each in self.attempts if each.first_step is not None]
+        endings = [each.ending or KILLED for each in entered]
+        crashes = [each for each in endings if each.is_crash and (counts_kills or each.kind != "killed")]
+        secs = sum(each.now.secs - each.now.parts.get(Part.START_UP, 0) for each in entered)
+        return Reliability(len(crashes), max(secs, 0))
+
+    def crashes(self, accounts: list[Account]) -> list[Crash]:
+        crashes: list[Crash] = []
+        trains_again_at = None
+        for attempt, account in zip(reversed(self.attempts), reversed(accounts), strict=True):
+            if attempt.first_step is None:
+                continue
+            if (ending := attempt.ending) and ending.is_crash:
+                lost = account.lost_steps, account.parts.get(Part.LOST, 0)
+                restart_secs = trains_again_at and max(trains_again_at - attempt.updated, 0)
+                crashes.append(
+                    Crash(attempt.number, ending, attempt.now.step, *lost, restart_secs, ending != KILLED)
+                )
+            trains_again_at = attempt.started + attempt.now.parts.get(Part.START_UP, 0)
+        return crashes[::-1]
 
     def write(self, folder: RunFolder) -> None:
         surplus = max(len(self.attempts) - MAX_ATTEMPTS, 0)

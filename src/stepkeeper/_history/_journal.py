@@ -19,7 +19,7 @@ from stepkeeper.checkpoint import CheckpointManager, refuse_as_run_folder
 from stepkeeper.looper import Schedule, SlowingSchedule
 from stepkeeper.stats import CPU, save, series_lock
 
-from ._attempts import KILLED, History
+from ._attempts import KILLED, Account, History
 from ._folder import RunFolder, RunFolderError, read_json, write_json
 from ._ledger import Ledger
 from ._metrics_file import copy_rows_from, is_our_metrics_file
@@ -45,6 +45,7 @@ class Journal:
         self._writing = threading.RLock()
         self._writing_records = threading.Lock()  # a lock of its own, because a commit waits for the other
         self._before: AttemptRecord | None = None  # on rank 0, the last attempt that entered the run
+        self.history = History([], Account())  # on rank 0, of the attempts before this one
         self._totals_due = _cadence(HEARTBEAT_SECS if context.leads else _OTHER_RANKS_SECS)
         self._records_due = _cadence(_RECORDS_SECS)
         self._record: RankRecord | None = None  # None unless the folder is ours
@@ -60,6 +61,10 @@ class Journal:
         attempt = AttemptRecord(number, token, host, os.getpid(), team.size, started, ledger.split())
         attempt.pid_space, self._record = pid_space(), RankRecord(attempt)
         return attempt.token
+
+    @property
+    def attempt_number(self) -> int | None:
+        return self._record.attempt.number if self._record else None
 
     def keep_earlier_work(self, resumed_at: int | None) -> None:
         """Keep what going back would overwrite. This precedes the first step, so no crash can skip it."""
@@ -146,7 +151,7 @@ class Journal:
         except OSError as error:
             error.add_note(f"The run's files cannot be written to {str(folder.path)!r}.")
             raise
-        history = History.read(folder)
+        self.history = history = History.read(folder)
         attempts, self._before = history.attempts, history.last_entered
         if attempts:
             attempts[-1].ending = attempts[-1].ending or KILLED

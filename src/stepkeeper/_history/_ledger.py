@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepkeeper._loop import CHECKPOINT, EPOCH_END, WAIT, StepCounters
+from stepkeeper._loop import CHECKPOINT, EPOCH_END, SNAPSHOT, WAIT, StepCounters
 from stepkeeper.stats import END, START, THREAD, Records, Series, StepStatsCollector, Totals, series_lock
 
 from ._binned_curve import BinnedCurve
@@ -26,6 +26,7 @@ _PARTS = {
     EPOCH_END: Part.EPOCH_END,
     CHECKPOINT: Part.STALLS,
     f"{CHECKPOINT}/hold": Part.STALLS,
+    SNAPSHOT: Part.STALLS,
     CHECKPOINT + WAIT: Part.STALLS,
 }
 OWN_RECORDS = frozenset({*_PARTS, "restore", "checkpoint/write"})

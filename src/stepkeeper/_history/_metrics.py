@@ -178,6 +178,9 @@ class Metrics:
         # No later row is waited for: the device may never deliver its values.
         self._write_rows_below(self._snapshot_step, durably=True)
 
+    def before_sharing(self) -> None:
+        self._write_rows_below(self._snapshot_step)
+
     def flush(self) -> None:
         """Write the rows of the finished steps."""
         drained, self._drained = self._drained, Latch()

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from stepkeeper._base import format_secs, pid_space, process_exists
-from stepkeeper.checkpoint import STALL_SECS, CheckpointError, Divergence, FolderStorage, read_head
+from stepkeeper.checkpoint import (
+    STALL_SECS,
+    CheckpointError,
+    Divergence,
+    FolderStorage,
+    read_head,
+    rescued_step,
+)
 
 from ._attempts import KILLED, History, noting_faults
 from ._folder import RunFolder, RunFolderError, read_json, require_folder
@@ -38,12 +45,14 @@ class Overview:
             self.last.ending = KILLED
         self._committed = self.storage.committed()
         self.checkpoints = list(self._committed)
+        self.rescued_step = rescued_step(self.storage) if self.state != "running" else None
         # What was saved is not lost by moving the checkpoints elsewhere.
         entered = self.history.last_entered
-        saved_step = max([*self.checkpoints, (entered and entered.saved_step) or 0])
+        saved_step = max([*self.checkpoints, self.rescued_step or 0, (entered and entered.saved_step) or 0])
         self.is_over = self.last.ending is not None or (self.state == "silent" and not is_locked)
         self.accounts = self.history.accounts(saved_step if self.is_over else None)
         self.account = sum(self.accounts, self.history.earlier)
+        self.crashes = self.history.crashes(self.accounts)
 
     @property
     def step(self) -> int:

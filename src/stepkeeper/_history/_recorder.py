@@ -3,8 +3,8 @@
 import time
 from time import monotonic_ns
 
-from stepkeeper._base import Guard
-from stepkeeper._loop import RunContext
+from stepkeeper._base import Guard, Hook
+from stepkeeper._loop import Reliability, RunContext
 from stepkeeper.checkpoint import CheckpointManager, LeaseLostError
 from stepkeeper.looper import SlowingSchedule, Ticker
 
@@ -41,10 +41,18 @@ class Recorder:
         self._steps_per_sec: float | None = None
         self._snapshot_split: TimeSplit | None = None
         self._ticker = Ticker("stepkeeper-files")
+        self.on_sharing: Hook[[TimeSplit]] = Hook()  # the totals at a snapshot that the launcher may write
 
     @property
     def saved_step(self) -> int | None:
         return self.checkpoints.saved_step if self.checkpoints else None
+
+    @property
+    def attempt_number(self) -> int | None:
+        return self._journal.attempt_number
+
+    def reliability(self, counts_kills: bool) -> Reliability:
+        return self._journal.history.reliability(counts_kills)
 
     def open(self) -> None:
         """Claim the folder, and show there that an attempt is starting."""
@@ -85,6 +93,11 @@ class Recorder:
         if self._snapshot_split:
             self.metrics.before_commit()
             self._journal.note_save(self._snapshot_split)
+
+    def before_sharing(self) -> None:
+        if self._snapshot_split:
+            self.metrics.before_sharing()
+            self.on_sharing(self._snapshot_split)
 
     def stop(self, is_row_final: bool) -> None:
         """Write the last metrics. `is_row_final` says that a restart goes on from this very step."""

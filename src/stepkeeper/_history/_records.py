@@ -43,6 +43,10 @@ class Ending(NamedTuple):
     detail: str = ""
 
     @property
+    def is_crash(self) -> bool:
+        return self.kind in ("error", "stalled", "killed")
+
+    @property
     def blames_a_rank(self) -> bool:
         return self.kind == "error" and self.detail.startswith(RANK_ERROR)
 
@@ -55,7 +59,7 @@ class Ending(NamedTuple):
             "requested": "stopped on request",
             "time_limit": f"stopped: {detail}",
             "command": f"stopped: {detail}",
-            "killed": "killed, with no ending recorded",
+            "killed": f"killed by {detail}" if detail else "killed, with no ending recorded",
             "stalled": f"stalled: {detail}",
             "error": f"failed with {detail}",
         }

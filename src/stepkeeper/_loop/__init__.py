@@ -9,5 +9,7 @@ from ._exact import Unlisted, UnlistedState, rebuilt_names, saved_unlisted
 from ._job import WAIT, BackgroundCall, Period, UserJob
 from ._jobs import EPOCH_END
 from ._proposal import Place, Request
-from ._saver import CHECKPOINT, JobsState, Saver
+from ._saver import CHECKPOINT, SNAPSHOT, JobsState, Saver
 from ._shutdown import Shutdown
+from ._snapshot_interval import Reliability, SnapshotInterval
+from ._snapshot_job import SnapshotJob

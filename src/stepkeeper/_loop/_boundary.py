@@ -2,7 +2,8 @@
 
 1. The ranks meet, and agree on stops, requests and timers (`Meetings`).
 2. The user's jobs run. A snapshot is held through one that may be slow (`HeldSnapshot`).
-3. The checkpoint's snapshot is taken and handed to the writer (`CheckpointJob`).
+3. The checkpoint's snapshot is taken and handed to the writer (`CheckpointJob`), or else one is taken to
+   stay in memory (`SnapshotJob`).
 4. A run that stops here waits for its background work, and raises (`Shutdown`).
 
 Each decision rests on the counts or on a meeting, so all ranks take the same path.
@@ -39,6 +40,11 @@ class Boundary:
     def add(self, job: UserJob) -> None:
         self.jobs.add(job)
         self._meetings.compare_jobs(job)
+
+    @property
+    def is_torn_anywhere(self) -> bool:
+        """Whether the state may hold half a step on some rank, as of the last meeting."""
+        return self._meetings.agreed.torn
 
     def must_meet(self) -> bool:
         """Whether the last step calls for a meeting, which a rank that sat it out must hear of."""
@@ -122,6 +128,8 @@ class Boundary:
             self._save_if_due(place, is_last=is_final or stops_here)
             if stops_here:
                 shutdown.stop_here()
+            else:
+                self._snapshot_if_due(place)
         if is_final or shutdown.phase is Phase.STOPPED:
             self._complete(place)
 
@@ -182,6 +190,11 @@ class Boundary:
             checkpoint.save(self._state())
         else:
             checkpoint.stay_due()
+
+    def _snapshot_if_due(self, place: Place) -> None:
+        snapshots = self.jobs.snapshots
+        if snapshots and snapshots.is_ready(place) and not self._meetings.agreed.torn:
+            snapshots.take(self._state())
 
     def _complete(self, place: Place) -> None:
         """Wait until all is durable and done, then raise what the reason calls for."""

@@ -9,6 +9,7 @@ from ._context import RunContext
 from ._job import Job, Period
 from ._proposal import RankProposal, Request
 from ._saver import CHECKPOINT, JobsState, Saver
+from ._snapshot_job import SnapshotJob
 
 
 class HeldSnapshot:
@@ -44,9 +45,11 @@ class HeldSnapshot:
 class CheckpointJob(Job):
     """It acts only on what the ranks have agreed, so all of them save at the same boundaries."""
 
-    def __init__(self, saver: Saver, period: Period, context: RunContext) -> None:
+    def __init__(
+        self, saver: Saver, period: Period, context: RunContext, snapshots: SnapshotJob | None
+    ) -> None:
         super().__init__(CHECKPOINT, period, context, saver.keep_every)
-        self.saver = saver
+        self.saver, self.snapshots = saver, snapshots
         self.held = HeldSnapshot(saver, context.team)
         self._hold_tick = context.tick(f"{CHECKPOINT}/hold")
         self.is_demanded = False  # by `run.save()`, or by a best value
@@ -92,9 +95,13 @@ class CheckpointJob(Job):
             self.saver.write(snapshot)
         self.note_saved(jobs["finished"])
         self.is_demanded, self.put_off = False, True
+        if self.snapshots:
+            self.snapshots.put_back()
 
     def hold_snapshot(self, jobs: JobsState) -> None:
         with self._hold_tick:
             snapshot = self.saver.snapshot(jobs)
             self._hold_tick.nbytes = snapshot.nbytes
+        if self.snapshots:
+            self.snapshots.keep(snapshot)
         self.held.open(snapshot)

@@ -87,7 +87,7 @@ class Job:
     def is_due_by_time(self, now: int) -> bool:
         if self.late:
             return self._was_busy_here and not self.is_busy()
-        return self.timer is not None and now >= self.timer.due
+        return (timer := self.timer) is not None and now >= timer.due
 
     def begin(self) -> None:
         if self.late and self.timer:

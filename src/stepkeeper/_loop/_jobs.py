@@ -15,16 +15,17 @@ _MAX_STRIDE = 2000
 
 
 class Jobs:
-    """Iterating gives the user's jobs in their order, and then the checkpoint's."""
+    """Iterating gives the user's jobs in their order, and then the checkpoint's and the snapshot's."""
 
     def __init__(self, context: RunContext, checkpoint: CheckpointJob | None, resumed: JobsState) -> None:
         self._counters, self._resumed = context.counters, resumed
         self.checkpoint = checkpoint
+        self.snapshots = checkpoint.snapshots if checkpoint else None
         self.users: dict[str, UserJob] = {}
         self.epoch_end = context.tick(EPOCH_END)
 
     def __iter__(self) -> Iterator[Job]:
-        return iter([*self.users.values(), self.checkpoint] if self.checkpoint else [*self.users.values()])
+        return filter(None, [*self.users.values(), self.checkpoint, self.snapshots])
 
     def add(self, job: UserJob) -> None:
         self.users[job.name] = job
@@ -43,7 +44,7 @@ class Jobs:
     def next_due(self) -> tuple[int, int]:
         """The step, and the time, by which the driver must come back."""
         steps = (schedule.due for job in self for schedule in job.by_steps)
-        times = (job.timer.due for job in self if job.timer and not job.late)
+        times = (timer.due for job in self if (timer := job.timer) and not job.late)
         return min([self._counters.step + _MAX_STRIDE, *steps]), min([NEVER, *times])
 
     def state(self, finished: bool, left_loop: str | None) -> JobsState:
@@ -53,4 +54,5 @@ class Jobs:
             "break": left_loop,
             "owed": [job.name for job in jobs if job.owed],
             "timers": {job.name: max(job.timer.due - now, 0) for job in jobs if job.timer},
+            "snapshot_secs": self.snapshots.interval.cost_secs if self.snapshots else None,
         }

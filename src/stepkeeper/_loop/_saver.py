@@ -13,6 +13,7 @@ from ._best import BestValue
 from ._context import RunContext
 
 CHECKPOINT = "checkpoint"  # the name of the job, and of its records
+SNAPSHOT = f"{CHECKPOINT}/snapshot"  # and of the one between checkpoints
 _POLL_SECS = 0.05
 
 # What a checkpoint stores of the boundary.
@@ -23,6 +24,7 @@ JobsState = TypedDict(
         "break": NotRequired[str | None],  # the loop that a `break` has just left
         "owed": list[str],
         "timers": dict[str, int],  # by job, the nanoseconds until it is due
+        "snapshot_secs": NotRequired[float | None],  # what one costs
     },
 )
 
@@ -40,9 +42,11 @@ class Saver:
         self._deadline = deadline
         # On the writer's thread: make durable all else that the checkpoint will vouch for.
         self.before_commit: Hook[[]] = Hook()
+        # The same, before the launcher may write a snapshot: hand all else to the operating system.
+        self.before_sharing: Hook[[]] = Hook()
         self.on_snapshot: Hook[[Snapshot]] = Hook()
         self._writes = context.stats.series("checkpoint/write")
-        for name in (CHECKPOINT, f"{CHECKPOINT}/hold"):
+        for name in (CHECKPOINT, f"{CHECKPOINT}/hold", SNAPSHOT):
             context.stats.series(name).name_allocator(checkpoints.allocator_name)
         self.best = BestValue(context, checkpoints)
         self.keep_every = checkpoints.retention.every
@@ -59,16 +63,21 @@ class Saver:
         """Whether this step is the best or a milestone, so that no later save could stand in for it."""
         return bool(self.best.metrics()) or self._checkpoints.retention.is_milestone(self._counters.step)
 
-    def snapshot(self, jobs: JobsState) -> Snapshot:
+    def snapshot(self, jobs: JobsState, is_optional: bool = False) -> Snapshot:
         """Wait for the last write, then copy the state."""
         self._supersede()
         self.wait()
         start = time.monotonic()
         state = self._collect(jobs, self.save_secs)
-        snapshot = self._checkpoints.snapshot(self._counters.step, state, self.best.metrics())
-        self.nbytes, self._stall_secs = snapshot.nbytes, time.monotonic() - start
+        snapshot = self._checkpoints.snapshot(self._counters.step, state, self.best.metrics(), is_optional)
         self.on_snapshot(snapshot)
-        return snapshot
+        self.nbytes, self._stall_secs = snapshot.nbytes, time.monotonic() - start
+        return snapshot._replace(before_commit=self.before_commit, before_sharing=self.before_sharing)
+
+    def keep(self, snapshot: Snapshot | None, on_end: Callable[[float | None], object]) -> None:
+        """As `CheckpointManager.keep`."""
+        self._checkpoints.keep(snapshot, self._stall_secs, on_end)
+        self._checkpoints.written.call_when_set(self._counters.alert)
 
     def write(self, snapshot: Snapshot) -> None:
         """Start writing in the background."""
@@ -87,7 +96,7 @@ class Saver:
                 self.failure = result.failure
 
         self.written_step, self._is_writing_best, self.last_write_failed = step, is_best, False
-        self._checkpoints.write(snapshot._replace(before_commit=self.before_commit), on_end)
+        self._checkpoints.write(snapshot, on_end)
         self._checkpoints.written.call_when_set(self._counters.alert)  # a save that was put off may go then
 
     def is_busy(self) -> bool:

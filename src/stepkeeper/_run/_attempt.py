@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import signal
+import time
 from collections.abc import Callable
 from types import FrameType
 from typing import NoReturn
@@ -17,6 +18,7 @@ from stepkeeper._ranks import Team
 from stepkeeper.coordinator import EXIT_STATUS, Coordinator, Preempted, StopReason, outrun_stuck_threads
 
 from ._ending import ending_of
+from ._launcher import Entered, LauncherLink, Left, Welcome
 from ._limits import TimeLimit, print_all_stacks, wait_for_stall, wait_for_time_limit, warn_of_unknown_end
 from ._nesting import Nesting
 from ._progress import Reporter
@@ -25,15 +27,23 @@ from ._training import LAST_WRITE_SECS, Options, Training
 
 # How long a process that is ending itself waits for its ending to be recorded.
 _LAST_WORDS_SECS = 20
+# A step that goes on for this long after the alarm may be killed before it ends.
+OVERDUE_SECS = 5.0
 _INTERRUPTIONS = (Preempted, KeyboardInterrupt)
 
 
 class Attempt:
     def __init__(self, options: Options, counters: StepCounters, coord: Coordinator) -> None:
+        self._launcher = launcher = LauncherLink.connect(counters)
+        if launcher:
+            folder = options.folder.path if options.folder else None
+            deadline = options.time_limit.deadline if options.time_limit else None
+            options = _under_launcher(options, launcher.greet(folder, deadline))
         self._options = options
         ranks = next(filter(None, (adapter.team(counters) for adapter in adapters())), None)
         self._context = context = RunContext(counters, coord, ranks or Team())
-        self._checkpoints = options.make_checkpoints(context.team) if options.make_checkpoints else None
+        shared = launcher.memories if launcher else ()
+        self._checkpoints = options.saving and options.saving.manager(context.team, shared)
         self._recorder = Recorder(context, options.folder, self._checkpoints)
         self._training: Training | None = None  # once the state is restored
         self._reporter: Reporter | None = None
@@ -58,6 +68,9 @@ class Attempt:
         self._watch("alarm", self._raise_alarm_when_urgent)
         metrics = training.resumed["companions"].get("metrics") if training.resumed else None
         recorder.begin(training.resumed is not None, metrics, training.best.name if training.best else None)
+        self._tell_launcher_of_entry()
+        if self._checkpoints and self._checkpoints.keeps_snapshots:
+            self._watch("rescue", self._rescue_when_overdue, training)
         self._reporter = Reporter(training, options.progress)
         self._reporter.start()
         recorder.ledger.end_start_up()
@@ -87,6 +100,14 @@ class Attempt:
                 late_signals.close()
         if error is None and late_signals.interruption and not self._nesting.must_run_on():
             raise late_signals.interruption
+
+    def _tell_launcher_of_entry(self) -> None:
+        if launcher := self._launcher:
+            team, checkpoints = self._context.team, self._checkpoints
+            retention = checkpoints.retention if checkpoints else None
+            place = checkpoints.rescue_place.name if checkpoints and checkpoints.rescue_place else None
+            launcher.send(Entered(team.rank, team.size, self._recorder.attempt_number, retention, place))
+            self._recorder.on_sharing.subscribe(launcher.note_sharing)
 
     def _on_signal_while_nested(self, signum: int) -> bool:
         if self._runs_on_for_outer():
@@ -121,6 +142,11 @@ class Attempt:
             with contextlib.suppress(Exception):  # the boundary will meet whatever is wrong
                 self._context.team.raise_alarm()
 
+    def _rescue_when_overdue(self, training: Training) -> None:
+        self._context.team.alarm.wait(None, self._over)
+        if not self._over.wait(OVERDUE_SECS) and not training.shutdown.has_stopped:
+            training.rescue()
+
     def _keep_time_limit(self, limit: TimeLimit, training: Training) -> None:
         is_near = wait_for_time_limit(limit, self._context, training.save_secs, self._over)
         if is_near and not (limit.is_slurms and self._runs_on_for_outer()):
@@ -148,8 +174,10 @@ class Attempt:
             exit_now(status)
 
     def _await_last_write(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.written.wait(LAST_WRITE_SECS)
+        if self._checkpoints and self._training:
+            deadline = time.monotonic() + LAST_WRITE_SECS
+            for ended in (self._training.rescue(), self._checkpoints.written):
+                ended.wait(deadline - time.monotonic())
 
     def _end_training(self, error: BaseException | None) -> None:
         outcome, is_agreed = self._wind_down(error)
@@ -216,7 +244,21 @@ class Attempt:
             has_folder = recorder.has_folder()
         finally:
             recorder.release()
+            if self._launcher and in_order:
+                self._launcher.send(Left(ending.kind))
+                self._launcher.close()
             if reporter:
                 reporter.close()
         if reporter and self._context.leads and in_order:
             reporter.announce(ending, has_folder)
+
+
+def _under_launcher(options: Options, welcome: Welcome) -> Options:
+    """A restart by the launcher is the same start to the user, and has no more time than that had."""
+    options = options._replace(is_launched=True)
+    if welcome.is_restart and options.resume is False:
+        options = options._replace(resume=True)
+    if options.time_limit and welcome.deadline is not None:
+        deadline = min(options.time_limit.deadline, welcome.deadline)
+        options = options._replace(time_limit=options.time_limit._replace(deadline=deadline))
+    return options

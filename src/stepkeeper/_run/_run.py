@@ -19,17 +19,18 @@ from stepkeeper._base import (
     whole_number,
 )
 from stepkeeper._history import OWN_RECORDS, RunFolder, UserSpans
-from stepkeeper._loop import BackgroundCall, Batching, Period, Request, StepCounters, StepDriver, UserJob
-from stepkeeper.checkpoint import Arena, CheckpointManager, FolderStorage, ResultCopier, Retention
+from stepkeeper._loop import BackgroundCall, Batching, Period, Request, StepDriver, UserJob
+from stepkeeper.checkpoint import FolderStorage, ResultCopier, Retention, check_allocator
 from stepkeeper.coordinator import Coordinator, Preempted
 from stepkeeper.looper import name_of
 from stepkeeper.stats import ScopedAllocatorOptions
 
 from ._attempt import Attempt
+from ._launcher import new_counters
 from ._limits import time_limit_from_now
 from ._probe import scratch_for_run
 from ._saved_state import check_state
-from ._training import Options, Training
+from ._training import Options, Saving, Training
 
 
 class Run:
@@ -47,6 +48,8 @@ class Run:
         directory: the run's folder, with its checkpoints in `checkpoints/`.
         state: names, and what to save under them. It is restored in place.
         save_every_secs, save_every_steps: a save is due by each of them; None turns one off.
+        snapshots: between saves, copy the state to memory now and then, and write the newest copy if the run
+            crashes.
         keep: how many of the newest checkpoints stay; None keeps each for good.
         keep_best: a logged metric and "min" or "max". A better value saves, and the best checkpoint stays.
         keep_every: each step that is a multiple of it is saved, and stays for good.
@@ -69,6 +72,7 @@ class Run:
         *,
         save_every_secs: Duration | None = 600,
         save_every_steps: int | None = None,
+        snapshots: bool = True,
         keep: int | None = 3,
         keep_best: tuple[str, str] | None = None,
         keep_every: int | None = None,
@@ -85,6 +89,10 @@ class Run:
             raise ValueError("state, keep_best, keep_every and resume=<step> need a directory to save in")
         if coord is not None and not isinstance(coord, Coordinator):
             raise TypeError(f"coord must be a stepkeeper Coordinator; got {coord!r}")
+        if not isinstance(snapshots, bool):
+            raise TypeError(
+                f"snapshots must be True or False, since the run finds their interval; got {snapshots!r}"
+            )
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self._probe = None
         if self.directory and (scratch := scratch_for_run(self.directory)):
@@ -93,12 +101,12 @@ class Run:
         self.stats = self.coord.stats
         self._spans = UserSpans(self.stats)
         self.span = self._spans.span
-        folder = make_checkpoints = None
+        folder = saving = None
         if self.directory:
             folder = RunFolder(self.directory)
             storage, retention = FolderStorage(folder.checkpoints), Retention(keep, keep_best, keep_every)
-            arena = Arena("checkpoint", allocator)
-            make_checkpoints = partial(CheckpointManager, storage, retention, arena, is_training=True)
+            check_allocator(allocator)
+            saving = Saving(storage, retention, allocator, snapshots)
         save_steps = optional(whole_number, save_every_steps, "save_every_steps", 1)
         save_every = Period(save_steps, optional(to_seconds, save_every_secs, "save_every_secs"))
         resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
@@ -106,7 +114,7 @@ class Run:
         timeout = optional(to_seconds, step_timeout_secs, "step_timeout_secs")
         self._options = Options(
             folder,
-            make_checkpoints,
+            saving,
             save_every,
             resume,
             limit,
@@ -115,7 +123,7 @@ class Run:
             progress,
         )
         self._allocator = allocator
-        self._counters = StepCounters()
+        self._counters = new_counters()
         self._open: Training | None = None
         self._was_entered = False
 

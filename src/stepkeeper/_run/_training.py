@@ -4,24 +4,40 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from stepkeeper._base import add_notes, format_error
+from stepkeeper._base import Latch, add_notes, format_error
 from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
 from stepkeeper._frameworks import adapters
 from stepkeeper._history import Recorder, RunFolder
-from stepkeeper._loop import Boundary, CheckpointJob, Period, Place, RunContext, Saver, StepDriver, Unlisted
+from stepkeeper._loop import (
+    Boundary,
+    CheckpointJob,
+    Period,
+    Place,
+    RunContext,
+    Saver,
+    SnapshotInterval,
+    SnapshotJob,
+    StepDriver,
+    Unlisted,
+)
 from stepkeeper._ranks import Team
 from stepkeeper.checkpoint import (
     RUN_STATE_NAME,
     SLOW_DISK_BYTES_PER_SEC,
     CheckpointManager,
+    Retention,
+    SharedMemory,
+    Slots,
+    Storage,
     encode,
     nbytes_in,
 )
 from stepkeeper.coordinator import EARLY_ENDS, Preempted
+from stepkeeper.stats import ScopedAllocatorOptions
 
 from ._limits import TimeLimit
 from ._saved_state import RunState, State, collect_state, resume_run
@@ -31,17 +47,31 @@ from ._settings import report_overridden, settings_of
 LAST_WRITE_SECS = 60
 
 
+class Saving(NamedTuple):
+    """Those arguments of a `Run` that its checkpoints are made from, once the team is known."""
+
+    storage: Storage
+    retention: Retention
+    allocator: ScopedAllocatorOptions | None
+    takes_snapshots: bool
+
+    def manager(self, team: Team, shared: Sequence[SharedMemory]) -> CheckpointManager:
+        slots = Slots(self.allocator, self.takes_snapshots, shared)
+        return CheckpointManager(self.storage, self.retention, slots, team, is_training=True)
+
+
 class Options(NamedTuple):
     """The arguments of a `Run`, checked."""
 
     folder: RunFolder | None
-    make_checkpoints: Callable[[Team], CheckpointManager] | None  # the team is known only on entering
+    saving: Saving | None
     save_every: Period
     resume: bool | int
     time_limit: TimeLimit | None
     has_own_time_limit: bool  # the program has given one, or infinity
     step_timeout_secs: float | None
     progress: bool | None
+    is_launched: bool = False
 
 
 class Training:
@@ -66,8 +96,11 @@ class Training:
             )
             self.saver = Saver(context, checkpoints, collect, deadline)
             self.saver.before_commit.subscribe(recorder.before_commit)
+            self.saver.before_sharing.subscribe(recorder.before_sharing)
             self.saver.on_snapshot.subscribe(unlisted.note_snapshot)
-            self.best, checkpoint = self.saver.best, CheckpointJob(self.saver, options.save_every, context)
+            snapshots = self._snapshot_job(checkpoints, self.saver, state, options.is_launched)
+            self.best = self.saver.best
+            checkpoint = CheckpointJob(self.saver, options.save_every, context, snapshots)
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
         self.driver = StepDriver(context, self.boundary, position, self.unlisted)
@@ -93,6 +126,8 @@ class Training:
         # A program may break out and exit in order to be started again, and then it must not end at once.
         if type(error) is SystemExit and self.boundary.breaks.is_after_last_loop:
             self._drop_held_snapshot()
+            if self.checkpoints:
+                self.checkpoints.forget_kept()
         if error is not None:
             return
         try:
@@ -112,14 +147,19 @@ class Training:
                 with contextlib.suppress(Exception):
                     team.raise_alarm()
             self._drop_held_snapshot()
-            self._finish_write(is_agreed=self.context.is_alone or surprise is None)
-            team.leave(surprise)
+            self._save_and_part(surprise)
             start = time.monotonic()
             for job in self.boundary.jobs.users.values():
                 if job.then and not self.context.stop.interrupts.twice:
                     job.then.wait_at_exit(time.monotonic() - start)
         finally:
             self._report_write_failure(surprise)
+
+    def rescue(self) -> Latch:
+        """Start writing the newest snapshot, unless it is saved. The latch is set at the end."""
+        if self.checkpoints and not self.context.stop.interrupts.twice:
+            return self.checkpoints.rescue()
+        return Latch(is_set=True)
 
     def close(self) -> None:
         """Let go of the user's objects: a traceback refers to our frames, and may be kept for long."""
@@ -149,13 +189,41 @@ class Training:
         self._first_settings = written if self.resumed is None else first
         return unlisted
 
+    def _snapshot_job(
+        self, checkpoints: CheckpointManager, saver: Saver, state: State, is_launched: bool
+    ) -> SnapshotJob | None:
+        if not checkpoints.keeps_snapshots:
+            return None
+        # An optimizer has no state until its first step, so only a resumed run knows its size.
+        nbytes = _measure(state) if self.resumed else self._entry_bytes
+        checkpoints.prepare_rescue(nbytes if self.resumed else 0)
+        known_secs = self.resumed["jobs"].get("snapshot_secs") if self.resumed else None
+        interval = SnapshotInterval(self.recorder.reliability(is_launched), known_secs, nbytes)
+        return SnapshotJob(saver, interval, self.context)
+
+    def _save_and_part(self, surprise: BaseException | None) -> None:
+        context, checkpoints = self.context, self.checkpoints
+        if self.saver:
+            self.saver.begin_last_save(context.stop.reason)
+        is_unsaved = surprise is not None or self.boundary.is_torn_anywhere
+        rescued = self.rescue() if is_unsaved else Latch(is_set=True)
+        self._finish_write(is_agreed=context.is_alone or surprise is None)
+        if surprise is None:
+            rescued.wait()
+        try:
+            context.team.leave(surprise)  # the others may be stuck until they hear of it
+        finally:
+            rescued.wait()
+        if checkpoints and checkpoints.rescue_place and context.leads and surprise is None:
+            with self.recorder.guard("commit what was rescued"):
+                checkpoints.commit_rescued()
+
     def _drop_held_snapshot(self) -> None:
         if self.boundary.checkpoint:
             self.boundary.checkpoint.held.close()
 
     def _finish_write(self, is_agreed: bool) -> None:
         if self.saver and self.checkpoints:
-            self.saver.begin_last_save(self.context.stop.reason)
             if self.context.stop.interrupts.twice:
                 self.checkpoints.retry.give_up_after(0)
             self.saver.wait(None if is_agreed else LAST_WRITE_SECS)

@@ -12,10 +12,11 @@ from ._errors import (
 )
 from ._format import MANIFEST_NAME, Divergence, Reader, read_head
 from ._manager import CheckpointManager, WriteResult
+from ._rescue import is_unsaved, leave_part, rescued_step
 from ._retention import Retention, Score, is_better
 from ._retry import SLOW_DISK_BYTES_PER_SEC, STALL_SECS
 from ._search import Search
-from ._snapshot import Arena, ResultCopier, Snapshot
+from ._snapshot import ResultCopier, SharedMemory, Slots, Snapshot, check_allocator
 from ._state import (
     PLAIN_TYPES,
     RUN_STATE_NAME,

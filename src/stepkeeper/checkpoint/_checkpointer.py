@@ -17,7 +17,7 @@ from ._format import Reader, read_manifest
 from ._manager import CheckpointManager, WriteResult
 from ._retention import Retention
 from ._search import Search
-from ._snapshot import Arena
+from ._snapshot import Slots
 from ._state import RUN_STATE_NAME, check_names, plan_restore
 from ._storage import FolderStorage, Storage
 
@@ -72,7 +72,7 @@ class Checkpointer:
         warn_of_missing_apis()
         self._storage: Storage = FolderStorage(directory)
         retention = Retention(keep, keep_best, keep_every)
-        self._manager = CheckpointManager(self._storage, retention, Arena("checkpoint", allocator), Team())
+        self._manager = CheckpointManager(self._storage, retention, Slots(allocator), Team())
         self._forget_calls()
         in_forked_child.subscribe(self._forget_calls)
 

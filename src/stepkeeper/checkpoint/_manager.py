@@ -1,26 +1,41 @@
 """Restoring, taking a snapshot, writing it and hearing of its commit: what `Checkpointer` and `Run` share."""
 
+import functools
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
-from stepkeeper._base import LARGEST_COUNT, Background, Latch, add_notes, describe, in_forked_child, log
+from stepkeeper._base import (
+    LARGEST_COUNT,
+    Background,
+    Latch,
+    Thread,
+    add_notes,
+    describe,
+    in_forked_child,
+    log,
+)
 from stepkeeper._ranks import Team
-from stepkeeper.coordinator import arm_exit
+from stepkeeper.coordinator import RankError, arm_exit
 
 from . import _retry
 from ._committer import BestSoFar, Committer
 from ._errors import CheckpointError
 from ._format import Reader
+from ._rescue import commit_rescued, leave_part
 from ._retention import Retention
 from ._retry import Retry
 from ._search import Fault, Search
-from ._snapshot import Arena, Snapshot
+from ._snapshot import Slots, Snapshot
 from ._state import encode
-from ._storage import Storage
-from ._writer import Writer
+from ._storage import RescuePlace, Storage
+from ._writer import OnShared, Writer
+
+# A rank waits this long for a write under way, which may be waiting for a dead rank, before it rescues.
+_WRITE_GRACE_SECS = 3.0
 
 
 class Restored(NamedTuple):
@@ -45,12 +60,15 @@ class CheckpointManager:
     written: Latch  # set when the last write has ended
 
     def __init__(
-        self, storage: Storage, retention: Retention, arena: Arena, team: Team, *, is_training: bool = False
+        self, storage: Storage, retention: Retention, slots: Slots, team: Team, *, is_training: bool = False
     ) -> None:
         """While a run `is_training`, nobody waits for a write, so a failing one is tried for longer."""
         self.storage, self.retention = storage, retention
-        self._arena, self._team, self._is_training = arena, team, is_training
-        self.allocator_name = arena.allocator_name
+        self._slots, self._team, self._is_training = slots, team, is_training
+        self.allocator_name = slots.allocator_name
+        self.rescue_place: RescuePlace | None = None  # from `prepare_rescue` on, for several ranks
+        self._rescued: set[int] = set()  # the snapshots whose part is there, by when they were taken
+        self._has_looked_for_rescued = False
         patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
         self.retry = Retry(patience_secs, speaks=team.rank == 0, is_alone=team.size == 1)
         self.saved_step: int | None = None  # of the checkpoint that it restored or committed last
@@ -62,14 +80,22 @@ class CheckpointManager:
         self._forget_write()
         in_forked_child.subscribe(self._forget_write)  # a child must not wait for its parent's thread
 
+    @property
+    def keeps_snapshots(self) -> bool:
+        return self._slots.keeps
+
     def claim(self) -> None:
-        """Be the writer, and set aside what a restore found damaged. Only rank 0 does."""
+        """On rank 0: be the writer, commit what was rescued, and set aside what a restore found damaged."""
         if self._team.rank != 0:
             return
         if not self.storage.is_claimed:
             self._highest_step = LARGEST_COUNT + 1
             self._committer.forget()
             self.storage.claim()
+            self._has_looked_for_rescued = False
+        if not self._has_looked_for_rescued:
+            self.commit_rescued()
+            self._has_looked_for_rescued = True
         while self._damaged:
             step, fault = self._damaged.popitem()
             if (files := self.storage.files(f"step-{step}")).identity() == fault.identity:
@@ -117,59 +143,169 @@ class CheckpointManager:
 
         self.best = msgspec.convert(self._team.decide("open", read), BestSoFar)
 
-    def snapshot(self, step: int, state: Mapping[str, Any], metrics: dict[str, float] | None) -> Snapshot:
-        """Copy `state` over the last snapshot, once that is written. It need not be written itself."""
+    def snapshot(
+        self, step: int, state: Mapping[str, Any], metrics: dict[str, float] | None, is_optional: bool = False
+    ) -> Snapshot:
+        """Copy `state` over the last snapshot, once that is written. It need not be written itself.
+
+        One that `is_optional` raises MemoryError if there is too little to spare.
+        """
         self.written.wait()
         entries = encode(state, is_alone=self._team.size == 1)
         self.claim()
         self._refuse_a_lower(step)
         trees = {name: entries[name].tree for name in state}
-        return Snapshot(step, metrics, trees, self._arena.start_copy(entries), self._arena.wait)
+        return Snapshot(step, metrics, trees, self._slots.start_copy(entries, is_optional), self._slots.wait)
 
     def write(self, snapshot: Snapshot, on_end: Callable[[WriteResult], object]) -> None:
         """Start writing the last snapshot.
 
         `on_end` hears on the writer's thread how that ended, before `written` is set, and takes any failure.
         """
-        step, written, unstarted = snapshot.step, Latch(), threading.Lock()
+        step = snapshot.step
         pending = [snapshot]  # popped, so that its memory is free before anyone is told of the end
 
         def write() -> None:
-            if not unstarted.acquire(blocking=False):
-                return
-            best = failure = None
+            result = self._write(pending.pop(), self._slots.keep)
+            on_end(result)
+            if result.failure is not None:
+                log.error("checkpoint failed", step=step, error=describe(result.failure))
+
+        self.retry.begin_write(step)
+        self._in_background(write)
+
+    def prepare_rescue(self, nbytes: int) -> None:
+        """Before the first `keep`. `nbytes` is the size of the state, or 0 if that is not known yet."""
+        if self._team.size > 1:
+            name = self._team.decide("open", lambda: self.storage.new_rescue_place().name)
+            self.rescue_place = self.storage.rescue_place(name)
+        if nbytes:
+            self._in_background(lambda: self._slots.prepare(nbytes))
+
+    def keep(
+        self, snapshot: Snapshot | None, stall_secs: float, on_end: Callable[[float | None], object]
+    ) -> None:
+        """Start making the last snapshot the one that a rescue writes. A rank that could take none has None.
+
+        `on_end` hears what it has cost the slowest rank, `stall_secs` included, or None if it is not kept.
+        """
+
+        def keep_on_all_ranks() -> float | None:
+            start = time.thread_time()
+            if (share := self._writer.share_out(snapshot)) is None or snapshot is None:
+                return None
+
+            def keep_here() -> float:
+                self._slots.keep(snapshot, share)
+                return stall_secs + time.thread_time() - start
+
+            cost_secs: float = self._team.agree("write", keep_here, max)
+            # Until now, a rank that was killed might have had only the older one.
+            self._slots.drop_older()
+            self._slots.fit_to_memory(snapshot.nbytes)
+            return cost_secs
+
+        def keep() -> None:
+            cost_secs = None
+            self.retry.begin_try(snapshot.nbytes if snapshot else 0)  # so that no save waits out a stall
             try:
-                if best := self._writer.write(pending.pop()):
-                    self.best, self.saved_step = best, step
-            except BaseException as error:
-                failure = error
-                add_notes(error, [f"Writing step {step} to {self.storage.location!r} failed."])
-            try:
-                on_end(WriteResult(best is not None, failure))
-                if failure is not None:
-                    log.error("checkpoint failed", step=step, error=describe(failure))
+                cost_secs = keep_on_all_ranks()
+            except RankError:
+                pass  # the rank that failed says why
+            except Exception as error:
+                log.warning("a snapshot could not be kept", error=describe(error))
             finally:
-                written.set()
+                self.retry.note_end()
+                on_end(cost_secs)
+
+        if snapshot:
+            self.retry.begin_write(snapshot.step)
+        self._in_background(keep)
+
+    def forget_kept(self) -> None:
+        """Have no snapshot that was taken so far rescued."""
+        self._in_background(self._slots.drop_all)
+
+    def rescue(self) -> Latch:
+        """Start writing what is kept, and return a latch that is set at the end. Any thread may call this."""
+        if not self.keeps_snapshots:
+            return Latch(is_set=True)
+        if self.rescue_place is None:
+            return self._in_background(self._write_kept)
+        ended = Latch()
+        Thread(
+            functools.partial(self._leave_parts, self.rescue_place, ended), name="stepkeeper-rescue"
+        ).start()
+        return ended
+
+    def commit_rescued(self) -> None:
+        """On rank 0, once no rank writes any more."""
+        if (step := commit_rescued(self.storage, self._committer)) is not None:
+            self.saved_step = step
+
+    def free(self) -> None:
+        """After the last write: give up the buffer and the thread. The claim stays."""
+        self._slots.release()
+        self._background.close()
+        self._forget_write()
+
+    def _write(self, snapshot: Snapshot, on_shared: OnShared) -> WriteResult:
+        try:
+            if best := self._writer.write(snapshot, on_shared):
+                self.best, self.saved_step = best, snapshot.step
+                self._slots.drop_all()
+        except BaseException as error:
+            add_notes(error, [f"Writing step {snapshot.step} to {self.storage.location!r} failed."])
+            return WriteResult(False, error)
+        return WriteResult(best is not None, None)
+
+    def _write_kept(self) -> None:
+        with self._slots.in_use:
+            for snapshot, _ in self._slots.kept()[:1]:
+                self.retry.begin_write(snapshot.step)
+                if (failure := self._write(snapshot, lambda *_: None).failure) is not None:
+                    log.error(f"step {snapshot.step:,} could not be rescued", error=describe(failure))
+
+    def _leave_parts(self, place: RescuePlace, ended: Latch) -> None:
+        try:
+            self.written.wait(_WRITE_GRACE_SECS)
+            with self._slots.in_use:
+                for snapshot, share in self._slots.kept():
+                    if share.taken_ns not in self._rescued:
+                        leave_part(place, snapshot, share, self._team.rank, self._team.size)
+                        self._rescued.add(share.taken_ns)
+        except Exception as error:
+            log.error(f"rank {self._team.rank} could not write its part of a snapshot", error=describe(error))
+        finally:
+            ended.set()
+
+    def _in_background(self, work: Callable[[], None]) -> Latch:
+        """Have `work` done after all earlier work, and `written` set after that."""
+        written, unstarted = Latch(), threading.Lock()
+
+        def call() -> None:
+            if unstarted.acquire(blocking=False):
+                try:
+                    work()
+                finally:
+                    written.set()
 
         arm_exit()
-        self.retry.begin_write(snapshot.step)
         try:
-            self.written = written
-            if not self._background.submit(write):
-                write()
+            with self._submitting:
+                self.written = written
+                is_submitted = self._background.submit(call)
+            if not is_submitted:
+                call()
         except BaseException:  # a Ctrl-C, perhaps before the thread was told
             if unstarted.acquire(blocking=False):
                 written.set()
             raise
-
-    def free(self) -> None:
-        """After the last write: give up the buffer and the thread. The claim stays."""
-        self._arena.release()
-        self._background.close()
-        self._forget_write()
+        return written
 
     def _forget_write(self) -> None:
         self.written, self._background = Latch(is_set=True), Background("stepkeeper-checkpoint")
+        self._submitting = threading.RLock()
 
     def _refuse_a_lower(self, step: int) -> None:
         """The storage is listed only in doubt, so that a failing disk cannot stop the caller here."""

@@ -21,6 +21,13 @@ class Assignment(NamedTuple):
     positions: list[int] | None  # in the writer's inventory of that name; None for all of it
 
 
+class Share(NamedTuple):
+    """What the ranks have agreed about a snapshot. With it, each can write its part by itself."""
+
+    taken_ns: int  # rank 0's Unix time, which also tells the snapshots of one step apart
+    assignments: list[Assignment]  # this rank's
+
+
 def file_stems(names: Iterable[str]) -> dict[str, str]:
     """A harmless file name for each name, distinct also where the file system ignores case."""
     stems: dict[str, str] = {}

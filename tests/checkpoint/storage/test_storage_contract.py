@@ -10,11 +10,11 @@ from memory_storage import MemoryStorage, Store
 from stepkeeper import CheckpointError, DamagedCheckpointError
 from stepkeeper._ranks import Team
 from stepkeeper.checkpoint import (
-    Arena,
     CheckpointManager,
     FolderStorage,
     LeaseLostError,
     Retention,
+    Slots,
     plan_restore,
 )
 
@@ -40,7 +40,7 @@ def storage(connect):
 
 
 def manager_of(storage, keep=None, best=None):
-    return CheckpointManager(storage, Retention(keep, best, None), Arena("checkpoint", None), Team())
+    return CheckpointManager(storage, Retention(keep, best, None), Slots(None), Team())
 
 
 def save(manager, step, state=None, metrics=None):

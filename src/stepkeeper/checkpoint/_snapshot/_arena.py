@@ -40,6 +40,11 @@ def _unshared_bytes(size: int) -> Bytes:
     return np.frombuffer(pages, np.uint8)
 
 
+def check_allocator(options: object) -> None:
+    if options is not None and not hasattr(options, "enable_op"):
+        raise TypeError(f"allocator must be a ScopedAllocatorOptions; got {options!r}")
+
+
 class Layout:
     """Where the arrays of one name lie: as in a safetensors file, the widest elements first, with no gaps."""
 
@@ -77,9 +82,11 @@ class Snapshot(NamedTuple):
     metrics: dict[str, float] | None  # None keeps those of a checkpoint that it replaces
     trees: dict[str, Any]
     regions: dict[str, Region]
-    wait_for_gpus: Callable[[], None]  # until then the regions lack what is on its way from a GPU
+    wait_for_gpus: Callable[[], None] = lambda: None  # until then the regions may lack a GPU's arrays
     # Called on the writer's thread, to make durable whatever must be so before the checkpoint counts.
     before_commit: Callable[[], object] = lambda: None
+    # The same, before another process may write it: what belongs with it must outlive this one.
+    before_sharing: Callable[[], object] = lambda: None
 
     @property
     def nbytes(self) -> int:
@@ -89,23 +96,37 @@ class Snapshot(NamedTuple):
 class Arena:
     """If `options` names `job`, the buffer is allocated once and reused; otherwise each copy gets its own."""
 
-    def __init__(self, job: str, options: ScopedAllocatorOptions | None) -> None:
-        if options is not None and not hasattr(options, "enable_op"):
-            raise TypeError(f"allocator must be a ScopedAllocatorOptions; got {options!r}")
+    def __init__(
+        self, job: str, options: ScopedAllocatorOptions | None, allocate: Callable[[int], Bytes] | None = None
+    ) -> None:
+        check_allocator(options)
         self.reuses = job in ((options and options.enable_op) or DEFAULT_JOBS)
         self.allocator_name = "scoped" if self.reuses else "fresh"
         # Only the checkpoint's copy is never seen by the user's code, which might fork and read it.
-        self._allocate = _unshared_bytes if job == "checkpoint" else _shared_bytes
+        self._allocate = allocate or (_unshared_bytes if job == "checkpoint" else _shared_bytes)
         self._downloader: GpuCopier | None = None
         self.release()
 
-    def start_copy(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+    @property
+    def capacity(self) -> int:
+        return len(self._buffer)
+
+    def reserve(self, nbytes: int) -> None:
+        """Allocate the buffer for a first copy of about `nbytes`, and fault its pages in."""
+        if not self.capacity:
+            self._grow_to(nbytes)
+            self._buffer[: nbytes : mmap.PAGESIZE].fill(0)
+
+    def start_copy(
+        self, entries: Mapping[str, Entry], before_overwrite: Callable[[int], None] = lambda more_bytes: None
+    ) -> dict[str, Region]:
         """Copy every array; a name with none gets no region. The last copy's regions are overwritten.
 
-        What comes from a GPU is in its region only after `wait`.
+        What comes from a GPU is in its region only after `wait`. `before_overwrite` is told by how many
+        bytes the buffer is about to grow; if it raises, nothing has changed.
         """
         self.wait()
-        regions = self._lay_out(entries)
+        regions = self._lay_out(entries, before_overwrite)
         on_host, on_gpus = _copies(entries, regions)
         for copier, pieces in on_gpus.items():
             self._download(copier, pieces)
@@ -134,7 +155,15 @@ class Arena:
         else:
             copier.copy_now(pieces)
 
-    def _lay_out(self, entries: Mapping[str, Entry]) -> dict[str, Region]:
+    def _grow_to(self, nbytes: int) -> None:
+        self.release()  # the old buffer goes first, so that there are never two
+        # Room to grow costs nothing until it is written to.
+        size = nbytes + (nbytes // 16 + _NAME_ALIGNMENT if self.reuses else 0)
+        self._buffer = self._allocate(size + -size % mmap.PAGESIZE)
+
+    def _lay_out(
+        self, entries: Mapping[str, Entry], before_overwrite: Callable[[int], None]
+    ) -> dict[str, Region]:
         placed: dict[str, tuple[Layout, int]] = {}
         end = 0
         for name, entry in entries.items():
@@ -144,11 +173,9 @@ class Arena:
             layout = self._regions[name].layout if known else Layout(entry.leaves)
             start = end + -end % (_NAME_ALIGNMENT if end > _NAME_ALIGNMENT else 64)
             placed[name], end = (layout, start), start + layout.nbytes
-        if end > len(self._buffer):
-            self.release()  # the old buffer goes first, so that there are never two
-            # Room to grow costs nothing until it is written to.
-            size = end + (end // 16 + _NAME_ALIGNMENT if self.reuses else 0)
-            self._buffer = self._allocate(size + -size % mmap.PAGESIZE)
+        before_overwrite(max(end - self.capacity, 0))
+        if end > self.capacity:
+            self._grow_to(end)
         self._regions = {name: self._region(name, *place) for name, place in placed.items()}
         return self._regions
 

@@ -3,4 +3,4 @@
 from ._folder import RUN_SUBFOLDER, FolderStorage, refuse_as_run_folder
 from ._lease import LeaseLostError
 from ._local_files import LocalFiles
-from ._storage import Storage
+from ._storage import RescuePlace, Storage

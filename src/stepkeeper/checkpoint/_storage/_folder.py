@@ -4,6 +4,7 @@ step-N               committed
 .partial-step-N.X    being written. No X is used twice: an NFS client may still resolve a name after a rename
 .replaced-step-N     the earlier step-N while its successor moves in; it counts as long as that is absent
 .deleting-step-N.X   being deleted
+rescue-X             what the ranks of an attempt leave after a failure, for the next writer to commit
 damaged-step-N, diverged-step-N, rewound-step-N   set aside, and never deleted
 rewound-to-N         an empty file: a Run has obeyed `resume=N`
 """
@@ -23,6 +24,8 @@ from stepkeeper.checkpoint._format import MANIFEST_NAME, CheckpointFiles, damage
 
 from ._lease import LOCK_NAME, Lease, is_locked
 from ._local_files import LocalFiles
+from ._rescue_folder import RescueFolder
+from ._storage import RescuePlace
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+]+:")
 _FOLDER = re.compile(r"(|\.partial-|\.replaced-|\.deleting-)step-(0|[1-9][0-9]*)(\.[0-9a-f]{32})?")
@@ -171,6 +174,18 @@ class FolderStorage:
             marker.touch()
         if present != wanted:
             sync(self.path)
+
+    def new_rescue_place(self) -> RescuePlace:
+        self._lease.check()
+        name = f"rescue-{uuid.uuid4().hex}"
+        (self.path / name).mkdir()
+        return self.rescue_place(name)
+
+    def rescue_place(self, name: str) -> RescuePlace:
+        return RescueFolder(self.path, name)
+
+    def rescue_places(self) -> list[RescuePlace]:
+        return [self.rescue_place(path.name) for path in self.path.glob("rescue-" + "[0-9a-f]" * 32)]
 
     def recover(self) -> None:
         folders = []

@@ -7,6 +7,27 @@ from typing import Protocol
 from stepkeeper.checkpoint._format import CheckpointFiles
 
 
+class RescuePlace(Protocol):
+    """Where ranks leave their parts of a snapshot after a failure, with no claim.
+
+    Once it is deleted, nothing more can be left there. So a rank that wakes too late harms nothing.
+    """
+
+    name: str  # what `Storage.rescue_place` takes, in any process
+
+    def files(self, snapshot: str) -> CheckpointFiles:
+        """The files of one snapshot, with no manifest. `Storage.commit` takes them as it does staged ones."""
+
+    def write_note(self, name: str, content: bytes) -> None:
+        """Whole or not at all, and durably."""
+
+    def notes(self) -> list[str]: ...
+
+    def read_note(self, name: str) -> bytes: ...
+
+    def delete(self) -> None: ...
+
+
 class Storage(Protocol):
     """Lists, stages, commits and deletes checkpoints. `CheckpointFiles` reads and writes ranges of one.
 
@@ -51,6 +72,12 @@ class Storage(Protocol):
 
     def set_aside_as(self, why: str) -> list[str]:
         """The names of those that were set aside for this reason."""
+
+    def new_rescue_place(self) -> RescuePlace: ...
+
+    def rescue_place(self, name: str) -> RescuePlace: ...
+
+    def rescue_places(self) -> list[RescuePlace]: ...
 
     def recover(self) -> None:
         """Finish or undo whatever a failed or killed write left half done, as far as the storage allows."""

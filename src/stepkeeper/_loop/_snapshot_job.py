@@ -1,0 +1,61 @@
+"""Snapshots between checkpoints. They stay in memory, and the newest is written if the run crashes."""
+
+from time import monotonic_ns
+
+from stepkeeper._base import describe, log
+from stepkeeper.checkpoint import Snapshot
+from stepkeeper.looper import Schedule
+
+from ._context import RunContext
+from ._job import Job, Period
+from ._saver import SNAPSHOT, JobsState, Saver
+from ._snapshot_interval import SnapshotInterval
+
+
+class SnapshotJob(Job):
+    """Only rank 0, which knows the run's history, has the timer. The others hear of it at a meeting."""
+
+    def __init__(self, saver: Saver, interval: SnapshotInterval, context: RunContext) -> None:
+        super().__init__(SNAPSHOT, Period(None, None), context)
+        self._saver, self.interval = saver, interval
+        self._has_timer = context.leads
+        self._began_ns = monotonic_ns()
+        self._set_timer()
+
+    def is_busy(self) -> bool:
+        return self._saver.is_busy()
+
+    def take(self, jobs: JobsState) -> None:
+        """The program has not asked for it, so whatever goes wrong ends the snapshots and not the run."""
+        snapshot = None
+        try:
+            with self.tick:
+                snapshot = self._saver.snapshot(jobs, is_optional=True)
+                self.tick.nbytes = snapshot.nbytes
+        except Exception as error:
+            why = str(error) if isinstance(error, MemoryError) and str(error) else describe(error)
+            log.warning(f"snapshots stop, so a crash loses the steps since the last checkpoint: {why}")
+        self.keep(snapshot)
+
+    def keep(self, snapshot: Snapshot | None) -> None:
+        """Also for one that is held, which serves as well."""
+        self.put_back()
+        self._saver.keep(snapshot, self._note_cost)
+
+    def put_back(self) -> None:
+        """The state is as safe as a snapshot would make it, so the interval begins anew."""
+        self.late = False
+        self._set_timer()
+
+    def _note_cost(self, secs: float | None) -> None:
+        """On the writer's thread."""
+        if secs is None:
+            self._has_timer = False
+        else:
+            self.interval.note_cost(secs)
+        self._set_timer()
+
+    def _set_timer(self) -> None:
+        now = monotonic_ns()
+        secs = self.interval.secs((now - self._began_ns) / 1e9)
+        self.timer = Schedule.every(secs, now) if self._has_timer else None

@@ -1,0 +1,73 @@
+"""In the program: telling the launcher which libraries it imports, and under which variables."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from types import FrameType
+from typing import Any
+
+from ._channel import Channel
+
+Changes = dict[str, str | None]  # to the environment; None is a variable that was removed
+
+
+def changes_since(environment: Mapping[str, str]) -> Changes:
+    now = dict(os.environ)
+    return {name: now.get(name) for name in {*now, *environment} if now.get(name) != environment.get(name)}
+
+
+class ImportRecorder:
+    """A finder that finds nothing. It notes each import that is not part of a library's own.
+
+    An import is told of only once it has ended well: one that trains a model must not be done ahead.
+    """
+
+    def __init__(self, launcher: Channel, environment: Mapping[str, str], main_package: str | None) -> None:
+        """`environment` is the one that the launcher gave."""
+        self._launcher, self._environment, self._main_package = launcher, environment, main_package
+        self._begun: dict[str, tuple[int, tuple[Any, ...]]] = {}  # by name, its thread and its message
+        self._lock = threading.RLock()
+        self._is_on = True
+        os.register_at_fork(after_in_child=self._stop)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if self._is_on and not self._is_inside_library(sys._getframe(1)):
+            with self._lock:
+                self._tell_of_ended()
+                if name.partition(".")[0] not in sys.stdlib_module_names:
+                    how = changes_since(self._environment), list(map(str, sys.path)), time.monotonic()
+                    self._begun[name] = threading.get_ident(), ("import", name, *how)
+
+    def _tell_of_ended(self) -> None:
+        for name, (thread, message) in list(self._begun.items()):
+            module = getattr(sys.modules.get(name), "__dict__", None)
+            if module is None and thread != threading.get_ident():
+                continue  # it may still be looked for
+            if (
+                module
+                and self._is_library(module)
+                and getattr(module.get("__spec__"), "_initializing", False)
+            ):
+                continue
+            del self._begun[name]
+            if module and isinstance(file := module.get("__file__"), str):
+                is_sent = self._launcher.send(message if self._is_library(module) else ("watch", file))
+                self._is_on = self._is_on and is_sent
+
+    def _is_inside_library(self, frame: FrameType | None) -> bool:
+        while frame and not (frame.f_code.co_name == "<module>" and self._is_library(frame.f_globals)):
+            frame = frame.f_back
+        return frame is not None
+
+    def _is_library(self, module: Mapping[str, Any]) -> bool:
+        package, file = str(module.get("__name__")).partition(".")[0], str(module.get("__file__"))
+        if package in ("__main__", self._main_package):
+            return False
+        is_installed = "/site-packages/" in file or "/dist-packages/" in file
+        return is_installed or package == "stepkeeper" or package in sys.stdlib_module_names
+
+    def _stop(self) -> None:
+        self._is_on = False
+        self._launcher.close()
