@@ -61,7 +61,7 @@ $(BIN)/python:
 	.venv-oldest/bin/python -m pip install --quiet torch==2.9.0
 	.venv-oldest/bin/python -m pip install --quiet --editable . \
 		$$(sed -n '/^dependencies/,/^]/s/.*"\(.*\)>=\(.*\)".*/\1==\2/p' pyproject.toml) \
-		hypothesis pytest pytest-timeout pytest-xdist scikit-learn torchdata trio
+		hypothesis pytest pytest-timeout pytest-xdist scikit-learn structlog torchdata trio
 	@touch $@
 
 # Generated code needs a protobuf as new as its generator, so this is the oldest one for Python 3.14.

@@ -1,10 +1,11 @@
-"""The library's log: structlog, onto the standard logger "stepkeeper" unless the user has set it up."""
+"""The library's log: the standard logger "stepkeeper", or structlog if the user has set that up."""
 
 import concurrent.futures.thread  # noqa: F401 (see `import_lock`)
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, MutableMapping
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from ._text import describe, printable
@@ -24,14 +25,12 @@ class _Log:
     def _write(self, level: str, event: str, /, **fields: Any) -> None:
         # A broken handler or a closed stream must not get in the way of a stop.
         with contextlib.suppress(Exception):
-            with import_lock:
-                import structlog  # imported late: it is slow, and most programs never log
-
-            if structlog.is_configured():
-                logger = structlog.get_logger("stepkeeper")
+            # Only a program that has imported it can have set it up. The import draws from `random`.
+            structlog: Any = sys.modules.get("structlog")
+            if hasattr(structlog, "is_configured") and structlog.is_configured():
+                getattr(structlog.get_logger("stepkeeper"), level)(event, **fields)
             else:
-                logger = structlog.wrap_logger(_standard, [_render], structlog.stdlib.BoundLogger)
-            getattr(logger, level)(event, **fields)
+                getattr(_standard, level)(**_render(event, fields))
 
     info = functools.partialmethod(_write, "info")
     warning = functools.partialmethod(_write, "warning")
@@ -41,9 +40,8 @@ class _Log:
 log = _Log()
 
 
-def _render(logger: object, method: str, entry: MutableMapping[str, Any]) -> dict[str, Any]:
-    event, error = entry.pop("event"), entry.pop("exc_info", None)
-    below = entry.pop("lines", ())
+def _render(event: str, entry: dict[str, Any]) -> dict[str, Any]:
+    error, below = entry.pop("exc_info", None), entry.pop("lines", ())
     line = " ".join([f"stepkeeper: {event}", *(f"{key}={value!r}" for key, value in entry.items())])
     # A tuple, because logging drops an exception that is falsy.
     exc_info = None if error is None else (type(error), error, error.__traceback__)

@@ -95,29 +95,20 @@ def test_a_child_forked_from_a_busy_coordinator_never_hangs(run_program):
     assert (result.returncode, result.stdout) == (0, "False\n"), result.stderr
 
 
-def test_a_child_forked_during_the_first_log_line_can_log(run_program):
+def test_the_first_log_line_imports_nothing_and_so_draws_no_random_number(run_program):
     result = run_program("""
-        import logging, os, signal, sys, threading
+        import contextlib, random, sys
         from stepkeeper import Coordinator, LooperThread
 
-        class Watch:
-            def find_spec(self, name, *rest):
-                if name == "structlog._config" and not importing.is_set():
-                    importing.set()
-
-        importing = threading.Event()
-        sys.meta_path.insert(0, Watch())
-        LooperThread.loop(Coordinator(), None, lambda: 1 / 0)
-        importing.wait()
-        if not (pid := os.fork()):
-            signal.alarm(20)
-            logging.basicConfig(stream=sys.stdout)
-            with Coordinator().stop_on_exception():
-                raise KeyError("in the child")
-            os._exit(0)
-        os.waitpid(pid, 0)
+        coord = Coordinator()
+        before, modules = random.getstate(), set(sys.modules)
+        LooperThread.loop(coord, None, lambda: 1 / 0)
+        with contextlib.suppress(ZeroDivisionError):
+            coord.join()
+        print(random.getstate() == before, [name for name in {*sys.modules} - modules if name[0] != "_"])
     """)
-    assert "KeyError: 'in the child'" in result.stdout
+    assert "ZeroDivisionError" in result.stderr
+    assert result.stdout == "True []\n"
 
 
 def test_a_forked_child_has_the_old_handlers_and_none_of_the_parents_errors(run_program):

@@ -209,7 +209,6 @@ if __name__ == "__main__":
         with Run(f"{scratch}/warm", progress=False) as warm:  # imports all that a run needs
             warm.log(loss=0)
             list(warm.steps(1))
-        import structlog  # noqa: F401
 
         for life in range(options.lives):
             live(Path(scratch, str(life)), f"{options.seed}/{life}", found)

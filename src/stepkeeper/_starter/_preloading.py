@@ -3,20 +3,17 @@
 import contextlib
 import importlib
 import os
-import pickle
-import random
 import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 
 from ._recording import Changes, changes_since
+from ._streams import GlobalStreams, states_of
 
 # jemalloc, which pyarrow brings, keeps its thread across a fork and does without it in the child.
 _HARMLESS_THREADS = frozenset({"jemalloc_bg_thd"})
 _PF_EXITING = 4  # a thread that was joined stays listed for a moment, with this flag
-# How to read the global random streams. A program may have seeded one before an import that draws from it.
-_STREAMS = {random.__name__: "getstate", "numpy.random": "get_state", "torch": "get_rng_state"}
 
 
 class Preloader:
@@ -25,11 +22,12 @@ class Preloader:
         self._set_by_libraries: Changes = {}
         self._files: dict[str, tuple[int, int] | None] = {}
 
-    def load(self, name: str, changes: Changes, path: list[str]) -> str | None:
+    def load(self, name: str, changes: Changes, path: list[str], seeded: set[str]) -> str | None:
         """Import under the program's variables and path. Return why this process is now unfit to fork."""
         if name in sys.modules:
             return None
-        streams, descriptors, known = _random_states(), _open_descriptors(), set(sys.modules)
+        streams = GlobalStreams()
+        states, descriptors, known = states_of(seeded), _open_descriptors(), set(sys.modules)
         try:
             with self._as_in_program(changes, path), _silenced():
                 importlib.import_module(name)
@@ -42,8 +40,8 @@ class Preloader:
             return "it starts a thread"
         if _open_descriptors() != descriptors:
             return "it opens a file, a socket or a device"
-        if streams.items() - _random_states().items():
-            return "it draws random numbers"
+        if streams.seeded() or states.items() - states_of(seeded).items():
+            return "it uses a random stream that is seeded"
         return None
 
     def watch(self, file: str) -> None:
@@ -118,13 +116,6 @@ def _other_threads() -> list[str]:
 
 def _open_descriptors() -> int:
     return len(os.listdir("/proc/self/fd"))
-
-
-def _random_states() -> dict[str, bytes]:
-    states = {
-        name: getattr(sys.modules[name], get)() for name, get in _STREAMS.items() if name in sys.modules
-    }
-    return {name: pickle.dumps(each.tolist() if name == "torch" else each) for name, each in states.items()}
 
 
 def _version_of(file: str) -> tuple[int, int] | None:

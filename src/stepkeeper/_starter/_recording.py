@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 from ._channel import Channel
+from ._streams import GlobalStreams
 
 Changes = dict[str, str | None]  # to the environment; None is a variable that was removed
 
@@ -30,6 +31,7 @@ class ImportRecorder:
         self._begun: dict[str, tuple[int, tuple[Any, ...]]] = {}  # by name, its thread and its message
         self._lock = threading.RLock()
         self._is_on = True
+        self._streams = GlobalStreams()
         os.register_at_fork(after_in_child=self._stop)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
@@ -37,8 +39,9 @@ class ImportRecorder:
             with self._lock:
                 self._tell_of_ended()
                 if name.partition(".")[0] not in sys.stdlib_module_names:
-                    how = changes_since(self._environment), list(map(str, sys.path)), time.monotonic()
-                    self._begun[name] = threading.get_ident(), ("import", name, *how)
+                    changes, seeded = changes_since(self._environment), self._streams.seeded()
+                    message = "import", name, changes, list(map(str, sys.path)), seeded, time.monotonic()
+                    self._begun[name] = threading.get_ident(), message
 
     def _tell_of_ended(self) -> None:
         for name, (thread, message) in list(self._begun.items()):

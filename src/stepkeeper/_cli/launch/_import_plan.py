@@ -11,7 +11,8 @@ from typing import Any
 
 from stepkeeper._run import digest_of_environment
 
-# ("import", name, changes to the environment, sys.path, when it began), or ("watch", file).
+# ("import", name, changes to the environment, sys.path, the seeded random streams, when it began),
+# or ("watch", file).
 Message = tuple[Any, ...]
 
 
@@ -58,7 +59,7 @@ class ImportPlan:
         return changed | (environment.keys() - first.keys())
 
     def _can_be_checked(self, message: Message) -> bool:
-        _, _, changes, _, began = message
+        _, _, changes, *_, began = message
         if any(name in self._unstable for name in changes):
             return False
         changed = {**self._environment, **changes}
