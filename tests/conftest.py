@@ -12,6 +12,7 @@ import traceback
 import pytest
 from hypothesis import settings
 
+from stepkeeper._loop import SnapshotInterval
 from stepkeeper.checkpoint import _retry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -170,3 +171,9 @@ class Disk:
 def disk(monkeypatch):
     yield (disk := Disk(monkeypatch))
     disk.thawed.set()
+
+
+@pytest.fixture
+def timeless(monkeypatch):
+    """No snapshot comes due by the clock."""
+    monkeypatch.setattr(SnapshotInterval, "secs", lambda self, attempt_secs: 1e6)

@@ -6,13 +6,15 @@ import socket
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stepkeeper._base import anonymous_file, in_forked_child
 from stepkeeper._history import TimeSplit
 from stepkeeper._loop import StepCounters
-from stepkeeper._starter import Channel
 from stepkeeper.checkpoint import Retention, SharedMemory
+
+if TYPE_CHECKING:
+    from stepkeeper._starter import Channel
 
 # Holds the name of the launcher's socket, in Linux's abstract namespace.
 LAUNCHER_VARIABLE = "STEPKEEPER_LAUNCHER"
@@ -96,6 +98,8 @@ class LauncherLink:
         """None if there is no launcher, as in a job that has only inherited its variable."""
         if not isinstance(counters, MirroredCounters):
             return None
+        from stepkeeper._starter import Channel  # imported late: it needs Linux
+
         end = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         channel = Channel(end)
         is_connected = end.connect_ex("\0" + os.environ.get(LAUNCHER_VARIABLE, "")) == 0

@@ -98,7 +98,7 @@ class Training:
             self.saver.before_commit.subscribe(recorder.before_commit)
             self.saver.before_sharing.subscribe(recorder.before_sharing)
             self.saver.on_snapshot.subscribe(unlisted.note_snapshot)
-            snapshots = self._snapshot_job(checkpoints, self.saver, state, options.is_launched)
+            snapshots = self._snapshot_job(checkpoints, self.saver, options.is_launched)
             self.best = self.saver.best
             checkpoint = CheckpointJob(self.saver, options.save_every, context, snapshots)
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
@@ -190,13 +190,12 @@ class Training:
         return unlisted
 
     def _snapshot_job(
-        self, checkpoints: CheckpointManager, saver: Saver, state: State, is_launched: bool
+        self, checkpoints: CheckpointManager, saver: Saver, is_launched: bool
     ) -> SnapshotJob | None:
         if not checkpoints.keeps_snapshots:
             return None
-        # An optimizer has no state until its first step, so only a resumed run knows its size.
-        nbytes = _measure(state) if self.resumed else self._entry_bytes
-        checkpoints.prepare_rescue(nbytes if self.resumed else 0)
+        checkpoints.prepare_rescue()
+        nbytes = checkpoints.restored_bytes or self._entry_bytes
         known_secs = self.resumed["jobs"].get("snapshot_secs") if self.resumed else None
         interval = SnapshotInterval(self.recorder.reliability(is_launched), known_secs, nbytes)
         return SnapshotJob(saver, interval, self.context)

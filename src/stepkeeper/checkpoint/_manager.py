@@ -42,6 +42,7 @@ class Restored(NamedTuple):
     step: int
     saved_ranks: int
     names_that_differed: list[str]  # between the ranks that saved them
+    nbytes: int
 
 
 class WriteResult(NamedTuple):
@@ -72,6 +73,7 @@ class CheckpointManager:
         patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
         self.retry = Retry(patience_secs, speaks=team.rank == 0, is_alone=team.size == 1)
         self.saved_step: int | None = None  # of the checkpoint that it restored or committed last
+        self.restored_bytes = 0
         self.best = BestSoFar()
         self._committer = Committer(storage, retention)
         self._writer = Writer(storage, self._committer, self.retry, team)
@@ -112,7 +114,8 @@ class CheckpointManager:
         """
 
         def plan(reader: Reader) -> tuple[Restored, Callable[[], None]]:
-            restored = Restored(reader.manifest.step, reader.manifest.ranks, reader.names_that_differ())
+            manifest = reader.manifest
+            restored = Restored(manifest.step, manifest.ranks, reader.names_that_differ(), reader.nbytes)
             return restored, plan_for(reader)
 
         search, restored = Search(self.storage, self._team, wants_whole=not self._is_training), None
@@ -120,7 +123,7 @@ class CheckpointManager:
             self._damaged |= search.faults
             restored, apply = found
             self._team.agree("restore", apply, lambda _: None)
-            self.saved_step = restored.step
+            self.saved_step, self.restored_bytes = restored.step, restored.nbytes
         if self.storage.is_claimed:
             self.claim()
         return restored
@@ -174,13 +177,14 @@ class CheckpointManager:
         self.retry.begin_write(step)
         self._in_background(write)
 
-    def prepare_rescue(self, nbytes: int) -> None:
-        """Before the first `keep`. `nbytes` is the size of the state, or 0 if that is not known yet."""
+    def prepare_rescue(self) -> None:
+        """After the restore, and before the first `keep`."""
         if self._team.size > 1:
             name = self._team.decide("open", lambda: self.storage.new_rescue_place().name)
             self.rescue_place = self.storage.rescue_place(name)
-        if nbytes:
-            self._in_background(lambda: self._slots.prepare(nbytes))
+        # An optimizer has no state until its first step, so only a resumed run knows its size.
+        if self.restored_bytes:
+            self._in_background(lambda: self._slots.prepare(self.restored_bytes))
 
     def keep(
         self, snapshot: Snapshot | None, stall_secs: float, on_end: Callable[[float | None], object]

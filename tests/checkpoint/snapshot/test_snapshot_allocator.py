@@ -63,7 +63,7 @@ def test_a_forked_worker_does_not_keep_the_snapshot_alive(run_program):
             checkpointer.wait()
             if os.fork():
                 os.wait()
-            print(checkpointer._manager._arena._buffer.sum())
+            print(checkpointer._manager._slots._current.arena._buffer.sum())
     """)
     assert result.stdout.split() == ["0", "100000"], result.stderr
 

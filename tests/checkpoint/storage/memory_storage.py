@@ -6,7 +6,7 @@ import threading
 
 from stepkeeper import CheckpointError
 from stepkeeper.checkpoint import LeaseLostError
-from stepkeeper.checkpoint._format import damaged
+from stepkeeper.checkpoint._format import MANIFEST_NAME, damaged
 
 
 class Store:
@@ -14,6 +14,7 @@ class Store:
 
     def __init__(self):
         self.checkpoints = {}  # by name, each a dict of files
+        self.notes = {}  # by the name of their rescue place
         self.owner = None
         self.rewound_to = None
         self.serial = itertools.count()
@@ -54,6 +55,36 @@ class MemoryFiles:
 
     def sync(self, files):
         pass
+
+
+class MemoryRescuePlace:
+    def __init__(self, store, name):
+        self._store, self.name = store, name
+
+    def files(self, snapshot):
+        self._notes()
+        files = self._store.checkpoints.setdefault(
+            f"{self.name}/{snapshot}", {None: next(self._store.serial)}
+        )
+        files.pop(MANIFEST_NAME, None)
+        return MemoryFiles(self._store, f"{self.name}/{snapshot}")
+
+    def write_note(self, name, content):
+        self._notes()[name] = content
+
+    def notes(self):
+        return list(self._notes())
+
+    def read_note(self, name):
+        return self._notes()[name]
+
+    def delete(self):
+        del self._store.notes[self.name]
+
+    def _notes(self):
+        if self.name not in self._store.notes:
+            raise FileNotFoundError(self.name)
+        return self._store.notes[self.name]
 
 
 class MemoryStorage:
@@ -105,6 +136,17 @@ class MemoryStorage:
 
     def set_aside_as(self, why):
         return sorted(name for name in self._store.checkpoints if name.startswith(f"{why}-"))
+
+    def new_rescue_place(self):
+        self.check_claim()
+        self._store.notes[name := f"rescue-{next(self._store.serial)}"] = {}
+        return self.rescue_place(name)
+
+    def rescue_place(self, name):
+        return MemoryRescuePlace(self._store, name)
+
+    def rescue_places(self):
+        return [self.rescue_place(name) for name in self._store.notes]
 
     def recover(self):
         for name in self.set_aside_as("partial"):

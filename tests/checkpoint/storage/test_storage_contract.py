@@ -146,3 +146,20 @@ def test_a_rewind_keeps_the_later_checkpoints_out_of_sight_and_can_be_marked(sto
     assert not reader.rewind_marker(2)
     storage.mark_rewind(None)
     assert not reader.rewind_marker(1)
+
+
+def test_anyone_may_leave_files_in_a_rescue_place_until_it_is_deleted(storage, connect):
+    place = connect().rescue_place(storage.new_rescue_place().name)
+    place.files("7").write("data", 0, [[memoryview(b"part")]])
+    place.write_note("1-7-2-0", b"note")
+    storage.recover()
+    [found] = storage.rescue_places()
+    assert (found.notes(), found.read_note("1-7-2-0"), storage.committed()) == (["1-7-2-0"], b"note", {})
+    with storage.commit(found.files("7"), 1, []).open("data") as opened:
+        assert opened.size == 4
+    found.delete()
+    assert storage.rescue_places() == []
+    with pytest.raises(FileNotFoundError):
+        place.files("8")
+    with pytest.raises(FileNotFoundError):
+        place.write_note("1-7-2-1", b"late")

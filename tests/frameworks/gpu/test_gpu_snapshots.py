@@ -83,7 +83,7 @@ def test_work_before_and_after_on_any_stream_never_tears_a_snapshot(checkpointer
 def test_only_what_is_needed_is_pinned_and_only_until_close(tmp_path):
     with Checkpointer(tmp_path) as checkpointer:
         checkpointer.save(1, {"w": torch.ones(65 * MIB, dtype=torch.uint8, device="cuda")})
-        buffer = torch.from_numpy(checkpointer._manager._arena._buffer)
+        buffer = torch.from_numpy(checkpointer._manager._slots._current.arena._buffer)
         at = [torch.from_numpy(buffer.numpy()[mib * MIB :]) for mib in (0, 64, 66)]
         assert [each.is_pinned() for each in at] == [True, True, False]
     assert not at[0].is_pinned()
@@ -103,7 +103,7 @@ def test_save_returns_while_the_copy_travels_and_all_memory_is_still_there_for_t
     with Checkpointer(tmp_path) as checkpointer:
         monkeypatch.setattr(Route, "send", send_late)
         checkpointer.save(1, {"w": weights})
-        [(_, arrived)] = checkpointer._manager._arena._downloader._pinned.writes
+        [(_, arrived)] = checkpointer._manager._slots._current.arena._downloader._pinned.writes
         assert not arrived.query()
         everything = torch.zeros(free - 256 * MIB, dtype=torch.uint8, device="cuda")
         del everything
@@ -115,8 +115,8 @@ def test_reading_a_loss_does_not_wait_for_the_whole_copy(tmp_path):
     weights = torch.ones(1024 * MIB, device="cuda")
     weights[0].item()
     with Checkpointer(tmp_path) as checkpointer:
-        checkpointer._manager._arena.start_copy(encode({"w": weights}))
-        [(_, arrived)] = checkpointer._manager._arena._downloader._pinned.writes
+        checkpointer._manager._slots._current.arena.start_copy(encode({"w": weights}))
+        [(_, arrived)] = checkpointer._manager._slots._current.arena._downloader._pinned.writes
         assert weights[0].item() == 1
         assert not arrived.query()
 

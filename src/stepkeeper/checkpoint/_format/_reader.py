@@ -42,6 +42,11 @@ class Reader:
             each.name: each.tree for each in self.manifest.state if not each.ranks or self.rank in each.ranks
         }
 
+    @property
+    def nbytes(self) -> int:
+        """Of the files that hold this rank's arrays."""
+        return sum(file.size for file in self.manifest.files if file.ranks is None or self.rank in file.ranks)
+
     def array(self, name: str, key: str) -> StoredArray:
         return self._index.array(name, key, self.rank)
 

@@ -1,17 +1,16 @@
-"""One model trained by stepkeeper and by each of its peers, for bench_preemption.py.
+"""One model trained by stepkeeper and by each of its peers.
 
-Each trainer saves every `save_every` steps and on SIGTERM, keeps three checkpoints, and resumes from the
-newest whole one. All that is optional and costs time is off: logging, progress bars, gradient clipping.
-As a script it is one attempt at the job, and reports its events on a pipe.
+Each peer saves every `save_every` steps and on SIGTERM, keeps three checkpoints, and resumes from the newest
+whole one. All that is optional and costs time is off: logging, progress bars, gradient clipping.
 """
 
 import functools
 import hashlib
-import importlib
+import io
 import itertools
-import os
+import shutil
+import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +22,7 @@ from torch import nn
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 KEEP = 3
+OURS = "stepkeeper"
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")
 torch.set_num_threads(1)  # leaves a core for background work, as training on an accelerator does
@@ -33,22 +33,19 @@ class Job(NamedTuple):
     batch_size: int
     epoch_steps: int
     epochs: int
-    save_every: int
+    save_every: int | None  # None leaves stepkeeper to its defaults
 
     @property
     def steps(self) -> int:
         return self.epochs * self.epoch_steps
 
 
-# 3.2 million parameters: 38 MB with AdamW's moments.
-PREEMPTED = Job(widths=(512, 2048, 1024, 10), batch_size=128, epoch_steps=80, epochs=6, save_every=50)
-# Next to no work in a step, and no save, so that what a trainer adds stands out.
-TINY = Job(widths=(1, 2), batch_size=1, epoch_steps=500, epochs=1, save_every=10**9)
-
 OnStep = Callable[[int], object]  # is given the number of steps finished
 
 
 class Model(nn.Module):
+    on_forward: Callable[[], object] = staticmethod(lambda: None)
+
     def __init__(self, widths: tuple[int, ...]) -> None:
         super().__init__()
         self.layers = nn.Sequential(nn.Linear(*widths[:2]))
@@ -56,6 +53,7 @@ class Model(nn.Module):
             self.layers.extend([nn.ReLU(), nn.Dropout(0.1), nn.Linear(inputs, outputs)])
 
     def forward(self, features: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+        self.on_forward()
         return {"loss": nn.functional.cross_entropy(self.layers(features), labels)}
 
 
@@ -186,31 +184,66 @@ def with_hugging_face(job: Job, folder: Path, on_step: OnStep) -> Model:
     return model
 
 
+def with_async_save(job: Job, folder: Path, on_step: OnStep) -> Model:
+    """A plain loop around `torch.distributed.checkpoint`, with the stager that keeps its buffers."""
+    from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def state() -> dict:
+        weights, moments = get_state_dict(model, optimizer)
+        rest = io.BytesIO()
+        torch.save((step, loader.state_dict(), torch.get_rng_state()), rest)
+        return {"model": weights, "optimizer": moments, "rest": rest.getvalue()}
+
+    def whole_checkpoints() -> list[Path]:
+        return sorted(path.parent for path in folder.glob("*/.metadata"))
+
+    def prune(_: object) -> None:
+        for old in whole_checkpoints()[:-KEEP]:
+            shutil.rmtree(old, ignore_errors=True)
+
+    model, optimizer, examples = prepare(job)
+    loader, step, writing, signals = shuffled(examples, job), 0, None, []
+    signal.signal(signal.SIGTERM, lambda signum, frame: signals.append(signum))
+    for newest in whole_checkpoints()[-1:]:
+        saved = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True), rest=b"")
+        checkpoint.load(saved, checkpoint_id=newest)
+        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
+        step, place, random_state = torch.load(io.BytesIO(saved["rest"]), weights_only=False)
+        loader.load_state_dict(place)
+        torch.set_rng_state(random_state)
+    writer = checkpoint.FileSystemWriter(folder, cache_staged_state_dict=True)
+    while step < job.steps:
+        for batch in loader:
+            train_step(model, optimizer, batch)
+            on_step(step := step + 1)
+            if step % job.save_every == 0 or signals:
+                if writing:
+                    writing.result()
+                name = folder / f"{step:09d}"
+                writing = checkpoint.async_save(state(), checkpoint_id=name, storage_writer=writer)
+                writing.add_done_callback(prune)
+            if signals:
+                writing.result()
+                sys.exit(128 + signal.SIGTERM)
+    if writing:
+        writing.result()
+    return model
+
+
 class Contender(NamedTuple):
     train: Callable[[Job, Path, OnStep], Model]
     module: str
 
 
 CONTENDERS = {
-    "stepkeeper": Contender(with_stepkeeper, "stepkeeper._run"),
+    OURS: Contender(with_stepkeeper, "stepkeeper._run"),
     "Lightning": Contender(with_lightning, "lightning.pytorch"),
     "Lightning, async": Contender(functools.partial(with_lightning, in_background=True), "lightning.pytorch"),
     "Hugging Face": Contender(with_hugging_face, "transformers.trainer"),
+    "async_save": Contender(with_async_save, "torch.distributed.checkpoint.state_dict"),
 }
 
 
 def digest(model: Model) -> str:
     return hashlib.sha256(nn.utils.parameters_to_vector(model.parameters()).detach().numpy()).hexdigest()
-
-
-def attempt(name: str, folder: str, pipe: str) -> None:
-    def tell(event: str, value: object = "-") -> None:
-        os.write(int(pipe), f"{event} {value} {time.monotonic()}\n".encode())
-
-    importlib.import_module(CONTENDERS[name].module)
-    tell("imported")
-    tell("weights", digest(CONTENDERS[name].train(PREEMPTED, Path(folder), functools.partial(tell, "step"))))
-
-
-if __name__ == "__main__":
-    attempt(*sys.argv[1:])
