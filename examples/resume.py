@@ -1,10 +1,11 @@
-"""Train on handwritten digits twice: once in peace, and once through a SIGTERM and a SIGKILL.
+"""Train on handwritten digits twice: once in peace, and once through a SIGTERM and two `kill -9`.
 
 `train` is the program that a user writes. The rest plays the cluster, and compares the two results.
 """
 
 import argparse
 import hashlib
+import os
 import shutil
 import signal
 import subprocess
@@ -35,8 +36,8 @@ def train(directory: Path, epochs: int) -> None:
         run.log(accuracy=score)
         print(f"step {step:>6}  held-out accuracy {score:.1%}")
 
-    with Run(directory, state, save_every_secs=0.25, progress=False) as run:
-        print(f"starting at step {run.step}")
+    with Run(directory, state, progress=False) as run:
+        print(f"starting at step {run.step}, as process {os.getpid()}")
         run.every(evaluate, epochs=max(epochs // REPORTS, 1))
         for _ in run.epochs(epochs):
             for batch in run.batches(shuffled_batches(training_data, rng)):
@@ -46,17 +47,20 @@ def train(directory: Path, epochs: int) -> None:
     print(f"weights {digest.hexdigest()}")
 
 
-def launch(directory: Path, epochs: int, interrupt: signal.Signals | None = None) -> str:
-    """Run `train` as a process, signal it after its second report, and return its last line."""
-    command = [sys.executable, "-u", __file__, "--train", f"--directory={directory}", f"--epochs={epochs}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        line = ""
-        for number, line in enumerate(process.stdout):
+def start(directory: Path, epochs: int, signals: list[signal.Signals], launcher: bool = False) -> str:
+    """Run `train` as a process, signal each start of it after two reports, and return its last line."""
+    command = [__file__, "--train", f"--directory={directory}", f"--epochs={epochs}"]
+    if launcher:
+        command = ["-m", "stepkeeper", "launch", *command]
+    expected = 128 + signal.SIGTERM if signal.SIGTERM in signals else 0
+    with subprocess.Popen([sys.executable, "-u", *command], stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
             print(f"    {line}", end="", flush=True)
-            if interrupt and number == 2:
-                process.send_signal(interrupt)
-                print(f"  sent {interrupt.name}", flush=True)
-    expected = {None: 0, signal.SIGTERM: 128 + signal.SIGTERM, signal.SIGKILL: -signal.SIGKILL}[interrupt]
+            if line.startswith("starting"):
+                pid, reports = int(line.split()[-1]), 0
+            elif (reports := reports + 1) == 2 and signals:
+                print(f"  kill -{signals[0].value} {pid}", flush=True)
+                os.kill(pid, signals.pop(0))
     if process.returncode != expected:
         sys.exit(f"training ended with status {process.returncode}, and not {expected}")
     return line
@@ -67,13 +71,17 @@ def compare(directory: Path, epochs: int) -> None:
     for earlier in filter(Path.exists, (uninterrupted, preempted)):
         shutil.rmtree(earlier)
     print("An uninterrupted run:", flush=True)
-    expected = launch(uninterrupted, epochs)
+    expected = start(uninterrupted, epochs, [])
     print("The same run, preempted. It saves the step that it is on:", flush=True)
-    launch(preempted, epochs, signal.SIGTERM)
-    print("Started again, and killed without warning. Its last timed checkpoint stands:", flush=True)
-    launch(preempted, epochs, signal.SIGKILL)
-    print("Started again, and left to finish:", flush=True)
-    if launch(preempted, epochs) != expected:
+    start(preempted, epochs, [signal.SIGTERM])
+    if sys.platform == "linux":
+        print(
+            "Under `stepkeeper launch`, and killed. Its newest snapshot is rescued from memory:", flush=True
+        )
+        ending = start(preempted, epochs, [signal.SIGKILL, signal.SIGKILL], launcher=True)
+    else:
+        ending = start(preempted, epochs, [])
+    if ending != expected:
         sys.exit("The two runs ended on different weights.")
     print(f"Both runs ended on the same bits. They are in {directory}")
 

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import multiprocessing
 import os
@@ -9,8 +10,10 @@ import textwrap
 import threading
 import traceback
 
+import psutil
 import pytest
 from hypothesis import settings
+from launch_support import Launches, marked
 
 from stepkeeper._loop import SnapshotInterval
 from stepkeeper.checkpoint import _retry
@@ -173,7 +176,17 @@ def disk(monkeypatch):
     disk.thawed.set()
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def timeless(monkeypatch):
-    """No snapshot comes due by the clock."""
+    """In this process no snapshot comes due by the clock, so what an error loses does not depend on it."""
     monkeypatch.setattr(SnapshotInterval, "secs", lambda self, attempt_secs: 1e6)
+
+
+@pytest.fixture
+def launches(tmp_path):
+    if sys.platform != "linux":
+        pytest.skip("the launcher needs Linux")
+    yield (launches := Launches(tmp_path))
+    for process in marked(launches.mark):
+        with contextlib.suppress(psutil.Error):
+            process.kill()

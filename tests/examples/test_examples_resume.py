@@ -76,11 +76,11 @@ def test_the_demo_is_stopped_and_killed_and_ends_on_the_same_bits(run_program, t
     (tmp_path / "demo/preempted/checkpoints/step-9").mkdir(parents=True)  # as if from an earlier demo
     result = run_program(LAUNCHER, -1, EXAMPLES / "resume.py", "--directory", "demo")
     assert result.returncode == 0, result.stderr
-    whole, first, after_sigterm, after_sigkill = map(
+    whole, first, after_sigterm, after_a_kill, after_another = map(
         int, re.findall(r"starting at step (\d+)", result.stdout)
     )
     last = last_saved(tmp_path / "demo/uninterrupted", "weights")
-    assert 0 == whole == first < after_sigterm <= after_sigkill < last[0]
+    assert 0 == whole == first < after_sigterm < after_a_kill < after_another < last[0]
     assert last_saved(tmp_path / "demo/preempted", "weights") == last
     assert "the same bits" in result.stdout
     assert accuracy(result.stdout) > 95

@@ -1,7 +1,8 @@
 """Real torchrun on loopback.
 
 Importing torch takes most of a short launch, so by default the launcher is forked from a server that has
-imported it, and forks its workers in turn. `plain=True` runs the command as a user types it.
+imported it, and forks its workers in turn. `plain=True` runs the command as a user types it, and
+`launched=True` has each rank run under `stepkeeper launch`.
 """
 
 import contextlib
@@ -58,7 +59,16 @@ class Launch:
     """One launcher, or with `nodes=2` two that play two machines. Options go to ranks_trainer.py."""
 
     def __init__(
-        self, folder, ranks=2, nodes=1, restarts=0, plain=False, environment=None, script=None, **options
+        self,
+        folder,
+        ranks=2,
+        nodes=1,
+        restarts=0,
+        plain=False,
+        environment=None,
+        script=None,
+        launched=False,
+        **options,
     ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -72,6 +82,8 @@ class Launch:
             TRAINER,
             json.dumps({"folder": str(folder), "events": str(self._events), **options}),
         ]
+        if launched:
+            program, plain = ["-m", "stepkeeper", "launch", *program], True
         # As torchrun sets it, but before the server imports torch.
         with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
             multiprocessing.forkserver.ensure_running()

@@ -15,6 +15,10 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from stepkeeper import Run
 
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from crash_support import await_background, snapshot_after_step, snapshot_only_on_request
+
 OPTIONS = json.loads(sys.argv[1])
 RANK = int(os.environ["RANK"])
 
@@ -84,6 +88,11 @@ def train(run, model, optimizer, loader):
             optimizer.param_groups[0]["lr"] *= 0.5
         for x, y in run.batches(loader):
             loss = (model(x) - y).square().mean()
+            if run.step == OPTIONS.get("snapshot_at"):
+                snapshot_after_step(run)
+            if "snapshot_at" in OPTIONS:
+                time.sleep(0.02)  # so that the meeting for it is called within a few steps
+                await_background(run)
             misbehave(run, "step")
             loss.backward()
             if (run.step + 1) % OPTIONS.get("accumulate", 1) == 0:
@@ -95,6 +104,7 @@ def train(run, model, optimizer, loader):
 
 
 def main():
+    snapshot_only_on_request()
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     # torchrun keeps the store over a restart, and gloo would read the last attempt's addresses.
     store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
