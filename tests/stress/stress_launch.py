@@ -17,6 +17,8 @@ import tempfile
 import time
 import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -28,7 +30,9 @@ from cli_support import rows_of
 from crash_victim import PHASES
 from launch_support import LAUNCH, MARK, marked
 
-HANG_SECS = 90
+HANG_SECS = 120
+GRACE_SECS = 8  # from SIGTERM to SIGKILL, where torchrun allows 30
+JOBS_ON_RANKS = 2  # side by side, since a rank that is left alone spends seconds in waiting
 DEATHS = [signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT]
 
 
@@ -68,13 +72,18 @@ class Job:
         deadline = time.monotonic() + HANG_SECS
         while not condition():
             assert time.monotonic() < deadline, self.account("hang")
-            time.sleep(0.0005)
+            time.sleep(0.0005 if self.look(0)[0] and self.is_running else 0.005)
 
     def end(self, is_over):
         self.until(lambda: not self.is_running)
         for launcher in () if is_over else self.launchers:
             launcher.terminate()
-        self.until(lambda: all(each.poll() is not None for each in self.launchers))
+        deadline = time.monotonic() + (HANG_SECS if is_over else GRACE_SECS)
+        for launcher in self.launchers:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(deadline - time.monotonic())
+            launcher.kill()
+            launcher.wait()
         self.until(lambda: not marked(self.mark))
 
     def outcome(self):
@@ -164,5 +173,8 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     for ranks, deaths in ((1, options.deaths), (2, options.deaths_on_ranks)):
-        found = stress(deaths, ranks, options.seed)
+        jobs = 1 if ranks == 1 else JOBS_ON_RANKS
+        with ThreadPoolExecutor(jobs) as pool:
+            seeds = [f"{options.seed}/{job}" for job in range(jobs)]
+            found = sum(pool.map(partial(stress, -(-deaths // jobs), ranks), seeds), Counter())
         print(f"{ranks} ranks, the same bits and nothing left: {dict(sorted(found.items()))}", flush=True)

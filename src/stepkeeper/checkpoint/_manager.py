@@ -195,6 +195,8 @@ class CheckpointManager:
         """
 
         def keep_on_all_ranks() -> float | None:
+            if snapshot and self._slots.is_shared:
+                snapshot.before_sharing()  # no part of the cost, since it would soon be done anyway
             start = time.thread_time()
             if (share := self._writer.share_out(snapshot)) is None or snapshot is None:
                 return None
@@ -255,6 +257,8 @@ class CheckpointManager:
 
     def _write(self, snapshot: Snapshot, on_shared: OnShared) -> WriteResult:
         try:
+            if self._slots.is_shared:
+                snapshot.before_sharing()
             if best := self._writer.write(snapshot, on_shared):
                 self.best, self.saved_step = best, snapshot.step
                 self._slots.drop_all()

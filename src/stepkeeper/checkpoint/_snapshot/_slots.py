@@ -60,6 +60,10 @@ class Slots:
         self.in_use = threading.RLock()  # held by a rescue, so that nothing overwrites what it reads
         in_forked_child.subscribe(self._leave_to_parent)
 
+    @property
+    def is_shared(self) -> bool:
+        return self._current.shared is not None
+
     def start_copy(self, entries: Mapping[str, Entry], is_optional: bool) -> dict[str, Region]:
         """As `Arena.start_copy`. One that `is_optional` raises MemoryError rather than take too much."""
         slot = self._current
@@ -89,7 +93,6 @@ class Slots:
         # A GPU that fails later must not fail the rescue.
         slot.kept = Kept(snapshot._replace(wait_for_gpus=lambda: None), share)
         if slot.shared:
-            snapshot.before_sharing()
             slot.shared.seal(snapshot, share)
 
     def kept(self) -> list[Kept]:
