@@ -119,7 +119,9 @@ def train(name: str, how: str, job: Job, step_secs: float, crashes: list[Crash])
                 continue
             if event == "began":
                 outcome.began.append((pid, when))
-            elif event == "weights":
+            elif (
+                event == "weights" and outcome.ended[-1][0] == job.steps
+            ):  # Hugging Face returns after a SIGTERM
                 outcome.weights = value
             elif event == "ended":
                 outcome.ended.append((value, when))

@@ -6,7 +6,8 @@ from pathlib import Path
 from stepkeeper.looper import Schedule
 
 # For a program of a test that imports this file.
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parent)}
+_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+ENVIRONMENT = {**os.environ, "PYTHONPATH": _PATH}
 
 
 def snapshot_only_on_request():
