@@ -49,7 +49,9 @@ SCENARIOS = {"kills": [signal.SIGKILL], "errors and SIGTERMs": [RAISE, signal.SI
 UNSAVED_BY = {name: {signal.SIGKILL} if "Lightning" in name else {signal.SIGKILL, RAISE} for name in PEERS}
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["__main__", *(each.module for each in CONTENDERS.values())])
+_forks.set_forkserver_preload(
+    ["__main__", "stepkeeper._frameworks.torch._adapter", *(each.module for each in CONTENDERS.values())]
+)
 
 
 class Crash(NamedTuple):

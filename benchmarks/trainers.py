@@ -24,6 +24,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 KEEP = 3
 OURS = "stepkeeper"
 
+sys.modules["gcsfs"] = None  # Orbax brings it, and Lightning would spend most of a second on importing it
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")
 torch.set_num_threads(1)  # leaves a core for background work, as training on an accelerator does
 
@@ -187,6 +188,7 @@ def with_hugging_face(job: Job, folder: Path, on_step: OnStep) -> Model:
 def with_async_save(job: Job, folder: Path, on_step: OnStep) -> Model:
     """A plain loop around `torch.distributed.checkpoint`, with the stager that keeps its buffers."""
     from torch.distributed import checkpoint
+    from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     def state() -> dict:
@@ -212,7 +214,10 @@ def with_async_save(job: Job, folder: Path, on_step: OnStep) -> Model:
         step, place, random_state = torch.load(io.BytesIO(saved["rest"]), weights_only=False)
         loader.load_state_dict(place)
         torch.set_rng_state(random_state)
-    writer = checkpoint.FileSystemWriter(folder, cache_staged_state_dict=True)
+    options = StagingOptions(
+        use_pinned_memory=False, use_shared_memory=False, use_async_staging=False, use_non_blocking_copy=False
+    )
+    stager = DefaultStager(options)
     while step < job.steps:
         for batch in loader:
             train_step(model, optimizer, batch)
@@ -221,7 +226,7 @@ def with_async_save(job: Job, folder: Path, on_step: OnStep) -> Model:
                 if writing:
                     writing.result()
                 name = folder / f"{step:09d}"
-                writing = checkpoint.async_save(state(), checkpoint_id=name, storage_writer=writer)
+                writing = checkpoint.async_save(state(), checkpoint_id=name, async_stager=stager)
                 writing.add_done_callback(prune)
             if signals:
                 writing.result()
