@@ -75,6 +75,12 @@ def test_a_program_that_enters_no_run_ends_just_the_same(launches, source):
     )
 
 
+def test_a_flag_may_be_joined_to_the_m(launches):
+    launches.write("train.py", "import sys; print(sys.flags.optimize)")
+    launcher = launches.popen([sys.executable, "-Om", "stepkeeper", "launch", "train.py"])
+    assert launches.finish(launcher).stdout == "1\n"
+
+
 def test_the_terminal_is_the_programs_after_a_restart_too_and_one_ctrl_c_is_one(launches):
     source = """
         from stepkeeper import Run

@@ -54,6 +54,7 @@ def unbroken():
         ("os._exit(3)", "killed by an abrupt exit with status 3"),
         ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(60)", "killed by SIGKILL"),
         ("1 / 0", "failed with ZeroDivisionError"),
+        ("sys.exit(2)", "stopped by sys.exit(2)"),
     ],
 )
 def test_any_death_costs_the_steps_since_the_snapshot_and_status_says_how_many(
@@ -105,6 +106,35 @@ def test_a_program_that_keeps_failing_at_one_step_ends_the_launcher_with_its_sta
 def test_the_count_begins_again_whenever_an_attempt_gets_further(launches, unbroken):
     result = launches.run(program(f"if step == attempt + 3 < 9: {KILL}"), "--max-restarts=1")
     assert (result.returncode, launches.starts, result.stdout.split()[-1]) == (0, 6, unbroken[0])
+
+
+def test_a_new_folder_at_each_start_is_named_and_is_no_progress(launches):
+    result = launches.run(program("step == 5 and 1 / 0").replace('"run"', 'f"run-{attempt}"'))
+    assert (result.returncode, launches.starts) == (1, 4)
+    assert f"does not go on from {launches.folder / 'run-1'}" in result.stderr
+
+
+def test_a_program_of_two_runs_goes_on_in_the_second(launches, unbroken):
+    first = program(options="resume=False").replace('"run"', '"first"')
+    result = launches.run(first + program(f"if (attempt, step) == (1, 11): {KILL}", "resume=False"))
+    assert result.stdout.splitlines()[-4:] == ["from 20", unbroken[0], "from 9", unbroken[0]]
+    assert "does not go on" not in result.stderr
+
+
+@pytest.mark.parametrize("death", [KILL, "1 / 0"])
+def test_rescues_do_not_push_out_the_checkpoints_that_the_program_asked_for(launches, death):
+    fault = f"""if step == 10 + 3 * attempt: {death}
+            if step in (2, 5): run.save()
+            if step == 19: os._exit(0)"""
+    launches.run(program(fault, "keep=2"))
+    assert Checkpointer(launches.folder / "run/checkpoints").steps() == [3, 6, 15, 18]
+
+
+def test_a_limit_on_the_size_of_files_does_not_fail_a_save(launches):
+    limit = "\n    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))"
+    result = launches.run(limit + program())
+    assert "the launcher cannot hold this snapshot" in result.stderr
+    assert Checkpointer(launches.folder / "run/checkpoints").steps() == [20]
 
 
 def test_a_restart_is_not_refused_by_resume_false_and_has_no_more_time(launches):

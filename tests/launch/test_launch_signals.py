@@ -45,6 +45,13 @@ def test_a_signal_saves_the_step_and_ends_the_launcher_with_the_programs_status(
     assert (found["ending"]["kind"], found["lost_steps"]) == ("signal", 0)
 
 
+def test_a_signal_to_the_group_reaches_a_program_that_has_left_it(launches):
+    launcher = launches.start("\n    os.setpgrp()" + RUNS_ON, start_new_session=True)
+    launcher.stdout.readline()
+    os.killpg(launcher.pid, signal.SIGTERM)
+    assert launches.finish(launcher).returncode == 143
+
+
 def test_each_signal_reaches_a_programs_own_handler_exactly_once(launches):
     source = """
         signal.signal(signal.SIGUSR2, lambda *_: os.write(1, b"heard\\n"))

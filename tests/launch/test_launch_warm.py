@@ -1,5 +1,7 @@
 """A restart finds the libraries imported, wherever that is the same as importing them."""
 
+import signal
+
 import pytest
 
 # It tells whether the library was there already. The first attempt dies once the template has caught up.
@@ -93,17 +95,53 @@ def test_an_installed_module_that_trains_when_it_is_imported_is_never_imported_a
     launches.write(
         "site-packages/trainer.py",
         """
-        import os, __main__
+        import os
         from stepkeeper import Run
 
         with Run("run", {"x": 0}) as run:
             print("training", flush=True)
             open("trained", "a").write("x")
-            __main__.attempt == 1 and os._exit(1)
         """,
     )
-    result = launches.run("sys.path.insert(0, os.path.abspath('site-packages')); import trainer")
-    assert (result.returncode, (launches.folder / "trained").stat().st_size) == (0, 2)
+    source = """
+        sys.path.insert(0, os.path.abspath("site-packages"))
+        import trainer, csv, tqdm
+        attempt == 1 and os._exit(1)
+    """
+    assert (launches.run(source).returncode, (launches.folder / "trained").stat().st_size) == (0, 2)
+
+
+@pytest.mark.parametrize(("installer", "is_ahead"), [("pip", False), ("conda", True)])
+def test_what_the_user_has_installed_from_a_folder_is_their_own_code(launches, installer, is_ahead):
+    about = {"direct_url.json": '{"dir_info": {}, "url": "file:///app"}', "RECORD": "library.py,,"}
+    for name, text in (about | {"INSTALLER": installer}).items():
+        launches.write(f"site-packages/library-1.0.dist-info/{name}", text)
+    assert attempts(launches)[0][1] == f"{is_ahead} None first set"
+
+
+def test_an_inherited_variable_that_is_set_otherwise_later_gets_a_cold_start_too(launches):
+    launches.environment["THREADS"] = "1"
+    lines, _ = attempts(launches, above="os.environ['THREADS'] = '1' if attempt == 1 else '2'")
+    assert lines == ["False 1 first set", "False 2 first set"]
+
+
+def test_a_folder_that_a_library_puts_first_on_the_path_stays_first(launches):
+    launches.write("bundled/helper.py", "text = 'bundled'\nopen('helper-ran', 'a').write('x')")
+    lines, _ = attempts(launches, library="import sys; sys.path.insert(0, os.path.abspath('bundled'))")
+    assert lines[1] == "True None bundled set"
+
+
+def test_a_signal_ends_a_launcher_that_waits_for_an_import(launches):
+    launches.write(
+        "site-packages/library.py",
+        LIBRARY + "import __main__, time\nhasattr(__main__, 'attempt') or time.sleep(600)",
+    )
+    launches.write("helper.py", "text = ''")
+    launcher = launches.start(DIES_ONCE.format(above="", before_death="", deaths=1))
+    while "starting it again" not in launcher.stderr.readline():
+        assert launcher.poll() is None
+    launcher.terminate()
+    assert launches.finish(launcher).returncode == -signal.SIGTERM
 
 
 def test_torch_with_threads_and_spawned_workers_ends_on_the_same_bits(launches):

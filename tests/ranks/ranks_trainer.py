@@ -82,6 +82,8 @@ def train(run, model, optimizer, loader):
     run.every(evaluate, steps=5)
     run.every(lambda step: dist.barrier(), seconds=0.05, name="timed")
     run.every(lambda step: run.log(score=-abs(step - 8)), steps=4, rank=0, name="score")
+    if saves_at := OPTIONS.get("saves_at"):
+        run.every(lambda step: step in saves_at and run.save(), steps=1, name="save")
     report("started", step=run.step)
     for _ in run.epochs(OPTIONS.get("epochs", 3)):
         if "accumulate" in OPTIONS:

@@ -65,12 +65,13 @@ def test_a_set_that_is_not_complete_is_not_used(tmp_path, unbroken, missing):
     assert f"step {step} could not be rescued" in output
 
 
-def test_a_rewind_is_not_undone_by_them(tmp_path):
-    step = fail(tmp_path, "raise", run={"save_every_steps": 12})
+def test_a_rewind_is_not_undone_by_them_and_deletes_nothing(tmp_path):
+    step = fail(tmp_path, "raise", run={"keep": 6}, saves_at=[3, 6, 9, 12])
     with Checkpointer(tmp_path / "run/checkpoints") as checkpoints:
-        checkpoints.rewind(12)
+        checkpoints.rewind(6)
+        assert checkpoints.steps() == [3, 6]
     assert (tmp_path / f"run/checkpoints/rewound-step-{step}").exists()
-    assert resume(tmp_path)[0] == 12
+    assert resume(tmp_path)[0] == 6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the launcher needs Linux")

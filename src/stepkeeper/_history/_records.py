@@ -44,7 +44,8 @@ class Ending(NamedTuple):
 
     @property
     def is_crash(self) -> bool:
-        return self.kind in ("error", "stalled", "killed")
+        is_failing_exit = self.kind == "exit" and self.detail not in ("sys.exit(None)", "sys.exit(0)")
+        return is_failing_exit or self.kind in ("error", "stalled", "killed")
 
     @property
     def blames_a_rank(self) -> bool:

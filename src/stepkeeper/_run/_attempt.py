@@ -144,7 +144,7 @@ class Attempt:
 
     def _rescue_when_overdue(self, training: Training) -> None:
         self._context.team.alarm.wait(None, self._over)
-        if not self._over.wait(OVERDUE_SECS) and not training.shutdown.has_stopped:
+        if not self._over.wait(OVERDUE_SECS) and not (training.shutdown.has_stopped or training.has_ended):
             training.rescue()
 
     def _keep_time_limit(self, limit: TimeLimit, training: Training) -> None:

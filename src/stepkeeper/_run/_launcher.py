@@ -3,6 +3,7 @@
 import mmap
 import os
 import socket
+import sys
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -109,6 +110,9 @@ class LauncherLink:
         return None
 
     def greet(self, folder: Path | None, deadline: float | None) -> Welcome:
+        # The starter is loaded under another name, so its recorder is known only by this method.
+        for finder in sys.meta_path.copy():
+            getattr(finder, "note_stepkeeper_run", lambda: None)()
         with open(anonymous_file("stepkeeper-step"), "r+b") as count:
             count.truncate(STEP_BYTES)
             self._counters.mirror_to(mmap.mmap(count.fileno(), STEP_BYTES, trackfd=False))

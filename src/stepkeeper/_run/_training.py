@@ -87,6 +87,7 @@ class Training:
         )
         self.streams, self._position = streams, (position := DataPosition(around))
         self.resumed: RunState | None = None
+        self.has_ended = False
         self.saver = self.best = self.unlisted = checkpoint = None
         if checkpoints:
             self.unlisted = unlisted = self._restore(checkpoints, state, options.resume, entering)
@@ -122,6 +123,7 @@ class Training:
 
     def end(self, error: BaseException | None) -> None:
         """Close the loops and, unless `error` has left the block, cross the last boundary."""
+        self.has_ended = True
         self.driver.close(failed=error is not None and error is not self.shutdown.raised)
         # A program may break out and exit in order to be started again, and then it must not end at once.
         if type(error) is SystemExit and self.boundary.breaks.is_after_last_loop:

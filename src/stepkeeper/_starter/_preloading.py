@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import sys
 import threading
@@ -59,7 +60,9 @@ class Preloader:
         yield
         self._set_by_libraries |= changes_since(before)
         self._set_environment(self._set_by_libraries)
-        sys.path[:] = [*own_path, *(entry for entry in sys.path if entry not in path)]
+        in_front = list(itertools.takewhile(lambda entry: entry not in path, sys.path))
+        behind = [entry for entry in sys.path[len(in_front) :] if entry not in path]
+        sys.path[:] = [*in_front, *own_path, *behind]
 
     def _set_environment(self, changes: Changes) -> None:
         wanted: Mapping[str, str | None] = self.environment | changes
@@ -72,9 +75,9 @@ class Preloader:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """The program has shown the user already what this import prints."""
-    saved = {number: os.dup(number) for number in (1, 2)}
-    with open(os.devnull, "wb") as nothing:
+    """The program has shown the user already what this import prints, and has its input to itself."""
+    saved = {number: os.dup(number) for number in (0, 1, 2)}
+    with open(os.devnull, "r+b", buffering=0) as nothing:
         for number in saved:
             os.dup2(nothing.fileno(), number)
     try:

@@ -3,12 +3,12 @@
 import os
 import sys
 import threading
-import time
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
 from ._channel import Channel
+from ._libraries import is_library
 from ._streams import GlobalStreams
 
 Changes = dict[str, str | None]  # to the environment; None is a variable that was removed
@@ -27,7 +27,8 @@ class ImportRecorder:
 
     def __init__(self, launcher: Channel, environment: Mapping[str, str], main_package: str | None) -> None:
         """`environment` is the one that the launcher gave."""
-        self._launcher, self._environment, self._main_package = launcher, environment, main_package
+        self._launcher, self._environment = launcher, environment
+        self._own_packages = {"__main__", main_package}
         self._begun: dict[str, tuple[int, tuple[Any, ...]]] = {}  # by name, its thread and its message
         self._lock = threading.RLock()
         self._is_on = True
@@ -40,36 +41,37 @@ class ImportRecorder:
                 self._tell_of_ended()
                 if name.partition(".")[0] not in sys.stdlib_module_names:
                     changes, seeded = changes_since(self._environment), self._streams.seeded()
-                    message = "import", name, changes, list(map(str, sys.path)), seeded, time.monotonic()
+                    message = "import", name, changes, list(map(str, sys.path)), seeded
                     self._begun[name] = threading.get_ident(), message
+
+    def note_stepkeeper_run(self) -> None:
+        """A run is being entered, so whatever this thread is still importing is the program's own."""
+        if self._is_on:
+            with self._lock:
+                self._tell_of_ended()
+                unended = [
+                    name for name, (thread, _) in self._begun.items() if thread == threading.get_ident()
+                ]
+                self._own_packages.update(name.partition(".")[0] for name in unended)
 
     def _tell_of_ended(self) -> None:
         for name, (thread, message) in list(self._begun.items()):
             module = getattr(sys.modules.get(name), "__dict__", None)
             if module is None and thread != threading.get_ident():
                 continue  # it may still be looked for
-            if (
-                module
-                and self._is_library(module)
-                and getattr(module.get("__spec__"), "_initializing", False)
-            ):
+            is_of_library = module is not None and is_library(module, self._own_packages)
+            if module and is_of_library and getattr(module.get("__spec__"), "_initializing", False):
                 continue
             del self._begun[name]
             if module and isinstance(file := module.get("__file__"), str):
-                is_sent = self._launcher.send(message if self._is_library(module) else ("watch", file))
-                self._is_on = self._is_on and is_sent
+                self._is_on &= self._launcher.send(message if is_of_library else ("watch", file))
 
     def _is_inside_library(self, frame: FrameType | None) -> bool:
-        while frame and not (frame.f_code.co_name == "<module>" and self._is_library(frame.f_globals)):
+        while frame and not (
+            frame.f_code.co_name == "<module>" and is_library(frame.f_globals, self._own_packages)
+        ):
             frame = frame.f_back
         return frame is not None
-
-    def _is_library(self, module: Mapping[str, Any]) -> bool:
-        package, file = str(module.get("__name__")).partition(".")[0], str(module.get("__file__"))
-        if package in ("__main__", self._main_package):
-            return False
-        is_installed = "/site-packages/" in file or "/dist-packages/" in file
-        return is_installed or package == "stepkeeper" or package in sys.stdlib_module_names
 
     def _stop(self) -> None:
         self._is_on = False

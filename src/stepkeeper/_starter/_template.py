@@ -34,7 +34,7 @@ def _wait_to_be_forked(launcher: Channel, preloader: Preloader) -> list[int]:
     while True:
         message, descriptors = launcher.receive_with_descriptors()
         match message:
-            case "import", name, changes, path, seeded, _:
+            case "import", name, changes, path, seeded:
                 if flaw := preloader.load(name, changes, path, seeded):
                     launcher.send(("unfit", name, flaw))
                     os._exit(0)

@@ -51,7 +51,7 @@ def _watch(launcher: Channel, program: int) -> None:
 
 
 def _obey(launcher: Channel, program: int, has_ended: threading.Event) -> None:
-    """A signal that has reached this process has reached the program too, and must not come twice."""
+    """A signal that has reached this process has reached its whole group, and must not come twice."""
     signum: int | None = 0
     while signum is not None:
         pending = signal.sigpending()
@@ -59,9 +59,10 @@ def _obey(launcher: Channel, program: int, has_ended: threading.Event) -> None:
             _forget(pending & FORWARDED_SIGNALS)
             continue
         signum = launcher.receive()
-        has_arrived = signum in FORWARDED_SIGNALS and signal.sigtimedwait([signum], _SPREAD_SECS)
-        if not has_arrived and not has_ended.is_set():
-            with contextlib.suppress(ProcessLookupError):
+        came_here = signum in FORWARDED_SIGNALS and signal.sigtimedwait([signum], _SPREAD_SECS)
+        with contextlib.suppress(ProcessLookupError):
+            has_arrived = came_here and os.getpgid(program) == os.getpgrp()
+            if not has_arrived and not has_ended.is_set():
                 os.kill(program, signum or signal.SIGKILL)
 
 

@@ -15,11 +15,14 @@ class CheckpointInfo(NamedTuple):
     kept: list[KeepReason] | None
     not_finite: list[NotFinite] | None
     diverged: Divergence | None
+    rescued: bool = False
     files: list[str] | None = None  # known if this process wrote it
 
     @staticmethod
     def of(folder: CheckpointFiles, manifest: Manifest) -> CheckpointInfo:
-        return CheckpointInfo(folder, manifest.metrics, manifest.kept, manifest.not_finite, manifest.diverged)
+        return CheckpointInfo(
+            folder, manifest.metrics, manifest.kept, manifest.not_finite, manifest.diverged, manifest.rescued
+        )
 
 
 Checkpoints = dict[int, CheckpointInfo]  # in order of step

@@ -64,8 +64,16 @@ class Committer:
         folder = self._storage.commit(staging, step, unsynced)
         checkpoints = earlier | {step: self._catalog.add(folder, manifest)}
         self._tell_of(diverged, checkpoints)
-        self._prune(checkpoints)
+        # Parts are committed by whoever claims the folder next, who may be about to rewind.
+        if not (draft.rescued and draft.ranks > 1):
+            self._prune(checkpoints)
         return self._best_so_far(checkpoints)
+
+    def prune_rescued(self) -> None:
+        """Make up for the pruning that the commit of several ranks' rescue leaves out."""
+        checkpoints = self._catalog.read()
+        if checkpoints and checkpoints[max(checkpoints)].rescued:
+            self._prune(checkpoints)
 
     def abandon(self) -> None:
         """Clear away a try that failed. Its own error is the one to report."""

@@ -180,6 +180,7 @@ class CheckpointManager:
     def prepare_rescue(self) -> None:
         """After the restore, and before the first `keep`."""
         if self._team.size > 1:
+            self._team.decide("open", self._committer.prune_rescued)
             name = self._team.decide("open", lambda: self.storage.new_rescue_place().name)
             self.rescue_place = self.storage.rescue_place(name)
         # An optimizer has no state until its first step, so only a resumed run knows its size.

@@ -47,6 +47,7 @@ def commit_parts(
     staging: CheckpointFiles,
     step: int,
     metrics: dict[str, float] | None,
+    is_rescued: bool,
     parts: list[Part],
 ) -> BestSoFar:
     check_arrival(staging, parts)
@@ -54,7 +55,9 @@ def commit_parts(
     trees = [Tree(*each) for each in merge_trees([part["trees"] for part in parts])]
     not_finite = merge_ranks(NotFinite(*row) for part in parts for row in part["not_finite"])
     meshes = list({repr(each): Mesh(*each) for part in parts for each in part["meshes"]}.values())
-    draft = Manifest(step, time.time(), len(parts), {}, files, trees, [], not_finite, None, meshes)
+    draft = Manifest(
+        step, time.time(), len(parts), {}, files, trees, [], not_finite, None, meshes, is_rescued
+    )
     unsynced = [file.file for file in files] if len(parts) == 1 else []
     return committer.commit(staging, draft, metrics, unsynced)
 

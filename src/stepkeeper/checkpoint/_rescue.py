@@ -104,5 +104,5 @@ def _commit(found: _Found, committer: Committer) -> bool:
     except (OSError, ValueError) as error:
         log.warning(f"step {found.step:,} could not be rescued: {error}")
         return False
-    commit_parts(committer, staging, found.step, notes[0]["metrics"], parts)
+    commit_parts(committer, staging, found.step, notes[0]["metrics"], is_rescued=True, parts=parts)
     return True

@@ -79,6 +79,9 @@ class Retention:
         if self.keep is None:
             return []
         protected = _protected(checkpoints, _reasons(checkpoints))
+        # A crash that repeats must not push out the checkpoints from before whatever causes it.
+        if checkpoints and checkpoints[max(checkpoints)].rescued:
+            protected |= {step for step, info in checkpoints.items() if not info.rescued}
         return [step for step in list(checkpoints)[: -self.keep] if step not in protected]
 
     def spare(self, checkpoints: Checkpoints, is_lasting: bool) -> list[int]:

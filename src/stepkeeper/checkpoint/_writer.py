@@ -88,7 +88,9 @@ class Writer:
         try:
             name, agreed = self._team.agree("write", partial(self._take_stock, snapshot), begin, scatter=True)
             staging, share = self._storage.files(name), _as_share(agreed)
-            commit = partial(commit_parts, self._committer, staging, snapshot.step, snapshot.metrics)
+            commit = partial(
+                commit_parts, self._committer, staging, snapshot.step, snapshot.metrics, snapshot.is_rescued
+            )
             best_so_far = self._team.agree("write", write, commit)
         except BaseException:
             if self._team.rank == 0:

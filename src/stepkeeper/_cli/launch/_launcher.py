@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import re
 import resource
 import select
 import signal
 import socket
 import sys
+import time
 import uuid
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -23,6 +25,8 @@ from ._template import Template
 # After one of these the program is not started again, however it ends. It may use the other two for itself.
 _STOP_SIGNALS = FORWARDED_SIGNALS - {signal.SIGUSR1, signal.SIGUSR2}
 _POLL_SECS = 0.1
+# A restart waits this long for the template to catch up with the program's imports.
+IMPORTS_SECS = 120.0
 _LAST_WORDS_SECS = 1.0
 # A template may end for each import that it finds unfit, and once for an edit.
 _MOST_TRIES = 10
@@ -51,14 +55,20 @@ class Launcher:
         adopt_orphans()
         self._take_signals()
         try:
-            while True:
-                program = self._run_once()
+            while program := self._start():
+                self._see_through(program)
                 if not self._starts_again(program):
                     return program.status
+            return -self._stop_signal
         finally:
             self._template.close()
             end_children(self._inherited)
             self._await_rescues()
+
+    @property
+    def _stop_signal(self) -> int:
+        """The first that has come, or 0."""
+        return next((each for each in self._signals if each in _STOP_SIGNALS), 0)
 
     def _take_signals(self) -> None:
         self._waker.setblocking(False)
@@ -78,15 +88,23 @@ class Launcher:
             while program := self._program:
                 program.send_signal(self._unsent.pop(0))
 
-    def _run_once(self) -> Program:
+    def _start(self) -> Program | None:
+        """None if a signal to stop comes first."""
         for _ in range(_MOST_TRIES):
-            program = Program(self._template)
-            if program.hear_warden():
-                break
+            program, deadline = Program(self._template), time.monotonic() + IMPORTS_SECS
+            while not select.select([program.warden], [], [], _POLL_SECS)[0] and time.monotonic() < deadline:
+                if self._stop_signal:
+                    return None
+            if time.monotonic() >= deadline:
+                self._template.start_afresh("an import has not ended")
+            elif program.hear_warden():
+                return program
+            else:
+                self._template.note_end()
             program.close()
-            self._template.note_end()
-        else:
-            raise OSError(f"{sys.executable} keeps ending before it has started the program")
+        raise OSError(f"{sys.executable} keeps ending before it has started the program")
+
+    def _see_through(self, program: Program) -> None:
         self._program = program
         self._forward_signals()
         if self._template.remark and self._restarts.count:
@@ -100,7 +118,6 @@ class Launcher:
         end_children({*self._inherited, self._template.pid})
         for holder in program.holders:
             holder.has_gone.wait(_LAST_WORDS_SECS)
-        return program
 
     def _serve(self, program: Program) -> None:
         """Until its warden has gone. Imports come first, since a run is judged by those before it."""
@@ -151,7 +168,7 @@ class Launcher:
                 os.waitpid(pid, os.WNOHANG)
 
     def _starts_again(self, program: Program) -> bool:
-        if not _STOP_SIGNALS.isdisjoint(self._signals):
+        if self._stop_signal:
             return False
         if program.is_discarded:
             return True
@@ -182,7 +199,9 @@ class Launcher:
 def _interpreter_flags() -> list[str]:
     """Such as the -u that torchrun gives."""
     flags = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
-    return flags[:-1] if flags[-1:] == ["-m"] else flags
+    if flags and re.fullmatch("-[a-zA-Z]*m", flags[-1]):  # as in `python -um stepkeeper`
+        flags[-1] = flags[-1].removesuffix("m")
+    return [flag for flag in flags if flag != "-"]
 
 
 def exit_with(status: int) -> NoReturn:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from stepkeeper import _starter
+from stepkeeper._base import Background
 from stepkeeper._starter import FORWARDED_SIGNALS, Channel
 
 from ._import_plan import ImportPlan, Message
@@ -26,21 +27,23 @@ class Template:
         self._unstable: set[str] = set()
         self._plan = ImportPlan(environment, self._unstable)
         self._is_warm = self._is_checked = False  # of the attempt that was started last
+        self._sender = Background("stepkeeper-template")
         self.pid: int | None = None
         self.channel: Channel | None = None
         self.remark = ""  # why the next start is not wholly warm
 
     def start_program(self, descriptors: Sequence[int]) -> None:
         if self._plan.messages and self._plan.on_entry is None:
-            self._start_afresh("the program has not entered a run yet")
-        channel = self.channel or self._spawn()
+            self.start_afresh("the program has not entered a run yet")
+        if self.channel is None:
+            self._spawn()
         self._is_warm, self._is_checked = bool(self._plan.imports), False
-        channel.send("start", descriptors)
+        self._send("start", descriptors)
 
     def note(self, message: Message) -> None:
         """The program has imported a library, or a file of its own."""
         if self.channel and self._plan.add(message):
-            self.channel.send(message)
+            self._send(message)
 
     def accepts(self, environment: dict[str, int]) -> bool:
         """Whether the attempt, which enters a run with these variables, would have imported the same."""
@@ -51,8 +54,10 @@ class Template:
             self._plan.note_entry(environment)
             return True
         if differing := self._plan.differences(environment):
+            self.start_afresh(f"the program sets {min(differing)} otherwise this time")
+            if differing <= self._unstable:  # leaving out the imports after it has not helped
+                self._plan.end()
             self._unstable |= differing
-            self._start_afresh(f"the program sets {min(differing)} otherwise this time")
         return not differing
 
     def note_end(self) -> None:
@@ -63,24 +68,24 @@ class Template:
                 self.remark = f"{name} is imported anew, with all that follows it, since {flaw}"
                 self._spawn()
             case "edited", file:
-                self._start_afresh(f"{file} has changed")
+                self.start_afresh(f"{file} has changed")
             case _:
-                self._start_afresh("the process that held the imports has ended")
+                self.start_afresh("the process that held the imports has ended")
 
     def close(self) -> None:
         if self.channel and self.pid:
-            self.channel.close()
             os.kill(self.pid, signal.SIGKILL)  # nothing else waits for it, so the pid is still its own
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(self.pid, 0)
+            self._sender.submit(self.channel.close)
         self.channel = self.pid = None
 
-    def _start_afresh(self, why: str) -> None:
+    def start_afresh(self, why: str) -> None:
         self.close()
         self._plan = ImportPlan(self._environment, self._unstable)
         self.remark = f"this is a cold start, since {why}"
 
-    def _spawn(self) -> Channel:
+    def _spawn(self) -> None:
         self.close()
         self.channel, theirs = Channel.pair()
         os.set_inheritable(theirs.fileno(), True)
@@ -88,5 +93,16 @@ class Template:
         self.pid = os.posix_spawn(sys.executable, command, self._environment, setsigmask=FORWARDED_SIGNALS)
         theirs.close()
         for message in self._plan.messages:
-            self.channel.send(message)
-        return self.channel
+            self._send(message)
+
+    def _send(self, message: object, descriptors: Sequence[int] = ()) -> None:
+        """In the background, since a template that is busy with an import reads nothing."""
+        channel, copies = self.channel, list(map(os.dup, descriptors))
+
+        def send() -> None:
+            if channel:
+                channel.send(message, copies)
+            for copy in copies:
+                os.close(copy)
+
+        self._sender.submit(send)

@@ -103,11 +103,14 @@ class Manifest:
     not_finite: list[NotFinite] | None = None
     diverged: Divergence | None = None
     meshes: list[Mesh] = field(default_factory=list)
+    rescued: bool = False  # written after a crash, and not at the program's own wish
 
     def to_bytes(self) -> bytes:
         metrics = {name: each if math.isfinite(each) else str(each) for name, each in self.metrics.items()}
         head = {"step": self.step, "time": self.time, "ranks": self.ranks, "metrics": metrics}
         head |= {"kept": self.kept, "not_finite": self.not_finite, "diverged": self.diverged}
+        if self.rescued:
+            head["rescued"] = True
         # Each part is dumped by itself, since a call holds the GIL throughout.
         files = ",\n".join(_dumps(vars(file)) for file in self.files)
         state = ",\n".join(_dumps(vars(tree)) for tree in self.state)

@@ -26,7 +26,7 @@ def _shared_bytes(size: int) -> Bytes:
     return aligned_bytes(size, mmap.PAGESIZE)
 
 
-def _unshared_bytes(size: int) -> Bytes:
+def unshared_bytes(size: int) -> Bytes:
     """Fresh pages that a forked child sees as zeros.
 
     Otherwise each DataLoader worker would keep the old snapshot alive, and the next save would
@@ -87,6 +87,7 @@ class Snapshot(NamedTuple):
     before_commit: Callable[[], object] = lambda: None
     # The same, before another process may write it: what belongs with it must outlive this one.
     before_sharing: Callable[[], object] = lambda: None
+    is_rescued: bool = False  # if it is written, that is because of a crash
 
     @property
     def nbytes(self) -> int:
@@ -103,7 +104,7 @@ class Arena:
         self.reuses = job in ((options and options.enable_op) or DEFAULT_JOBS)
         self.allocator_name = "scoped" if self.reuses else "fresh"
         # Only the checkpoint's copy is never seen by the user's code, which might fork and read it.
-        self._allocate = allocate or (_unshared_bytes if job == "checkpoint" else _shared_bytes)
+        self._allocate = allocate or (unshared_bytes if job == "checkpoint" else _shared_bytes)
         self._downloader: GpuCopier | None = None
         self.release()
 

@@ -62,7 +62,7 @@ class SharedMemory:
         for name, (start, leaves) in places.items():
             layout = Layout(leaves)
             regions[name] = Region(layout, buffer[start : start + layout.nbytes], start, {})
-        return Snapshot(step, metrics, trees, regions), note
+        return Snapshot(step, metrics, trees, regions, is_rescued=True), note
 
     def empty(self) -> None:
         """Free the memory, whoever else has it mapped. Nothing may touch it any more."""

@@ -4,11 +4,12 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stepkeeper._base import in_forked_child
+from stepkeeper._base import describe, in_forked_child, log
+from stepkeeper._frameworks import Bytes
 from stepkeeper.checkpoint._state import Entry
 from stepkeeper.stats import ScopedAllocatorOptions
 
-from ._arena import Arena, Region, Snapshot
+from ._arena import Arena, Region, Snapshot, unshared_bytes
 from ._shared import SharedMemory
 from ._spare import spare_bytes
 
@@ -25,9 +26,20 @@ class Kept(NamedTuple):
 
 class _Slot:
     def __init__(self, options: ScopedAllocatorOptions | None, shared: SharedMemory | None) -> None:
-        self.arena = Arena("checkpoint", options, shared.allocate if shared else None)
+        self.arena = Arena("checkpoint", options, self._allocate if shared else None)
         self.shared = shared
         self.kept: Kept | None = None
+
+    def _allocate(self, size: int) -> Bytes:
+        try:
+            if self.shared:
+                return self.shared.allocate(size)
+        except OSError as error:  # `ulimit -f` applies to it, for one
+            log.warning(
+                "the launcher cannot hold this snapshot, so a kill would lose it", error=describe(error)
+            )
+            self.shared = None
+        return unshared_bytes(size)
 
     def drop(self) -> None:
         self.kept = None
@@ -91,7 +103,7 @@ class Slots:
         if not self.keeps or slot.kept:
             return
         # A GPU that fails later must not fail the rescue.
-        slot.kept = Kept(snapshot._replace(wait_for_gpus=lambda: None), share)
+        slot.kept = Kept(snapshot._replace(wait_for_gpus=lambda: None, is_rescued=True), share)
         if slot.shared:
             slot.shared.seal(snapshot, share)
 
