@@ -100,12 +100,59 @@ def test_with_no_restart_the_rescued_step_is_an_ordinary_checkpoint(launches):
 def test_a_program_that_keeps_failing_at_one_step_ends_the_launcher_with_its_status(launches):
     result = launches.run(program("if step == 11: sys.exit(7)"), "--max-restarts=2")
     assert (result.returncode, launches.starts) == (7, 3)
-    assert "got no further in 2 restarts" in result.stderr
+    assert "giving up, since it gets no further" in result.stderr
 
 
 def test_the_count_begins_again_whenever_an_attempt_gets_further(launches, unbroken):
     result = launches.run(program(f"if step == attempt + 3 < 9: {KILL}"), "--max-restarts=1")
     assert (result.returncode, launches.starts, result.stdout.split()[-1]) == (0, 6, unbroken[0])
+
+
+def test_a_failure_after_the_run_has_finished_is_not_repeated(launches):
+    assert (launches.run(program() + "    sys.exit('the score is too low')").returncode, launches.starts) == (
+        1,
+        1,
+    )
+
+
+def test_quitting_the_debugger_quits(launches):
+    result = launches.finish(launches.start(program("step == 5 and breakpoint()")), "quit\ny\n")
+    assert (result.returncode, launches.starts) == (1, 1)
+
+
+def test_a_program_whose_output_has_lost_its_reader_is_not_started_again(launches):
+    launcher = launches.start(program("step == 5 and print(input(), flush=True)"))
+    launcher.stdout.readline(), launcher.stdout.close()
+    launcher.stdin.write("line\n"), launcher.stdin.close()
+    assert "BrokenPipeError" in launcher.stderr.read()
+    assert (launcher.wait() > 0, launches.starts) == (True, 1)
+
+
+def test_a_thread_that_never_ends_does_not_hold_up_the_restart(launches, unbroken):
+    fault = """if (attempt, step) == (1, 11):
+                import threading
+                sys.modules["stepkeeper_starter._failures"].THREADS_SECS = 0.1
+                threading.Thread(target=threading.Event().wait, name="prefetcher").start()
+                raise ValueError"""
+    result = launches.run(program(fault))
+    assert result.stdout.splitlines() == ["from 0", "from 9", unbroken[0]]
+    assert "threads still run: prefetcher" in result.stderr
+
+
+def test_the_time_until_it_trains_again_includes_the_wait_for_the_first_batch(launches):
+    source = """
+        from stepkeeper import Run
+
+        def slow_to_start():
+            time.sleep(1.5 * (attempt > 1))
+            yield from range(3)
+
+        with Run("run", {"x": 0}) as run:
+            for _ in run.batches(slow_to_start()):
+                attempt == 1 and os._exit(1)
+    """
+    launches.run(source)
+    assert status_of(launches.folder / "run")["crashes"][0]["restart_secs"] > 1.5
 
 
 def test_a_new_folder_at_each_start_is_named_and_is_no_progress(launches):

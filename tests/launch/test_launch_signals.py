@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 from cli_support import command, status_of, until
-from launch_support import marked
+from launch_support import LAUNCH, marked
 
 RUNS_ON = """
     from stepkeeper import Run
@@ -82,6 +82,18 @@ def test_stop_and_the_time_limit_end_the_launcher(launches):
     assert launches.finish(launcher).returncode == 130
     assert launches.run(RUNS_ON.replace("progress=False", "time_limit_secs=0.5")).returncode == 75
     assert launches.starts == 2
+
+
+def test_a_stop_between_two_attempts_is_obeyed_by_the_second(launches):
+    launcher = launches.start("\n    attempt > 1 and (print(flush=True), input())" + RUNS_ON)
+    os.kill(int(launcher.stdout.readline()), signal.SIGKILL)
+    launcher.stdout.readline()
+    assert "is starting it again" in command("status", launches.folder / "run").stdout
+    stop = launches.popen([*LAUNCH[:-1], "stop", "--wait", "run"])
+    assert "asked attempt 2" in stop.stdout.readline()
+    launcher.communicate("\n")
+    assert (launcher.returncode, launches.starts) == (130, 2)
+    assert "asked by `stepkeeper stop`" in launches.finish(stop).stdout
 
 
 def test_a_program_that_is_killed_after_a_signal_to_the_launcher_is_not_started_again(launches):

@@ -51,7 +51,7 @@ def test_an_attempt_that_sets_them_otherwise_is_started_cold(launches, value):
     above = f"if value := {value}: os.environ['THREADS'] = value"
     lines, said = attempts(launches, above=above, deaths=2)
     assert lines[1:] == ["False True first set"] * 2
-    assert said.count("this is a cold start, since the program sets THREADS otherwise") == 1
+    assert said.count("this is a cold start, since the program has given THREADS another value") == 1
 
 
 @pytest.mark.parametrize("file", ["helper.py", "train.py", "site-packages/library.py"])
@@ -106,7 +106,7 @@ def test_an_installed_module_that_trains_when_it_is_imported_is_never_imported_a
     source = """
         sys.path.insert(0, os.path.abspath("site-packages"))
         import trainer, csv, tqdm
-        attempt == 1 and os._exit(1)
+        attempt == 1 and os.kill(os.getpid(), signal.SIGKILL)
     """
     assert (launches.run(source).returncode, (launches.folder / "trained").stat().st_size) == (0, 2)
 

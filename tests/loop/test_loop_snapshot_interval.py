@@ -12,7 +12,7 @@ def timeless():
 
 def interval_after(*costs, earlier=None, attempt_secs=0):
     interval = SnapshotInterval(earlier or Reliability(), None, nbytes=0)
-    for cost in costs:
+    for cost in (costs[0], *costs):
         interval.note_cost(cost)
     return interval.secs(attempt_secs)
 
@@ -24,8 +24,11 @@ def test_it_is_youngs_for_a_crash_an_hour_until_the_history_says_otherwise():
     assert interval_after(0.02, attempt_secs=4 * 3600) == pytest.approx(24)
 
 
-def test_a_first_copy_into_fresh_memory_is_soon_forgotten():
-    assert interval_after(0.5, 0.02) == pytest.approx(12)
+def test_a_first_copy_into_fresh_memory_is_not_taken_for_the_usual_cost():
+    interval = SnapshotInterval(Reliability(), None, nbytes=60 * 10**6)
+    for cost in (0.2, 0.02):
+        interval.note_cost(cost)
+        assert interval.secs(0) == pytest.approx(12)
 
 
 def test_the_first_of_an_attempt_goes_by_the_last_attempts_cost_or_else_by_the_size():

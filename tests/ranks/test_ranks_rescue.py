@@ -51,6 +51,7 @@ def test_they_make_an_ordinary_checkpoint_which_fits_other_ranks(tmp_path):
     step = fail(tmp_path, "raise")
     resumed_at, _, output = resume(tmp_path, ranks=1)
     assert resumed_at == step
+    assert f"rescued step {step} from the parts" in output
     assert "['own'] differed by rank" in output
     assert (tmp_path / f"run/checkpoints/step-{step}/model.safetensors").exists()
 

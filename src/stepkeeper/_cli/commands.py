@@ -188,6 +188,10 @@ def ask_to_stop(run: Path, wait: bool) -> None:
 def _ask(run: Path, what: Literal["save", "stop"]) -> tuple[Path, int]:
     overview = Overview(run)
     last = overview.last
+    if what == "stop" and overview.is_restarting:
+        request = leave_request(overview.folder, what, last.token)
+        click.echo(f"asked attempt {last.number + 1}, which is being started, to stop")
+        return request, last.number + 1
     if last.ending:
         raise click.ClickException(printable(f"{str(run)!r} is not running ({last.ending})"))
     request = leave_request(overview.folder, what, last.token)
@@ -202,7 +206,8 @@ def _wait(run: Path, number: int, is_done: Callable[[], bool]) -> Overview:
         done, overview = is_done(), Overview(run)
         # After its ending it still writes its records, and a restart would find the folder taken.
         is_over = overview.last.ending and not overview.storage.is_locked()
-        if done or overview.last.number != number or is_over:
+        is_to_come = overview.last.number < number and overview.is_restarting
+        if not is_to_come and (done or overview.last.number != number or is_over):
             return overview
         _require_a_sign_of_life(overview)
         time.sleep(_POLL_SECS)

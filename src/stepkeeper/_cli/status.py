@@ -27,6 +27,7 @@ def as_json(overview: Overview) -> dict[str, Any]:
         "version": RUN_FORMAT_VERSION,
         "state": overview.state,
         "ending": overview.ending and overview.ending._asdict(),
+        "restarting": overview.is_restarting,
         "updated": overview.last.updated,
         "step": overview.step,
         "epoch": overview.newest.epoch,
@@ -184,7 +185,8 @@ def _state(overview: Overview) -> str:
     if overview.state == "silent":
         return f"silent for {ago} on {last.host}, pid {last.pid}: frozen, or killed on another machine"
     when = "last heard from " * (overview.state == "killed") + format_time(last.updated)
-    return f"{overview.ending}; {when}"
+    restart = f"; its launcher, pid {last.launcher_pid}, is starting it again" * overview.is_restarting
+    return f"{overview.ending}; {when}{restart}"
 
 
 def _other_endings(overview: Overview) -> str:

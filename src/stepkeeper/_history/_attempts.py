@@ -91,7 +91,9 @@ class History:
                 crashes.append(
                     Crash(attempt.number, ending, attempt.now.step, *lost, restart_secs, ending != KILLED)
                 )
-            trains_again_at = attempt.started + attempt.now.parts.get(Part.START_UP, 0)
+            trains_again_at = attempt.started + (
+                attempt.first_step_secs or attempt.now.parts.get(Part.START_UP, 0)
+            )
         return crashes[::-1]
 
     def write(self, folder: RunFolder) -> None:

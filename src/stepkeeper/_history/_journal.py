@@ -51,7 +51,7 @@ class Journal:
         self._record: RankRecord | None = None  # None unless the folder is ours
         self.before_write: Hook[[RankRecord]] = Hook()  # for others to fill in what they know
 
-    def open(self, folder: RunFolder, checkpoints: CheckpointManager) -> str:
+    def open(self, folder: RunFolder, checkpoints: CheckpointManager, launcher_pid: int | None) -> str:
         """Take the folder, on all ranks together. Return the attempt's token. A refusal changes nothing."""
         self._folder, team, ledger = folder, self._context.team, self._ledger
         number, token, earliest = team.decide("open", lambda: self._claim_with_room(checkpoints))
@@ -59,7 +59,8 @@ class Journal:
         ledger.start_no_earlier_than(earliest - wall_offset)
         host, started = socket.gethostname(), ledger.started + wall_offset
         attempt = AttemptRecord(number, token, host, os.getpid(), team.size, started, ledger.split())
-        attempt.pid_space, self._record = pid_space(), RankRecord(attempt)
+        attempt.pid_space, attempt.launcher_pid = pid_space(), launcher_pid
+        self._record = RankRecord(attempt)
         return attempt.token
 
     @property
@@ -114,6 +115,7 @@ class Journal:
             record.rows = self._stats.summary()
             with series_lock:
                 record.attempt.now, record.attempt.written = self._ledger.split(), time.time()
+                record.attempt.first_step_secs = self._ledger.first_step_secs
                 record.secs_since_step = time.monotonic() - self._ledger.last_step_end
                 record.step_times = copy.deepcopy(self._ledger.step_times)
             on_cpu = [self._stats.series(row.name) for row in record.rows if row.device == CPU]

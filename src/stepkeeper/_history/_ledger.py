@@ -53,6 +53,7 @@ class Ledger:
         self._parts: dict[str, str] = dict(_PARTS)
         self._start_up_secs: float | None = None  # None while it lasts
         self.last_step_end = started  # or the end of start-up
+        self.first_step_secs: float | None = None  # from the start until it began
         self.step_times = BinnedCurve()
         self._next_step = 0
         self._secs: Counter[str] = Counter()
@@ -112,6 +113,9 @@ class Ledger:
         recent = ring[:, places % (ring.shape[1] or 1)]
         durations = recent[END] - recent[START]
         self.last_step_end = int(recent[END, -1]) / 1e9 if len(durations) else time.monotonic()
+        if self.first_step_secs is None and len(durations):
+            left_ring_ns = total_ns - int(durations.sum())
+            self.first_step_secs = (int(recent[START, 0]) - left_ring_ns) / 1e9 - self.started
         if waited := _share_spent_in(self._stats.series(DATA_SPAN), recent) * total_ns / 1e9:
             self._secs.update({Part.DATA: waited, Part.TRAINING: -waited})
         # Of steps so quick that they have left the ring already, the total and a new maximum are known.

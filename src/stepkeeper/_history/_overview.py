@@ -64,6 +64,14 @@ class Overview:
         return attempt is not None and (attempt.ending or (self.is_over and KILLED)) == KILLED
 
     @property
+    def is_restarting(self) -> bool:
+        """Whether its launcher lives on after a crash. That is seen only on its own machine."""
+        last = self.last
+        if not (last.ending and last.ending.is_crash and last.launcher_pid):
+            return False
+        return last.pid_space == pid_space() and process_exists(last.launcher_pid)
+
+    @property
     def overdue_secs(self) -> float | None:
         """How long ago a live run last ended a step, if that is unusually long."""
         if self.state != "running" or self.last.first_step is None:

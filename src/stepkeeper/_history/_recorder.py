@@ -54,12 +54,14 @@ class Recorder:
     def reliability(self, counts_kills: bool) -> Reliability:
         return self._journal.history.reliability(counts_kills)
 
-    def open(self) -> None:
+    def open(self, launcher_pid: int | None) -> None:
         """Claim the folder, and show there that an attempt is starting."""
         if self.folder and self.checkpoints:
-            token = self._journal.open(self.folder, self.checkpoints)
+            token = self._journal.open(self.folder, self.checkpoints, launcher_pid)
             if self.context.leads:
-                self._inbox = Inbox(self.folder, token, self.context)
+                earlier = self._journal.history.attempts if launcher_pid else []
+                restarted = {each.token for each in earlier[-1:] if each.launcher_pid == launcher_pid}
+                self._inbox = Inbox(self.folder, token, restarted, self.context)
             self._journal.write_totals()
         self._ticker.start(SlowingSchedule(monotonic_ns(), 0.1, 0.5, growth=1 / 50), self._keep_current)
 

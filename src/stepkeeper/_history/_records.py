@@ -82,6 +82,8 @@ class AttemptRecord:
     written: float = 0  # Unix time, read anew: the clock behind `now.secs` stands still in a suspend
     pid_space: str = ""
     saved_step: int | None = None  # of the newest checkpoint that it knew to be durable
+    launcher_pid: int | None = None  # of one that starts it again after a crash
+    first_step_secs: float | None = None  # from its start until its first step began
 
     @property
     def updated(self) -> float:

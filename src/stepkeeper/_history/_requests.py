@@ -1,10 +1,12 @@
 """Asking a live run to save or stop, through empty files in its folder.
 
-A request carries the token of the attempt that it is for, so no later attempt obeys it.
+A request carries the token of the attempt that it is for, so no later attempt obeys it, other than the
+launcher's restart of that one.
 """
 
 import re
 import uuid
+from collections.abc import Container
 from pathlib import Path
 from typing import Literal
 
@@ -34,7 +36,9 @@ def is_asked_to_stop(folder: RunFolder, token: str) -> bool:
 
 
 class Inbox:
-    def __init__(self, folder: RunFolder, token: str, context: RunContext) -> None:
+    def __init__(self, folder: RunFolder, token: str, restarted: Container[str], context: RunContext) -> None:
+        """`restarted` has the tokens of the attempts that this one stands in for."""
+        self._restarted = restarted
         self._path, self._token, self._context = folder.requests, token, context
         self._saving: dict[Path, int] = {}  # the step at which each request to save was taken
         self._path.mkdir(exist_ok=True)
@@ -51,6 +55,6 @@ class Inbox:
                 if saved_step is None or saved_step < self._saving.get(path, saved_step + 1):
                     continue
                 del self._saving[path]
-            elif match[2] == self._token:
+            elif match[1] == "stop" and (match[2] == self._token or match[2] in self._restarted):
                 self._context.stop.request(STOP_COMMAND)
             path.unlink(missing_ok=True)

@@ -60,7 +60,7 @@ class Attempt:
         if self._nesting.outer:
             context.control.signal_listener(self._on_signal_while_nested)
         context.coord.stop_on_signals()
-        recorder.open()
+        recorder.open(options.launcher_pid)
         self._training = training = Training(context, options, state, recorder, entering)
         self._nesting.note_training(training.boundary.checkpoint)
         context.team.on_abandon.subscribe(self._abort)
@@ -255,7 +255,7 @@ class Attempt:
 
 def _under_launcher(options: Options, welcome: Welcome) -> Options:
     """A restart by the launcher is the same start to the user, and has no more time than that had."""
-    options = options._replace(is_launched=True)
+    options = options._replace(is_launched=True, launcher_pid=welcome.launcher_pid)
     if welcome.is_restart and options.resume is False:
         options = options._replace(resume=True)
     if options.time_limit and welcome.deadline is not None:

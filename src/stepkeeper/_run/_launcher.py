@@ -33,8 +33,9 @@ class Hello(NamedTuple):
 class Welcome(NamedTuple):
     """It comes once all that can be rescued is written."""
 
-    is_restart: bool  # this launcher has seen a run in that folder crash
+    is_restart: bool  # an earlier start of the program has entered that folder
     deadline: float | None  # the one that it had
+    launcher_pid: int | None = None  # if it starts the program again after a crash
 
 
 class Entered(NamedTuple):

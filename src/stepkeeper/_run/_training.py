@@ -72,6 +72,7 @@ class Options(NamedTuple):
     step_timeout_secs: float | None
     progress: bool | None
     is_launched: bool = False
+    launcher_pid: int | None = None  # of one that starts the program again
 
 
 class Training:

@@ -8,6 +8,7 @@ import sys
 
 from ._as_main import run_as_main, show_arguments
 from ._channel import Channel
+from ._failures import is_from_debugger, outrun_stuck_threads
 from ._preloading import Preloader, fork
 from ._processes import FORWARDED_SIGNALS, die_with_parent
 from ._recording import ImportRecorder
@@ -26,7 +27,14 @@ def serve(descriptor: int, arguments: list[str]) -> None:
     main_package = arguments[1].partition(".")[0] if is_module else None
     sys.meta_path.insert(0, ImportRecorder(imports, preloader.environment, main_package))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
-    run_as_main(arguments)
+    try:
+        run_as_main(arguments)
+    except BaseException as error:
+        if is_from_debugger(error):
+            imports.send("quit")
+        elif isinstance(error, Exception):
+            outrun_stuck_threads()
+        raise
 
 
 def _wait_to_be_forked(launcher: Channel, preloader: Preloader) -> list[int]:

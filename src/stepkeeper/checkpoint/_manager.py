@@ -68,7 +68,7 @@ class CheckpointManager:
         self._slots, self._team, self._is_training = slots, team, is_training
         self.allocator_name = slots.allocator_name
         self.rescue_place: RescuePlace | None = None  # from `prepare_rescue` on, for several ranks
-        self._rescued: set[int] = set()  # the snapshots whose part is there, by when they were taken
+        self.parts_left: dict[int, int] = {}  # the steps of this rank's parts there, by when they were taken
         self._has_looked_for_rescued = False
         patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
         self.retry = Retry(patience_secs, speaks=team.rank == 0, is_alone=team.size == 1)
@@ -280,9 +280,9 @@ class CheckpointManager:
             self.written.wait(_WRITE_GRACE_SECS)
             with self._slots.in_use:
                 for snapshot, share in self._slots.kept():
-                    if share.taken_ns not in self._rescued:
+                    if share.taken_ns not in self.parts_left:
                         leave_part(place, snapshot, share, self._team.rank, self._team.size)
-                        self._rescued.add(share.taken_ns)
+                        self.parts_left[share.taken_ns] = snapshot.step
         except Exception as error:
             log.error(f"rank {self._team.rank} could not write its part of a snapshot", error=describe(error))
         finally:

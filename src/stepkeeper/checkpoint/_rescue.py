@@ -64,6 +64,7 @@ def commit_rescued(storage: Storage, committer: Committer) -> int | None:
                 f"step {found.step:,} could not be rescued: ranks {missing} did not write their parts"
             )
         elif _commit(found, committer):
+            log.warning(f"rescued step {found.step:,} from the parts that the ranks wrote")
             saved_step = found.step
             break
     with storage.tidying():

@@ -40,9 +40,8 @@ class Launcher:
         self._listener.bind(f"\0{address}")
         self._listener.listen()
         self._template = Template(_interpreter_flags(), arguments, {**os.environ, LAUNCHER_VARIABLE: address})
-        self._restarts = Restarts(max_restarts)
         # One rank cannot be started again by itself.
-        self._may_restart = max_restarts > 0 and "TORCHELASTIC_RUN_ID" not in os.environ
+        self._restarts = Restarts(0 if "TORCHELASTIC_RUN_ID" in os.environ else max_restarts)
         self._inherited = children()  # such as a `tee` that the shell has started for our output
         self._program: Program | None = None
         self._holders: list[Holder] = []
@@ -135,7 +134,9 @@ class Launcher:
             if source is program.imports:
                 if (message := program.imports.receive()) is None:
                     imports = None
-                elif self._may_restart and not program.is_discarded:
+                elif message == "quit":
+                    program.note_quitting()
+                elif self._restarts.most and not program.is_discarded:
                     self._template.note(message)
             elif source is self._listener:
                 self._admit(program, Channel(self._listener.accept()[0]))
@@ -172,7 +173,7 @@ class Launcher:
             return False
         if program.is_discarded:
             return True
-        if not self._may_restart or not self._restarts.has_crashed(program):
+        if not self._restarts.most or not self._restarts.has_crashed(program) or _has_lost_its_reader():
             return False
         status, restarts = program.status, self._restarts
         how = f"was killed by {name_of_signal(-status)}" if status < 0 else f"failed with status {status}"
@@ -184,9 +185,10 @@ class Launcher:
             log.warning(f"{news}; it is one of several ranks, so it is not started again")
             return False
         if not restarts.take_one():
-            log.error(f"{news}, and got no further in {restarts.most} restarts; giving up")
+            log.error(f"{news}; giving up, since it gets no further (--max-restarts is {restarts.most})")
             return False
-        log.warning(f"{news}; starting it again ({restarts.count} of {restarts.most})")
+        tries = f" (try {restarts.count} of {restarts.most} to get further)" if restarts.count > 1 else ""
+        log.warning(f"{news}; starting it again{tries}")
         return True
 
     def _await_rescues(self) -> None:
@@ -194,6 +196,13 @@ class Launcher:
             while not holder.is_done.wait(_POLL_SECS):
                 if self._signals.count(signal.SIGINT) > 1:  # a second Ctrl-C quits without saving
                     return
+
+
+def _has_lost_its_reader() -> bool:
+    """As when the output is piped to `head`."""
+    poll = select.poll()
+    poll.register(1, 0)
+    return any(events & select.POLLERR for _, events in poll.poll(0))
 
 
 def _interpreter_flags() -> list[str]:

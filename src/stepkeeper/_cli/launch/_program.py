@@ -1,5 +1,6 @@
 """The launcher's side of one start of the program."""
 
+import os
 import signal
 
 from stepkeeper._base import Latch
@@ -23,6 +24,7 @@ class Program:
         self.status = -signal.SIGKILL.value  # unless its warden lives to tell
         self.has_ended = Latch()
         self.is_discarded = False  # its imports were not the right ones
+        self.was_quit = False  # from a debugger
         self.holders: list[Holder] = []
 
     def send_signal(self, signum: int) -> None:
@@ -33,6 +35,9 @@ class Program:
         self.is_discarded = True
         self.send_signal(signal.SIGKILL)
 
+    def note_quitting(self) -> None:
+        self.was_quit = True
+
     def hear_warden(self) -> bool:
         """Return False once it has gone."""
         match self.warden.receive():
@@ -40,6 +45,8 @@ class Program:
                 self.pid = pid
             case "ended", status:
                 self.status = status
+                if status < 0 and not self.is_discarded and os.isatty(2):
+                    os.write(2, b"\n")  # past any progress bar
                 self.has_ended.set()
             case None:
                 self.has_ended.set()

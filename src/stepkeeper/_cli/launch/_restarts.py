@@ -1,5 +1,6 @@
 """Whether a program that has ended is started again, and what a restart is told of the starts before it."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -37,19 +38,19 @@ class Restarts:
         elif hello.folder and self._awaited:
             which = f"has entered {hello.folder}, and so does not go on from {self._awaited.pop()}"
             log.warning(f"the program {which}. Give a run the same directory at each start")
-        return Welcome(is_restart, deadline)
+        return Welcome(is_restart, deadline, os.getpid() if self.most else None)
 
     def has_crashed(self, program: Program) -> bool:
-        """Take note of how far it got. One that fails before any run was entered would only fail again."""
+        """Take note of how far it got. A failure with no run left unfinished would only be repeated."""
         holders = [each for each in program.holders if each.entered]
         self._note_progress(holders)
-        if program.status == 0 or program.status in _STOP_STATUSES:
+        if program.status == 0 or program.was_quit or program.status in _STOP_STATUSES:
             return False
         endings = {each.ending for each in holders}
         # When one rank fails, a launcher inside the program signals the others.
         if endings & _STOP_ENDINGS and not endings & _FAILED_ENDINGS:
             return False
-        return program.status < 0 or bool(self._furthest_steps)
+        return program.status < 0 or bool(self._unfinished)
 
     def take_one(self) -> bool:
         """Return False if none is left."""

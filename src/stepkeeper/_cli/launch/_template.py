@@ -54,7 +54,7 @@ class Template:
             self._plan.note_entry(environment)
             return True
         if differing := self._plan.differences(environment):
-            self.start_afresh(f"the program sets {min(differing)} otherwise this time")
+            self.start_afresh(f"the program has given {min(differing)} another value")
             if differing <= self._unstable:  # leaving out the imports after it has not helped
                 self._plan.end()
             self._unstable |= differing
