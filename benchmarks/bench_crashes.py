@@ -42,7 +42,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "40MB": Size(Job((512, 2048, 1024, 10), 128, 100, 5, None), 0.05, crashes=4, quiet_secs=30),
-    "1GB": Size(Job((1024, 9216, 8192, 10), 8, 25, 2, None), 0.8, crashes=2, quiet_secs=120),
+    "1GB": Size(Job((1024, 9216, 8192, 10), 8, 25, 2, None, is_fused=True), 0.8, crashes=2, quiet_secs=120),
 }
 SCENARIOS = {"kills": [signal.SIGKILL], "errors and SIGTERMs": [RAISE, signal.SIGTERM]}
 # The signals after which a peer loses steps. Lightning saves when a step raises, whatever it has left.

@@ -35,6 +35,7 @@ class Job(NamedTuple):
     epoch_steps: int
     epochs: int
     save_every: int | None  # None leaves stepkeeper to its defaults
+    is_fused: bool = False  # a large model's plain AdamW spends a second on its temporaries
 
     @property
     def steps(self) -> int:
@@ -64,7 +65,7 @@ def prepare(job: Job) -> tuple[Model, torch.optim.Optimizer, list[dict[str, torc
     labels = features[:, : job.widths[-1]].argmax(dim=1)
     examples = [{"features": row, "labels": label} for row, label in zip(features, labels, strict=True)]
     model = Model(job.widths)
-    return model, torch.optim.AdamW(model.parameters(), lr=1e-3), examples
+    return model, torch.optim.AdamW(model.parameters(), lr=1e-3, fused=job.is_fused or None), examples
 
 
 def shuffled(examples: list, job: Job) -> StatefulDataLoader:

@@ -42,6 +42,8 @@ def train(folder, attempts):
                     wrapped = tqdm(loader, disable=True) if kind == "wrapped" else loader
                     for index, batch in enumerate(run.batches(wrapped, limit=len(loader)), run.batch):
                         assert index == run.batch or kind == "other batch size"
+                        steps_left = len(loader) * (2 - epoch) - run.batch
+                        assert run._counters.total_steps == run.step + steps_left or kind != "plain"
                         seen[kind][epoch] += batch.tolist()
     return seen
 

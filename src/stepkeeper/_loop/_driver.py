@@ -450,7 +450,7 @@ class StepDriver:
         if (per_epoch := batching.steps()) is None or self._joins.current:  # another rank may have more
             return
         group = batching.group or 1
-        epoch_start = self._counters.step - -(-self._position.passes.taken // group)
+        epoch_start = self._counters.step - -(-self._position.passes.count // group)
         epochs_left = (self._total_epochs or 1) - self._counters.epoch
         self._counters.total_steps = epoch_start + per_epoch * epochs_left
 

@@ -51,7 +51,7 @@ class Saver:
         self.best = BestValue(context, checkpoints)
         self.keep_every = checkpoints.retention.every
         self.save_secs: float | None = None  # from snapshot to commit, the longest so far
-        self.nbytes, self._stall_secs = 0, 0.0  # of the last snapshot
+        self.nbytes, self.stall_secs = 0, 0.0  # of the last snapshot
         self.written_step = context.counters.step  # of the newest checkpoint that is durable or on its way
         self._is_writing_best = False
         self._saved_at = time.monotonic()  # when the snapshot of the newest durable one was taken
@@ -71,13 +71,8 @@ class Saver:
         state = self._collect(jobs, self.save_secs)
         snapshot = self._checkpoints.snapshot(self._counters.step, state, self.best.metrics(), is_optional)
         self.on_snapshot(snapshot)
-        self.nbytes, self._stall_secs = snapshot.nbytes, time.monotonic() - start
+        self.nbytes, self.stall_secs = snapshot.nbytes, time.monotonic() - start
         return snapshot._replace(before_commit=self.before_commit, before_sharing=self.before_sharing)
-
-    def keep(self, snapshot: Snapshot | None, on_end: Callable[[float | None], object]) -> None:
-        """As `CheckpointManager.keep`."""
-        self._checkpoints.keep(snapshot, self._stall_secs, on_end)
-        self._checkpoints.written.call_when_set(self._counters.alert)
 
     def write(self, snapshot: Snapshot) -> None:
         """Start writing in the background."""
@@ -89,7 +84,7 @@ class Saver:
             self.last_write_failed = not result.is_committed
             if result.is_committed:
                 self._saved_at = start / 1e9
-                self.save_secs = max(self.save_secs or 0, self._stall_secs + retry.last_secs)
+                self.save_secs = max(self.save_secs or 0, self.stall_secs + retry.last_secs)
                 if is_best:
                     self.best.note_commit(step)
             elif self.failure is None and step != self._reported_step:

@@ -3,7 +3,7 @@
 from time import monotonic_ns
 
 from stepkeeper._base import describe, log
-from stepkeeper.checkpoint import Snapshot
+from stepkeeper.checkpoint import Rescuer, Snapshot
 from stepkeeper.looper import Schedule
 
 from ._context import RunContext
@@ -15,9 +15,11 @@ from ._snapshot_interval import SnapshotInterval
 class SnapshotJob(Job):
     """Only rank 0, which knows the run's history, has the timer. The others hear of it at a meeting."""
 
-    def __init__(self, saver: Saver, interval: SnapshotInterval, context: RunContext) -> None:
+    def __init__(
+        self, saver: Saver, rescuer: Rescuer, interval: SnapshotInterval, context: RunContext
+    ) -> None:
         super().__init__(SNAPSHOT, Period(None, None), context)
-        self._saver, self.interval = saver, interval
+        self._saver, self._rescuer, self.interval = saver, rescuer, interval
         self._has_timer = context.leads
         self._began_ns = monotonic_ns()
         self._set_timer()
@@ -40,7 +42,8 @@ class SnapshotJob(Job):
     def keep(self, snapshot: Snapshot | None) -> None:
         """Also for one that is held, which serves as well."""
         self.put_back()
-        self._saver.keep(snapshot, self._note_cost)
+        kept = self._rescuer.keep(snapshot, self._saver.stall_secs, self._note_cost)
+        kept.call_when_set(self._counters.alert)  # for the new timer, and a save that was put off
 
     def put_back(self) -> None:
         """The state is as safe as a snapshot would make it, so the interval begins anew."""

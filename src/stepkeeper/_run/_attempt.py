@@ -68,8 +68,8 @@ class Attempt:
         self._watch("alarm", self._raise_alarm_when_urgent)
         metrics = training.resumed["companions"].get("metrics") if training.resumed else None
         recorder.begin(training.resumed is not None, metrics, training.best.name if training.best else None)
-        self._tell_launcher_of_entry()
-        if self._checkpoints and self._checkpoints.keeps_snapshots:
+        self._tell_launcher_of_entry(training)
+        if training.rescuer:
             self._watch("rescue", self._rescue_when_overdue, training)
         self._reporter = Reporter(training, options.progress)
         self._reporter.start()
@@ -101,11 +101,11 @@ class Attempt:
         if error is None and late_signals.interruption and not self._nesting.must_run_on():
             raise late_signals.interruption
 
-    def _tell_launcher_of_entry(self) -> None:
+    def _tell_launcher_of_entry(self, training: Training) -> None:
         if launcher := self._launcher:
             team, checkpoints = self._context.team, self._checkpoints
             retention = checkpoints.retention if checkpoints else None
-            place = checkpoints.rescue_place.name if checkpoints and checkpoints.rescue_place else None
+            place = training.rescuer.place.name if training.rescuer and training.rescuer.place else None
             launcher.send(Entered(team.rank, team.size, self._recorder.attempt_number, retention, place))
             self._recorder.on_sharing.subscribe(launcher.note_sharing)
 

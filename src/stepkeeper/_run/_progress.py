@@ -142,7 +142,7 @@ class Reporter:
             line += "; the run's folder is gone"
         elif self._recorder.folder:
             line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
-            left = self._training.checkpoints.parts_left.values() if self._training.checkpoints else ()
+            left = self._training.rescuer.parts_left.values() if self._training.rescuer else ()
             if (rescued := max(left, default=-1)) > (-1 if saved is None else saved):
                 line = line.removesuffix("; nothing is saved")
                 line += f"; a restart goes on from step {rescued:,} if every rank has written its part"

@@ -89,7 +89,7 @@ class Training:
         self.streams, self._position = streams, (position := DataPosition(around))
         self.resumed: RunState | None = None
         self.has_ended = False
-        self.saver = self.best = self.unlisted = checkpoint = None
+        self.saver = self.best = self.unlisted = self.rescuer = checkpoint = None
         if checkpoints:
             self.unlisted = unlisted = self._restore(checkpoints, state, options.resume, entering)
             deadline = options.time_limit.deadline if options.time_limit else math.inf
@@ -100,6 +100,7 @@ class Training:
             self.saver.before_commit.subscribe(recorder.before_commit)
             self.saver.before_sharing.subscribe(recorder.before_sharing)
             self.saver.on_snapshot.subscribe(unlisted.note_snapshot)
+            self.rescuer = checkpoints.make_rescuer()
             snapshots = self._snapshot_job(checkpoints, self.saver, options.is_launched)
             self.best = self.saver.best
             checkpoint = CheckpointJob(self.saver, options.save_every, context, snapshots)
@@ -129,8 +130,8 @@ class Training:
         # A program may break out and exit in order to be started again, and then it must not end at once.
         if type(error) is SystemExit and self.boundary.breaks.is_after_last_loop:
             self._drop_held_snapshot()
-            if self.checkpoints:
-                self.checkpoints.forget_kept()
+            if self.rescuer:
+                self.rescuer.forget()
         if error is not None:
             return
         try:
@@ -160,8 +161,8 @@ class Training:
 
     def rescue(self) -> Latch:
         """Start writing the newest snapshot, unless it is saved. The latch is set at the end."""
-        if self.checkpoints and not self.context.stop.interrupts.twice:
-            return self.checkpoints.rescue()
+        if self.rescuer and not self.context.stop.interrupts.twice:
+            return self.rescuer.rescue()
         return Latch(is_set=True)
 
     def close(self) -> None:
@@ -195,13 +196,12 @@ class Training:
     def _snapshot_job(
         self, checkpoints: CheckpointManager, saver: Saver, is_launched: bool
     ) -> SnapshotJob | None:
-        if not checkpoints.keeps_snapshots:
+        if self.rescuer is None:
             return None
-        checkpoints.prepare_rescue()
         nbytes = checkpoints.restored_bytes or self._entry_bytes
         known_secs = self.resumed["jobs"].get("snapshot_secs") if self.resumed else None
         interval = SnapshotInterval(self.recorder.reliability(is_launched), known_secs, nbytes)
-        return SnapshotJob(saver, interval, self.context)
+        return SnapshotJob(saver, self.rescuer, interval, self.context)
 
     def _save_and_part(self, surprise: BaseException | None) -> None:
         context, checkpoints = self.context, self.checkpoints
@@ -216,7 +216,7 @@ class Training:
             context.team.leave(surprise)  # the others may be stuck until they hear of it
         finally:
             rescued.wait()
-        if checkpoints and checkpoints.rescue_place and context.leads and surprise is None:
+        if checkpoints and self.rescuer and self.rescuer.place and context.leads and surprise is None:
             with self.recorder.guard("commit what was rescued"):
                 checkpoints.commit_rescued()
 

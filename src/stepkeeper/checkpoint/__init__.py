@@ -12,7 +12,8 @@ from ._errors import (
 )
 from ._format import MANIFEST_NAME, Divergence, Reader, read_head
 from ._manager import CheckpointManager, WriteResult
-from ._rescue import is_unsaved, leave_part, rescued_step
+from ._rescued_parts import is_unsaved, leave_part, rescued_step
+from ._rescuer import Rescuer
 from ._retention import Retention, Score, is_better
 from ._retry import SLOW_DISK_BYTES_PER_SEC, STALL_SECS
 from ._search import Search

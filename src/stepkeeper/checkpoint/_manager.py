@@ -1,41 +1,27 @@
 """Restoring, taking a snapshot, writing it and hearing of its commit: what `Checkpointer` and `Run` share."""
 
-import functools
-import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
-from stepkeeper._base import (
-    LARGEST_COUNT,
-    Background,
-    Latch,
-    Thread,
-    add_notes,
-    describe,
-    in_forked_child,
-    log,
-)
+from stepkeeper._base import LARGEST_COUNT, Latch, add_notes, describe, log
 from stepkeeper._ranks import Team
-from stepkeeper.coordinator import RankError, arm_exit
 
 from . import _retry
 from ._committer import BestSoFar, Committer
 from ._errors import CheckpointError
 from ._format import Reader
-from ._rescue import commit_rescued, leave_part
+from ._rescued_parts import commit_rescued
+from ._rescuer import Rescuer
 from ._retention import Retention
 from ._retry import Retry
 from ._search import Fault, Search
 from ._snapshot import Slots, Snapshot
 from ._state import encode
-from ._storage import RescuePlace, Storage
-from ._writer import OnShared, Writer
-
-# A rank waits this long for a write under way, which may be waiting for a dead rank, before it rescues.
-_WRITE_GRACE_SECS = 3.0
+from ._storage import Storage
+from ._write_queue import WriteQueue
+from ._writer import Writer
 
 
 class Restored(NamedTuple):
@@ -58,8 +44,6 @@ class CheckpointManager:
     One thread at a time calls it. Any thread may read its attributes, wait on `written`, and ask `retry`.
     """
 
-    written: Latch  # set when the last write has ended
-
     def __init__(
         self, storage: Storage, retention: Retention, slots: Slots, team: Team, *, is_training: bool = False
     ) -> None:
@@ -67,8 +51,6 @@ class CheckpointManager:
         self.storage, self.retention = storage, retention
         self._slots, self._team, self._is_training = slots, team, is_training
         self.allocator_name = slots.allocator_name
-        self.rescue_place: RescuePlace | None = None  # from `prepare_rescue` on, for several ranks
-        self.parts_left: dict[int, int] = {}  # the steps of this rank's parts there, by when they were taken
         self._has_looked_for_rescued = False
         patience_secs = _retry.TRAINING_PATIENCE_SECS if is_training else _retry.WAITING_PATIENCE_SECS
         self.retry = Retry(patience_secs, speaks=team.rank == 0, is_alone=team.size == 1)
@@ -79,12 +61,13 @@ class CheckpointManager:
         self._writer = Writer(storage, self._committer, self.retry, team)
         self._highest_step = LARGEST_COUNT + 1  # no checkpoint is above it
         self._damaged: dict[int, Fault] = {}  # found by a restore, for the writer to set aside
-        self._forget_write()
-        in_forked_child.subscribe(self._forget_write)  # a child must not wait for its parent's thread
+        self._queue = WriteQueue()
+        self._writer.on_commit.subscribe(self._note_commit)
 
     @property
-    def keeps_snapshots(self) -> bool:
-        return self._slots.keeps
+    def written(self) -> Latch:
+        """Set when the last write has ended."""
+        return self._queue.done
 
     def claim(self) -> None:
         """On rank 0: be the writer, commit what was rescued, and set aside what a restore found damaged."""
@@ -169,81 +152,27 @@ class CheckpointManager:
         pending = [snapshot]  # popped, so that its memory is free before anyone is told of the end
 
         def write() -> None:
-            result = self._write(pending.pop(), self._slots.keep)
+            result = self._write(pending.pop())
             on_end(result)
             if result.failure is not None:
                 log.error("checkpoint failed", step=step, error=describe(result.failure))
 
         self.retry.begin_write(step)
-        self._in_background(write)
+        self._queue.submit(write)
 
-    def prepare_rescue(self) -> None:
-        """After the restore, and before the first `keep`."""
+    def make_rescuer(self) -> Rescuer | None:
+        """After the restore, on all ranks. None if the slots keep no snapshots."""
+        if not self._slots.keeps:
+            return None
+        place = None
         if self._team.size > 1:
             self._team.decide("open", self._committer.prune_rescued)
             name = self._team.decide("open", lambda: self.storage.new_rescue_place().name)
-            self.rescue_place = self.storage.rescue_place(name)
+            place = self.storage.rescue_place(name)
         # An optimizer has no state until its first step, so only a resumed run knows its size.
         if self.restored_bytes:
-            self._in_background(lambda: self._slots.prepare(self.restored_bytes))
-
-    def keep(
-        self, snapshot: Snapshot | None, stall_secs: float, on_end: Callable[[float | None], object]
-    ) -> None:
-        """Start making the last snapshot the one that a rescue writes. A rank that could take none has None.
-
-        `on_end` hears what it has cost the slowest rank, `stall_secs` included, or None if it is not kept.
-        """
-
-        def keep_on_all_ranks() -> float | None:
-            if snapshot and self._slots.is_shared:
-                snapshot.before_sharing()  # no part of the cost, since it would soon be done anyway
-            start = time.thread_time()
-            if (share := self._writer.share_out(snapshot)) is None or snapshot is None:
-                return None
-
-            def keep_here() -> float:
-                self._slots.keep(snapshot, share)
-                return stall_secs + time.thread_time() - start
-
-            cost_secs: float = self._team.agree("write", keep_here, max)
-            # Until now, a rank that was killed might have had only the older one.
-            self._slots.drop_older()
-            self._slots.fit_to_memory(snapshot.nbytes)
-            return cost_secs
-
-        def keep() -> None:
-            cost_secs = None
-            self.retry.begin_try(snapshot.nbytes if snapshot else 0)  # so that no save waits out a stall
-            try:
-                cost_secs = keep_on_all_ranks()
-            except RankError:
-                pass  # the rank that failed says why
-            except Exception as error:
-                log.warning("a snapshot could not be kept", error=describe(error))
-            finally:
-                self.retry.note_end()
-                on_end(cost_secs)
-
-        if snapshot:
-            self.retry.begin_write(snapshot.step)
-        self._in_background(keep)
-
-    def forget_kept(self) -> None:
-        """Have no snapshot that was taken so far rescued."""
-        self._in_background(self._slots.drop_all)
-
-    def rescue(self) -> Latch:
-        """Start writing what is kept, and return a latch that is set at the end. Any thread may call this."""
-        if not self.keeps_snapshots:
-            return Latch(is_set=True)
-        if self.rescue_place is None:
-            return self._in_background(self._write_kept)
-        ended = Latch()
-        Thread(
-            functools.partial(self._leave_parts, self.rescue_place, ended), name="stepkeeper-rescue"
-        ).start()
-        return ended
+            self._queue.submit(lambda: self._slots.prepare(self.restored_bytes))
+        return Rescuer(self._slots, self._writer, self._queue, self.retry, self._team, place)
 
     def commit_rescued(self) -> None:
         """On rank 0, once no rank writes any more."""
@@ -253,68 +182,21 @@ class CheckpointManager:
     def free(self) -> None:
         """After the last write: give up the buffer and the thread. The claim stays."""
         self._slots.release()
-        self._background.close()
-        self._forget_write()
+        self._queue.close()
 
-    def _write(self, snapshot: Snapshot, on_shared: OnShared) -> WriteResult:
+    def _write(self, snapshot: Snapshot) -> WriteResult:
         try:
             if self._slots.is_shared:
                 snapshot.before_sharing()
-            if best := self._writer.write(snapshot, on_shared):
-                self.best, self.saved_step = best, snapshot.step
+            if is_committed := self._writer.write(snapshot, on_shared=self._slots.keep):
                 self._slots.drop_all()
         except BaseException as error:
             add_notes(error, [f"Writing step {snapshot.step} to {self.storage.location!r} failed."])
             return WriteResult(False, error)
-        return WriteResult(best is not None, None)
+        return WriteResult(is_committed, None)
 
-    def _write_kept(self) -> None:
-        with self._slots.in_use:
-            for snapshot, _ in self._slots.kept()[:1]:
-                self.retry.begin_write(snapshot.step)
-                if (failure := self._write(snapshot, lambda *_: None).failure) is not None:
-                    log.error(f"step {snapshot.step:,} could not be rescued", error=describe(failure))
-
-    def _leave_parts(self, place: RescuePlace, ended: Latch) -> None:
-        try:
-            self.written.wait(_WRITE_GRACE_SECS)
-            with self._slots.in_use:
-                for snapshot, share in self._slots.kept():
-                    if share.taken_ns not in self.parts_left:
-                        leave_part(place, snapshot, share, self._team.rank, self._team.size)
-                        self.parts_left[share.taken_ns] = snapshot.step
-        except Exception as error:
-            log.error(f"rank {self._team.rank} could not write its part of a snapshot", error=describe(error))
-        finally:
-            ended.set()
-
-    def _in_background(self, work: Callable[[], None]) -> Latch:
-        """Have `work` done after all earlier work, and `written` set after that."""
-        written, unstarted = Latch(), threading.Lock()
-
-        def call() -> None:
-            if unstarted.acquire(blocking=False):
-                try:
-                    work()
-                finally:
-                    written.set()
-
-        arm_exit()
-        try:
-            with self._submitting:
-                self.written = written
-                is_submitted = self._background.submit(call)
-            if not is_submitted:
-                call()
-        except BaseException:  # a Ctrl-C, perhaps before the thread was told
-            if unstarted.acquire(blocking=False):
-                written.set()
-            raise
-        return written
-
-    def _forget_write(self) -> None:
-        self.written, self._background = Latch(is_set=True), Background("stepkeeper-checkpoint")
-        self._submitting = threading.RLock()
+    def _note_commit(self, step: int, best: BestSoFar) -> None:
+        self.best, self.saved_step = best, step
 
     def _refuse_a_lower(self, step: int) -> None:
         """The storage is listed only in doubt, so that a failing disk cannot stop the caller here."""

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import xxhash
 
-from stepkeeper._base import describe, is_disk_full
+from stepkeeper._base import Hook, describe, is_disk_full
 from stepkeeper._ranks import Team
 from stepkeeper.coordinator import RankError
 
@@ -38,9 +38,10 @@ class Writer:
 
     def __init__(self, storage: Storage, committer: Committer, retry: Retry, team: Team) -> None:
         self._storage, self._committer, self._retry, self._team = storage, committer, retry, team
+        self.on_commit: Hook[[int, BestSoFar]] = Hook()  # with the step
 
-    def write(self, snapshot: Snapshot, on_shared: OnShared) -> BestSoFar | None:
-        """Try until the checkpoint is committed. Returns None if it was dropped for a newer snapshot."""
+    def write(self, snapshot: Snapshot, on_shared: OnShared = lambda snapshot, share: None) -> bool:
+        """Try until the checkpoint is committed. Returns False if it was dropped for a newer snapshot."""
         retry = self._retry
         try:
             while True:
@@ -53,11 +54,12 @@ class Writer:
                         raise
                 else:
                     retry.note_success()
-                    return best_so_far
+                    self.on_commit(snapshot.step, best_so_far)
+                    return True
                 if verdict == _Verdict.TRY_LATER:
                     retry.note_failure(description)
                     if self._team.agree("write", retry.pause, any):
-                        return None
+                        return False
         except BaseException:
             retry.note_end()
             raise

@@ -69,6 +69,7 @@ def commit_rescued(storage: Storage, committer: Committer) -> int | None:
             break
     with storage.tidying():
         for place in storage.rescue_places():
+            storage.check_claim()  # or the place may be a successor's
             place.delete()
     return saved_step
 
