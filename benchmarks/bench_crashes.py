@@ -148,14 +148,15 @@ def schedule(size: Size, signals: list[int], seed: int) -> list[Crash]:
 
 
 def save_costs(name: str, size: Size, bare_step_secs: float) -> dict[int, float]:
-    """The wall time that one save adds, by interval, until a longer one no longer makes it much less."""
+    """The wall time that one save adds, by interval, up to one that leaves ample time for its write."""
     costs: dict[int, float] = {}
     for interval in (2**power for power in itertools.count(0 if size.step_secs > 0.5 else 1)):
         # The first save is left out, since it sets up buffers.
         job = size.job._replace(epoch_steps=4 * interval + 1, epochs=1, save_every=interval)
         ended = dict(train(name, "fork", job, size.step_secs, []).ended)
         costs[interval] = max((ended[job.steps] - ended[interval + 1]) / 3 - interval * bare_step_secs, 0)
-        if costs[interval] >= 0.7 * costs.get(interval // 2, float("inf")) or interval * size.step_secs > 3:
+        # Back to back, a save costs what its write takes, whether or not that is in the background.
+        if len(costs) > 1 and interval * size.step_secs > 1.5 * max(costs.values()) + size.step_secs:
             return costs
     raise AssertionError
 
