@@ -79,6 +79,12 @@ class Outcome:
             for pid, when in self.crashed
         ]
 
+    def rescued_restart_secs(self) -> list[float]:
+        """Of the crashes after which a snapshot was written and restored, which takes longest."""
+        firsts = [each["first_step"] for each in self.status["attempts"]]
+        restarts = zip(self.restart_secs(), itertools.pairwise(firsts), strict=True)
+        return [secs for secs, (before, after) in restarts if after > before]
+
 
 def quietly(arguments: list, log: Path) -> None:
     for descriptor in (1, 2):
@@ -238,7 +244,7 @@ def measure(label: str, runs: int) -> None:
             ", ".join(f"{secs:.3f} s at every {each}" for each, secs in own.items()),
         )
     launched = compare(size, "kills", costs, bare, runs)
-    warm = statistics.median(secs for each in launched for secs in each.restart_secs())
+    warm = statistics.median(secs for each in launched for secs in each.rescued_restart_secs())
     report("from a death to the next step", warm, "a cold start", cold_start_secs(size), 0.2)
     compare(size, "errors and SIGTERMs", costs, bare, runs)
     quiet_run(size)

@@ -13,7 +13,7 @@ from crash_support import ENVIRONMENT, await_background, snapshot_after_step
 from stepkeeper import Checkpointer, Preempted, Run, ScopedAllocatorOptions
 from stepkeeper._loop import SnapshotInterval
 from stepkeeper._run import _attempt
-from stepkeeper.checkpoint._snapshot import _slots
+from stepkeeper.checkpoint._snapshot import Arena, _slots
 
 
 def train(folder, in_step=lambda run: None, **options):
@@ -133,6 +133,24 @@ def test_they_stop_and_say_so_once_the_state_outgrows_the_memory_to_spare(tmp_pa
     assert "snapshots stop" in caplog.text
     assert "needs 8 MB more, of only 1 MB to spare" in caplog.text
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_large_buffer_is_faulted_in_by_the_writer_and_the_snapshot_follows_at_once(tmp_path, monkeypatch):
+    def grow_to(arena, nbytes, grow_to=Arena._grow_to):
+        threads.append(threading.current_thread().name)
+        grow_to(arena, nbytes)
+
+    threads = []
+    monkeypatch.setattr(Arena, "_grow_to", grow_to)
+    with pytest.raises(ValueError, match="bad batch"), Run(tmp_path, {"x": np.zeros(3 * 10**6)}) as run:  # noqa: PT012
+        for _ in run.steps(10):
+            plan({2}, at_2=await_alert, at_6=fail)(run)
+    assert (threads, saved_steps(tmp_path)) == (["stepkeeper-checkpoint"], [3])
+
+
+def await_alert(run):
+    await_background(run)
+    run._counters.alert()  # the writer's own may come a moment after its latch
 
 
 def test_a_state_that_cannot_be_stored_for_a_while_ends_the_snapshots_and_not_the_run(tmp_path, caplog):

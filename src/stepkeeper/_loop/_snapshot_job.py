@@ -3,7 +3,7 @@
 from time import monotonic_ns
 
 from stepkeeper._base import describe, log
-from stepkeeper.checkpoint import Rescuer, Snapshot
+from stepkeeper.checkpoint import BufferNotReadyError, Rescuer, Snapshot
 from stepkeeper.looper import Schedule
 
 from ._context import RunContext
@@ -21,6 +21,7 @@ class SnapshotJob(Job):
         super().__init__(SNAPSHOT, Period(None, None), context)
         self._saver, self._rescuer, self.interval = saver, rescuer, interval
         self._has_timer = context.leads
+        self._has_failed = self._has_tried_again = False
         self._began_ns = monotonic_ns()
         self._set_timer()
 
@@ -32,11 +33,16 @@ class SnapshotJob(Job):
         snapshot = None
         try:
             with self.tick:
-                snapshot = self._saver.snapshot(jobs, is_optional=True)
-                self.tick.nbytes = snapshot.nbytes
+                try:
+                    snapshot = self._saver.snapshot(jobs, is_optional=True)
+                    self.tick.nbytes = snapshot.nbytes
+                except BufferNotReadyError as not_ready:
+                    self._rescuer.prepare(not_ready.nbytes)
         except Exception as error:
             why = str(error) if isinstance(error, MemoryError) and str(error) else describe(error)
-            log.warning(f"snapshots stop, so a crash loses the steps since the last checkpoint: {why}")
+            if not self._has_failed:
+                log.warning(f"snapshots stop, so a crash loses the steps since the last checkpoint: {why}")
+            self._has_failed = True
         self.keep(snapshot)
 
     def keep(self, snapshot: Snapshot | None) -> None:
@@ -52,10 +58,13 @@ class SnapshotJob(Job):
 
     def _note_cost(self, secs: float | None) -> None:
         """On the writer's thread."""
-        if secs is None:
-            self._has_timer = False
-        else:
+        if secs is not None:
             self.interval.note_cost(secs)
+        elif self._has_failed or self._has_tried_again:
+            self._has_timer = False
+        elif self._has_timer:  # some rank may only have been setting its buffer up
+            self._has_tried_again, self.timer = True, Schedule(1, monotonic_ns())
+            return
         self._set_timer()
 
     def _set_timer(self) -> None:

@@ -17,7 +17,7 @@ from ._rescuer import Rescuer
 from ._retention import Retention, Score, is_better
 from ._retry import SLOW_DISK_BYTES_PER_SEC, STALL_SECS
 from ._search import Search
-from ._snapshot import ResultCopier, SharedMemory, Slots, Snapshot, check_allocator
+from ._snapshot import BufferNotReadyError, ResultCopier, SharedMemory, Slots, Snapshot, check_allocator
 from ._state import (
     PLAIN_TYPES,
     RUN_STATE_NAME,

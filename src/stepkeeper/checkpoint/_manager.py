@@ -134,7 +134,7 @@ class CheckpointManager:
     ) -> Snapshot:
         """Copy `state` over the last snapshot, once that is written. It need not be written itself.
 
-        One that `is_optional` raises MemoryError if there is too little to spare.
+        One that `is_optional` may be refused, as `Slots.start_copy` says.
         """
         self.written.wait()
         entries = encode(state, is_alone=self._team.size == 1)
@@ -169,10 +169,11 @@ class CheckpointManager:
             self._team.decide("open", self._committer.prune_rescued)
             name = self._team.decide("open", lambda: self.storage.new_rescue_place().name)
             place = self.storage.rescue_place(name)
+        rescuer = Rescuer(self._slots, self._writer, self._queue, self.retry, self._team, place)
         # An optimizer has no state until its first step, so only a resumed run knows its size.
         if self.restored_bytes:
-            self._queue.submit(lambda: self._slots.prepare(self.restored_bytes))
-        return Rescuer(self._slots, self._writer, self._queue, self.retry, self._team, place)
+            rescuer.prepare(self.restored_bytes)
+        return rescuer
 
     def commit_rescued(self) -> None:
         """On rank 0, once no rank writes any more."""

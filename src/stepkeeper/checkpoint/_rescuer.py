@@ -61,6 +61,10 @@ class Rescuer:
 
         return self._queue.submit(keep)
 
+    def prepare(self, nbytes: int) -> None:
+        """Start setting up the memory for a first snapshot."""
+        self._queue.submit(lambda: self._slots.prepare(nbytes))
+
     def forget(self) -> None:
         """Have no snapshot that was taken so far rescued."""
         self._queue.submit(self._slots.drop_all)

@@ -15,6 +15,15 @@ from ._spare import spare_bytes
 
 # A snapshot that nobody asked for needs this many times its memory to be spare, and a second copy more.
 _ROOM_FACTOR, _PLENTY_FACTOR = 2, 4
+# Faulting in more than this takes long enough to be left to the background.
+_LARGE_BYTES = 16 << 20
+
+
+class BufferNotReadyError(Exception):
+    """A snapshot that can wait should, until `prepare` has been called with `nbytes`."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
 
 
 class Kept(NamedTuple):
@@ -77,7 +86,9 @@ class Slots:
         return self._current.shared is not None
 
     def start_copy(self, entries: Mapping[str, Entry], is_optional: bool) -> dict[str, Region]:
-        """As `Arena.start_copy`. One that `is_optional` raises MemoryError rather than take too much."""
+        """As `Arena.start_copy`. One that `is_optional` raises MemoryError rather than take too much,
+        and BufferNotReadyError rather than fault a large buffer in.
+        """
         slot = self._current
         if slot.kept and self._other and self._other.arena.capacity:
             slot = self._other
@@ -86,6 +97,8 @@ class Slots:
             if is_optional and more_bytes and more_bytes * _ROOM_FACTOR > (spare := spare_bytes()):
                 need = f"a copy of the state needs {more_bytes / 1e6:,.0f} MB more"
                 raise MemoryError(f"{need}, of only {spare / 1e6:,.0f} MB to spare")
+            if is_optional and more_bytes > _LARGE_BYTES and not slot.arena.capacity:
+                raise BufferNotReadyError(more_bytes)
             with self.in_use:
                 slot.drop()
                 if slot is self._other:
