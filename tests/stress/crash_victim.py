@@ -18,7 +18,7 @@ PHASES = ["start-up", "a step", "a copy", "a restore", "the exit"]
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def main(folder, steps, has_room):
+def main(folder, steps):
     with open(Path(folder, f"phase-{RANK}"), "r+b") as file:
         shown = memoryview(mmap.mmap(file.fileno(), 24)).cast("q")
 
@@ -38,7 +38,7 @@ def main(folder, steps, has_room):
     Slots.start_copy = showing(Slots.start_copy, "a copy", "a step")
     CheckpointManager.restore = showing(CheckpointManager.restore, "a restore", "start-up")
     SnapshotInterval.secs = lambda self, attempt_secs: 0.004
-    if not has_room:
+    if os.getpid() % 3 == 0:  # some attempts have room for only one copy
         _slots._PLENTY_FACTOR = 10**9
     rng = np.random.default_rng(RANK)
     state = {
@@ -78,4 +78,4 @@ if __name__ == "__main__":
         import torch.distributed as dist
 
         dist.init_process_group("gloo")
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "True")
+    main(sys.argv[1], int(sys.argv[2]))

@@ -37,9 +37,9 @@ DEATHS = [signal.SIGKILL, signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT]
 
 
 class Job:
-    def __init__(self, folder, ranks, steps, has_room=True):
+    def __init__(self, folder, ranks, steps):
         self.folder, self.ranks, self.mark = folder, ranks, uuid.uuid4().hex
-        self._arguments = [crash_victim.__file__, folder, str(steps), str(has_room)]
+        self._arguments = [crash_victim.__file__, folder, str(steps)]
         (folder / "tmp").mkdir(parents=True)
         self.launchers = []
 
@@ -155,9 +155,7 @@ def stress(deaths, ranks, seed, steps=1500):
         expected = unbroken.outcome()
         while deaths_in(found) < deaths:
             found["trainings"] += 1
-            job = Job(
-                Path(scratch, str(found["trainings"])), ranks, steps, has_room=found["trainings"] % 3 > 0
-            )
+            job = Job(Path(scratch, str(found["trainings"])), ranks, steps)
             job.start()
             pid = 0
             while deaths_in(found) < deaths and pid is not None:
