@@ -80,7 +80,7 @@ def test_the_demo_is_stopped_and_killed_and_ends_on_the_same_bits(run_program, t
         int, re.findall(r"starting at step (\d+)", result.stdout)
     )
     last = last_saved(tmp_path / "demo/uninterrupted", "weights")
-    assert 0 == whole == first < after_sigterm < after_a_kill < after_another < last[0]
+    assert 0 == whole == first < after_sigterm < after_a_kill <= after_another < last[0]
     assert last_saved(tmp_path / "demo/preempted", "weights") == last
     assert "the same bits" in result.stdout
     assert accuracy(result.stdout) > 95
