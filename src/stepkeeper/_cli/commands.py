@@ -16,7 +16,7 @@ from stepkeeper._base import printable, write_atomically
 from stepkeeper._history import Overview, leave_request
 from stepkeeper.checkpoint import CheckpointError
 
-from . import check, inspection, launch, status, trace, verdict
+from . import check, inspection, status, trace, verdict
 
 _POLL_SECS = 0.2
 
@@ -83,7 +83,9 @@ def launch_program(max_restarts: int, arguments: tuple[str, ...]) -> None:
         raise click.ClickException(
             "launch needs Linux. Under plain python, an error still costs only seconds"
         )
-    launch.exit_with(launch.Launcher(arguments, max_restarts).run())
+    from stepkeeper._cli.launch import Launcher, exit_with  # no other command needs it
+
+    exit_with(Launcher(arguments, max_restarts).run())
 
 
 @main.command("check", context_settings=_PASSES_OPTIONS_ON)

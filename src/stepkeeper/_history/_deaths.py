@@ -1,7 +1,5 @@
 """Completing the record of an attempt whose process was killed, from what its launcher knows."""
 
-import time
-
 from stepkeeper._base import sync
 
 from ._folder import RunFolder, read_json, write_json
@@ -20,7 +18,7 @@ def record_death(
     known = max([attempt.now, *splits], key=lambda split: split.secs)
     secs = max(died - attempt.started, known.secs)
     parts = known.parts | {Part.TRAINING: known.parts.get(Part.TRAINING, 0) + secs - known.secs}
-    attempt.now, attempt.written = TimeSplit(step, secs, parts), min(died, time.time())
+    attempt.now, attempt.written = TimeSplit(step, secs, parts), died
     attempt.saves = sorted([*attempt.saves, *splits], key=lambda split: split.secs)
     attempt.ending = Ending("killed", cause)
     write_json(folder.totals(number, rank), record.to_json())

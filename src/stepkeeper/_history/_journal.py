@@ -44,7 +44,6 @@ class Journal:
         self._guarded = functools.partial(guard, "write the run's stats")
         self._writing = threading.RLock()
         self._writing_records = threading.Lock()  # a lock of its own, because a commit waits for the other
-        self._before: AttemptRecord | None = None  # on rank 0, the last attempt that entered the run
         self.history = History([], Account())  # on rank 0, of the attempts before this one
         self._totals_due = _cadence(HEARTBEAT_SECS if context.leads else _OTHER_RANKS_SECS)
         self._records_due = _cadence(_RECORDS_SECS)
@@ -71,7 +70,7 @@ class Journal:
         """Keep what going back would overwrite. This precedes the first step, so no crash can skip it."""
         if not (self._record and self._context.leads):
             return
-        folder, before, step = self._folder, self._before, resumed_at or 0
+        folder, before, step = self._folder, self.history.last_entered, resumed_at or 0
         if before and before.saved_step is not None and resumed_at is None:
             moved = _move_earlier_run(folder, self._record.attempt.number)
             log.warning(f"the checkpoints are gone, so this is a new run; the earlier one is in {moved}")
@@ -154,7 +153,7 @@ class Journal:
             error.add_note(f"The run's files cannot be written to {str(folder.path)!r}.")
             raise
         self.history = history = History.read(folder)
-        attempts, self._before = history.attempts, history.last_entered
+        attempts = history.attempts
         if attempts:
             attempts[-1].ending = attempts[-1].ending or KILLED
             history.write(folder)

@@ -12,7 +12,7 @@ from stepkeeper.stats import DataType, StringTensorInfoMap, TensorInfo, TensorSh
 
 from ._arrays import ArrayIndex, StoredArray
 from ._files import CheckpointFiles
-from ._manifest import read_manifest
+from ._manifest import File, read_manifest
 from ._tensor_file import verify_file
 
 
@@ -45,7 +45,7 @@ class Reader:
     @property
     def nbytes(self) -> int:
         """Of the files that hold this rank's arrays."""
-        return sum(file.size for file in self.manifest.files if file.ranks is None or self.rank in file.ranks)
+        return sum(file.size for file in self._own_files())
 
     def array(self, name: str, key: str) -> StoredArray:
         return self._index.array(name, key, self.rank)
@@ -132,9 +132,12 @@ class Reader:
                 differing.update([file.name] if keys and file.name in names else keys)
         return sorted(name for name in differing if not any(_spread_nodes(self.trees.get(name))))
 
+    def _own_files(self) -> list[File]:
+        return [file for file in self.manifest.files if file.ranks is None or self.rank in file.ranks]
+
     def _own_arrays(self) -> Iterator[tuple[tuple[str, str], StoredArray]]:
-        for file in self.manifest.files:
-            for row in file.arrays if file.ranks is None or self.rank in file.ranks else ():
+        for file in self._own_files():
+            for row in file.arrays:
                 yield (file.name, row[0]), self.array(file.name, row[0])
 
 

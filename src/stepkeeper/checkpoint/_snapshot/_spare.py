@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from stepkeeper._base import import_lock
+
 
 class _Controller(NamedTuple):
     """The files of one version of cgroups."""
@@ -30,7 +32,8 @@ _CONTROLLERS = {
 
 def spare_bytes(root: Path = Path("/")) -> int:
     """This rank's share of what the machine has available, within the limits of its cgroups."""
-    import psutil  # imported late: a run that only saves never asks
+    with import_lock:
+        import psutil  # imported late: a run that only saves never asks
 
     ranks_here = os.environ.get("LOCAL_WORLD_SIZE", "")
     spare: int = min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
