@@ -3,7 +3,7 @@
 from . import _cpython as cpython
 from ._background import Background
 from ._decorators import wrapped_in
-from ._files import anonymous_file, is_disk_full, sync, too_new, write_atomically
+from ._files import anonymous_file, is_disk_full, replacing, sync, too_new, write_atomically
 from ._hooks import Hook, in_forked_child
 from ._latch import MAIN_THREAD_SLICE_SECS, Latch, on_main_thread
 from ._left_locks import release_locks_left_by

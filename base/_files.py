@@ -6,8 +6,10 @@ import os
 import shutil
 import stat
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from ._threads import in_parallel
 
@@ -17,9 +19,16 @@ _MFD_CLOEXEC = 1
 
 
 def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
-    """Replace the contents of `path`; a reader, or a crash, finds the old bytes or the new."""
+    with replacing(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that replaces `path` when the block ends. A reader or a crash finds the old or the new."""
     if os.path.exists(path) and not os.path.isfile(path):
-        Path(path).write_bytes(data)  # a pipe or a device is written to, never replaced
+        with open(path, "wb") as device:  # a pipe or a device is written to, never replaced
+            yield device
         return
     target = Path(os.path.realpath(path))
     partial = target.with_name(f".stepkeeper-{uuid.uuid4().hex}.partial")
@@ -27,11 +36,13 @@ def write_atomically(path: str | os.PathLike[str], data: bytes) -> None:
         with partial.open("xb") as file:
             with suppress(OSError):  # there is no old file, or the file system has no modes
                 shutil.copymode(target, partial)
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
+        if error.errno is None or error.filename not in (None, str(partial)):  # it is of another file
+            raise
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         with suppress(OSError):

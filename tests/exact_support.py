@@ -16,7 +16,7 @@ from unittest import mock
 from stepkeeper import Preempted, Run
 from stepkeeper._cli.check import Check, Outcome
 
-_ROUTINE = r"stepkeeper: (resumed \S+ at step \d+(; it has finished.*)?|at step .*)"
+_ROUTINE = r"stepkeeper: (resumed \S+ at step \d+(; it has finished.*)?|at step .*|nothing to do: .*)"
 
 
 _frozen_modules = set()
@@ -33,13 +33,13 @@ def freeze_heap():
 class Warnings(logging.Handler):
     """Those that speak of exactness."""
 
-    def __init__(self):
+    def __init__(self, routine=_ROUTINE):
         super().__init__(logging.WARNING)
-        self.said = []
+        self.said, self._routine = [], routine
 
     def emit(self, record):
         text = record.getMessage()
-        if not re.fullmatch(_ROUTINE, text):
+        if not re.fullmatch(self._routine, text):
             self.said.append(text)
 
     def __enter__(self):

@@ -2,7 +2,8 @@
 
 from stepkeeper import stats
 from stepkeeper._frameworks import register_adapter
-from stepkeeper._run import Run
+from stepkeeper._history import Sink
+from stepkeeper._run import Run, TrainerRun
 from stepkeeper.checkpoint import (
     Checkpointer,
     CheckpointError,
@@ -39,11 +40,13 @@ __all__ = [
     "Run",
     "ScopedAllocatorOptions",
     "SignatureMismatchError",
+    "Sink",
     "StepStats",
     "StepStatsCollector",
     "StopReason",
     "StringTensorInfoMap",
     "TensorInfo",
+    "TrainerRun",
     "UnstorableError",
     "register_adapter",
     "stats",

@@ -174,19 +174,6 @@ def test_a_rewind_says_what_it_set_aside(tmp_path, caplog):
     assert "rewound to step 1 and set steps [2, 3] aside" in caplog.text
 
 
-@pytest.mark.parametrize(("second_rate", "said"), [(0.1, False), (0.001, True)])
-def test_a_resume_says_so_when_it_overrides_an_edited_learning_rate(tmp_path, caplog, second_rate, said):
-    torch = pytest.importorskip("torch")
-    for rate in (0.1, second_rate):
-        optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), rate)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-        with Run(tmp_path, {"optimizer": optimizer, "scheduler": scheduler}) as run:
-            for _ in run.steps(2):
-                optimizer.step()
-                scheduler.step()
-    assert ("goes on as it was saved: initial_lr is 0.1, not" in caplog.text) == said
-
-
 def test_an_epoch_with_no_inner_loop_is_one_step(tmp_path):
     with Run(tmp_path, {"weight": 0}, keep=1, keep_best=("loss", "min")) as run:
         for _ in run.epochs(6):

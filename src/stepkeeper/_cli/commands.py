@@ -1,10 +1,11 @@
 """Arguments, output and exit statuses."""
 
+import contextlib
 import json
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,10 +15,10 @@ import msgspec
 from stepkeeper import stats
 from stepkeeper._base import printable, write_atomically
 from stepkeeper._buckets import Location, is_url, location_of
-from stepkeeper._history import Overview, RunFolder, leave_request, run_folder_at
+from stepkeeper._history import Overview, RunFolder, RunFolderError, leave_request, run_folder_at
 from stepkeeper.checkpoint import CheckpointError
 
-from . import check, inspection, status, trace, verdict
+from . import check, comparison, inspection, status, taking, trace, verdict
 
 _POLL_SECS, _BUCKET_POLL_SECS = 0.2, 1.0
 
@@ -31,7 +32,25 @@ def _location(context: click.Context, parameter: object, given: str) -> Location
 
 
 _run = click.argument("run", callback=lambda *arguments: run_folder_at(_location(*arguments)))
+_runs = click.argument(
+    "runs",
+    metavar="RUN...",
+    nargs=-1,
+    required=True,
+    callback=lambda context, parameter, given: [
+        run_folder_at(_location(context, parameter, each)) for each in given
+    ],
+)
 _json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _choice(command: Callable[..., None]) -> Callable[..., None]:
+    step = click.option(
+        "--step", type=click.IntRange(min=0), help="That step's checkpoint. Default: the newest."
+    )
+    return click.option("--best", is_flag=True, help="The checkpoint that keep_best has chosen.")(
+        step(command)
+    )
 
 
 def _check_program(context: click.Context, parameter: object, arguments: tuple[str, ...]) -> tuple[str, ...]:
@@ -130,23 +149,69 @@ def check_program(steps: int, as_json: bool, arguments: tuple[str, ...]) -> None
 
 
 @main.command("status")
-@_run
+@_runs
 @_json
-def show_status(run: RunFolder, as_json: bool) -> None:
-    """Whether RUN is alive, why it ended, and where its time went."""
-    overview = Overview(run)
-    click.echo(json.dumps(status.as_json(overview), indent=2) if as_json else status.as_text(overview))
+def show_status(runs: list[RunFolder], as_json: bool) -> None:
+    """Whether RUN is alive, why it ended, and where its time went. Several runs are shown side by side."""
+    with _overviews(runs) as overviews:
+        if as_json:
+            found = list(map(status.as_json, overviews))
+            click.echo(json.dumps(found if len(runs) > 1 else found[0], indent=2))
+        elif len(runs) > 1:
+            click.echo(stats.format_table(comparison.table(overviews), comparison.TEXT_COLUMNS))
+        else:
+            click.echo(status.as_text(overviews[0]))
 
 
 @main.command("report")
-@_run
+@_runs
 @_output("report.html")
-def write_report(run: RunFolder, output: Path) -> None:
-    """Write one page with the plots of RUN, which works offline."""
+def write_report(runs: list[RunFolder], output: Path) -> None:
+    """Write one page with the plots of RUN, which works offline. The curves of several runs are overlaid."""
     from stepkeeper._cli.report import page  # loads the plotting library
 
-    write_atomically(output, page(Overview(run)).encode())
-    click.echo(printable(f"wrote {output}"))
+    with _overviews(runs) as overviews:
+        write_atomically(output, page(overviews).encode())
+        click.echo(printable(f"wrote {output}"))
+
+
+@contextlib.contextmanager
+def _overviews(runs: list[RunFolder]) -> Iterator[list[Overview]]:
+    """What is no run, among all that `runs/*` matches, is named once the others have been shown."""
+    overviews, faults = [], []
+    for run in runs:
+        try:
+            overviews.append(Overview(run))
+        except (OSError, RunFolderError) as error:
+            faults.append(str(error))
+    if overviews:
+        yield overviews
+    if faults:
+        raise RunFolderError("; ".join(faults))
+
+
+@main.command("export")
+@click.argument("source", metavar="RUN|CHECKPOINT", callback=_location)
+@_choice
+@click.option("--name", help="Which name of the state. Default: model, or the only one with arrays.")
+@click.option("--rank", type=click.IntRange(min=0), help="Whose, if the ranks trained different models.")
+@_output("model.safetensors")
+def export_arrays(
+    source: Location, best: bool, step: int | None, name: str | None, rank: int | None, output: Path
+) -> None:
+    """Write a model as one plain safetensors file, with whole arrays under the keys of its state_dict."""
+    for line in taking.export_to(source, taking.Choice.of(best, step), name, rank, output):
+        click.echo(printable(line))
+
+
+@main.command("fork")
+@click.argument("source", metavar="RUN", callback=_location)
+@click.argument("new", callback=_location)
+@_choice
+def fork_run(source: Location, new: Location, best: bool, step: int | None) -> None:
+    """Make NEW a run that goes on from a checkpoint of RUN, with the metrics up to there."""
+    for line in taking.fork(source, taking.Choice.of(best, step), new):
+        click.echo(printable(line))
 
 
 @main.command("trace")
@@ -188,7 +253,11 @@ def ask_to_save(run: RunFolder, wait: bool) -> None:
         overview = _wait(run, number, lambda: not run.is_waiting(request))
         if run.is_waiting(request) or overview.last.number != number:
             raise click.ClickException("the run ended before it saved")
-        click.echo(f"step {overview.checkpoints[-1]:,} is saved")
+        step = overview.trainer_step or overview.checkpoints[-1]
+        has_state = overview.newest.has_state
+        click.echo(
+            f"step {step:,} is saved" if has_state else f"the state is empty: only the count {step:,} is kept"
+        )
 
 
 @main.command("stop")

@@ -31,7 +31,7 @@ def examine(path: Location, verify: bool) -> dict[str, Any]:
     """Describe the newest whole checkpoint at `path`. With `verify`, check all that are there."""
     describe = functools.partial(_describe, verify=verify)
     faults: list[str] = []
-    if storage := _directory_at(path):
+    if storage := directory_at(path):
         search = Search(storage, Team())
         whole = list(itertools.islice(search.newest_first(describe), None if verify else 1))
         faults = [fault.text for fault in search.faults.values()]
@@ -61,7 +61,7 @@ def as_text(found: dict[str, Any]) -> str:
     return "\n\n".join(sections)
 
 
-def _directory_at(location: Location) -> Storage | None:
+def directory_at(location: Location) -> Storage | None:
     """The checkpoints of the run or the directory at `location`, or None if that is one checkpoint."""
     run = run_folder_at(location)
     run.require()

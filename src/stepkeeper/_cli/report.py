@@ -3,7 +3,7 @@
 import html
 import itertools
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 from stepkeeper._base import format_secs, printable
 from stepkeeper._history import BinnedCurve, Overview, Part
 
-from . import plots, status
+from . import comparison, plots, status
 from .plots import read_curves
 
 _PARTS: dict[str, tuple[str, str]] = {
@@ -28,11 +28,20 @@ _JOB_COLORS = ("#3a9e6e", "#d777b0", "#8db944", "#a9744f")
 _MAX_ROWS = 200
 
 
-def page(overview: Overview) -> str:
+def page(overviews: Sequence[Overview]) -> str:
     template = string.Template((resources.files(__package__) / "report.html").read_text(encoding="utf-8"))
-    facts = "".join(_fact(name, text) for name, text in status.facts(overview).items())
+    if len(overviews) == 1:
+        title, sections = _text(Path(overviews[0].folder.location).resolve().name), _sections(overviews[0])
+    else:
+        title, sections = f"{len(overviews)} runs", _comparison(overviews)
+    head = f"<section><h1>{title}</h1>{sections[0]}</section>"
+    return template.substitute(title=title, sections="\n".join([head, *sections[1:]]), plotly=get_plotlyjs())
+
+
+def _sections(overview: Overview) -> list[str]:
     resumed_at = sorted({each.first_step for each in overview.history.attempts if each.first_step})
-    sections = [
+    return [
+        f"<dl>{''.join(_fact(name, text) for name, text in status.facts(overview).items())}</dl>",
         _wall_time(overview),
         _curves(overview, resumed_at),
         _crashes(overview),
@@ -41,8 +50,43 @@ def page(overview: Overview) -> str:
         _records(overview),
         *(f"<p class=note>{_text(fault)}</p>" for fault in overview.history.faults),
     ]
-    title = _text(Path(overview.folder.location).resolve().name)
-    return template.substitute(title=title, facts=facts, sections="\n".join(sections), plotly=get_plotlyjs())
+
+
+def _comparison(overviews: Sequence[Overview]) -> list[str]:
+    marks = [f'<i style="background:{plots.color_of_run(at)}"></i>{at + 1}. ' for at in range(len(overviews))]
+    names = [mark + _text(name) for mark, name in zip(marks, comparison.names_of(overviews), strict=True)]
+    colors = _colors(overviews)
+    bars = "".join(
+        f"<tr><td>{name}<td class=note>{_bar(each, colors)}"
+        for name, each in zip(names, overviews, strict=True)
+    )
+    key = " ".join(
+        f'<span><i style="background:{color}"></i>{_text(name)}</span>' for name, color in colors.items()
+    )
+    return [
+        _grid(comparison.table(overviews), comparison.TEXT_COLUMNS, marks),
+        _overlays(overviews, " ".join(f"<span>{name}</span>" for name in names)),
+        f"<section><h2>Where the time went</h2><p class=key>{key}<table>{bars}</table></section>",
+    ]
+
+
+def _overlays(overviews: Sequence[Overview], key: str) -> str:
+    foremost = comparison.metrics_of(overviews)
+    curves = [read_curves(each.folder, foremost)[0] for each in overviews]
+    names = list(dict.fromkeys(itertools.chain(*curves)))[: plots.MAX_CURVES]
+    figures = [_figure(name, plots.overlay([each.get(name) for each in curves], name), "") for name in names]
+    figures.append(
+        _figure("time per step", plots.overlay([each.lead.step_times for each in overviews], None), "")
+    )
+    return (
+        f"<section id=curves><h2>Metrics and step time</h2><p class=key>{key}"
+        f"<div class=plots>{''.join(figures)}</div><p class=note>A line is the mean over a range of steps. "
+        "A cross marks a run's first NaN or infinity. Drag to zoom.</p></section>"
+    )
+
+
+def _figure(name: str, plot: str, note: str) -> str:
+    return f"<figure><figcaption>{_text(name)}{note}</figcaption>{plot}</figure>"
 
 
 def _fact(name: str, text: str) -> str:
@@ -50,20 +94,33 @@ def _fact(name: str, text: str) -> str:
     return f"<dt>{name}{start}{_text(text)}"
 
 
+def _colors(overviews: Sequence[Overview]) -> dict[str, str]:
+    """Of each part of the wall time."""
+    jobs = itertools.cycle(_JOB_COLORS)
+    names = dict.fromkeys(name for each in overviews for name, _, _ in each.parts())
+    return {name: _PARTS[name][0] if name in _PARTS else next(jobs) for name in names}
+
+
+def _bar(overview: Overview, colors: dict[str, str]) -> str:
+    pieces = (
+        f'<i style="flex:{share:.6f};background:{colors[name]}" title="{_text(name)}"></i>'
+        for name, _, share in overview.parts()
+    )
+    return f"<div class=bar>{''.join(pieces)}</div>"
+
+
 def _wall_time(overview: Overview) -> str:
-    account, job_colors = overview.account, itertools.cycle(_JOB_COLORS)
-    bar, rows = [], []
+    account, colors, rows = overview.account, _colors([overview]), []
     for name, secs, share in overview.parts():
-        color, meaning = _PARTS.get(name) or (next(job_colors), "on the training thread, between steps")
+        meaning = _PARTS[name][1] if name in _PARTS else "on the training thread, between steps"
         meaning += f": {status.losses_are(overview)}{account.lost_steps:,} steps" * (name == Part.LOST)
-        bar.append(f'<i style="flex:{share:.6f};background:{color}" title="{_text(name)}"></i>')
         rows.append(
-            f'<tr data-secs="{secs!r}"><td><i style="background:{color}"></i>{_text(name)}'
+            f'<tr data-secs="{secs!r}"><td><i style="background:{colors[name]}"></i>{_text(name)}'
             f"<td class=n>{format_secs(secs)}<td class=n>{share:.1%}<td class=note>{meaning}"
         )
     idle = f"and {format_secs(account.idle_secs)} between attempts" if account.idle_secs else ""
     return (
-        f"<section id=wall-time><h2>Where the time went</h2><div class=bar>{''.join(bar)}</div>"
+        f"<section id=wall-time><h2>Where the time went</h2>{_bar(overview, colors)}"
         f'<table><tbody>{"".join(rows)}<tfoot><tr data-secs="{account.secs!r}"><td>all attempts'
         f"<td class=n>{format_secs(account.secs)}<td class=n>100%<td class=note>{idle}</table></section>"
     )
@@ -73,8 +130,7 @@ def _curves(overview: Overview, resumed_at: Sequence[int]) -> str:
     def figure(name: str, binned: BinnedCurve, in_secs: bool = False) -> str:
         bad = binned.not_finite_at()
         note = f" <span class=bad>NaN or infinite, first at about step {bad[0]:,}</span>" if bad else ""
-        plot = plots.curve(binned, resumed_at, 220, in_secs)
-        return f"<figure><figcaption>{_text(name)}{note}</figcaption>{plot}</figure>"
+        return _figure(name, plots.curve(binned, resumed_at, None if in_secs else name), note)
 
     curves, left_out = read_curves(overview.folder, overview.newest.latest)
     figures = [figure("time per step", overview.lead.step_times, in_secs=True)]
@@ -118,12 +174,21 @@ def _records(overview: Overview) -> str:
 
 
 def _table(title: str, rows: Sequence[Sequence[str]], text_columns: int) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
+    return f"<section><h2>{title}</h2>{_grid(rows, text_columns)}</section>"
+
+
+def _grid(rows: Sequence[Sequence[str]], text_columns: int, marks: Iterable[str] = ()) -> str:
+    """`marks` are markup, to go before the first cell of each row."""
+
+    def line(tag: str, cells: Sequence[str], mark: str = "") -> str:
         starts = [f"<{tag}>"] * text_columns + [f"<{tag} class=n>"] * (len(cells) - text_columns)
+        starts[0] += mark
         return "<tr>" + "".join(start + _text(cell) for start, cell in zip(starts, cells, strict=True))
 
-    body = "".join(line("td", cells) for cells in rows[1:])
-    return f"<section><h2>{title}</h2><table><thead>{line('th', rows[0])}<tbody>{body}</table></section>"
+    body = "".join(
+        line("td", cells, mark) for cells, mark in itertools.zip_longest(rows[1:], marks, fillvalue="")
+    )
+    return f"<table><thead>{line('th', rows[0])}<tbody>{body}</table>"
 
 
 def _text(text: str) -> str:

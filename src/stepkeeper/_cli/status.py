@@ -25,6 +25,7 @@ def as_json(overview: Overview) -> dict[str, Any]:
     attempts = zip(overview.history.attempts, overview.accounts, strict=True)
     return {
         "version": RUN_FORMAT_VERSION,
+        "run": overview.folder.location,
         "state": overview.state,
         "ending": overview.ending and overview.ending._asdict(),
         "restarting": overview.is_restarting,
@@ -37,6 +38,8 @@ def as_json(overview: Overview) -> dict[str, Any]:
         "stopping": overview.stopping,
         "metrics": overview.newest.latest,
         "checkpoints": overview.checkpoints,
+        "trainer_step": overview.trainer_step,
+        "trainer_checkpoint": overview.newest.trainer_checkpoint,
         "best_step": overview.newest.best_step,
         "diverged": overview.diverged and overview.diverged._asdict(),
         "disk_trouble": overview.disk_trouble,
@@ -162,6 +165,10 @@ def _progress(overview: Overview) -> str:
 
 def _checkpoints(overview: Overview) -> str:
     steps, best = overview.checkpoints, overview.newest.best_step
+    if not steps and overview.trainer_step is not None:
+        return (
+            f"{overview.trainer_step}, the trainer's own {overview.newest.trainer_checkpoint or ''}".rstrip()
+        )
     labels = {step: str(step) for step in steps[-_SHOWN:]}
     if overview.diverged:
         labels |= {step: f"{step} (diverged)" for step in labels if step > overview.diverged.sound_step}
@@ -169,7 +176,12 @@ def _checkpoints(overview: Overview) -> str:
     if best is not None:
         labels[best] = f"{best} (best)"
     shown = [labels.get(step, "...") for step in steps]
-    return ", ".join(text for text, _ in itertools.groupby(shown)) or "none"
+    empty = (
+        " (the state is empty, so they hold only the counts)"
+        if steps and not overview.newest.has_state
+        else ""
+    )
+    return (", ".join(text for text, _ in itertools.groupby(shown)) or "none") + empty
 
 
 def _rescued(overview: Overview) -> str:

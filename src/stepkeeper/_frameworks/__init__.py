@@ -12,7 +12,6 @@ from ._adapter import (
     Leaf,
     Node,
     Piece,
-    Settings,
     ShardedLike,
     Spread,
     Stateful,
@@ -21,6 +20,16 @@ from ._adapter import (
 from ._dtypes import DTYPES, aligned_array, aligned_bytes, nbytes_of
 from ._loading import DataTools, IndexedPass, LoadEvent, Split, SplitState
 from ._numpy import named_dtype
-from ._registry import adapter, adapters, array_adapter, register_adapter, registered, registrations, stateful
+from ._registry import (
+    adapter,
+    adapters,
+    array_adapter,
+    records,
+    register_adapter,
+    registered,
+    registrations,
+    stateful,
+)
 from ._scalars import Number, Pending, capture_scalar
-from ._shards import Offsets, Part, Shape, Shard, read_whole
+from ._settings import Edit, Revisions, Tuner
+from ._shards import Offsets, Part, Shape, Shard, read_region, read_whole

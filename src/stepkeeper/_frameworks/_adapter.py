@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from stepkeeper._ranks import Team, TrainingThread
 
 from ._loading import DataTools, IndexedPass, LoadEvent, Split
+from ._records import Records
+from ._settings import Tuner
 from ._shards import Part, Shape, Shard
 
 Node = dict[str, Any]  # a JSON object in a manifest's tree
 Bytes = NDArray[np.uint8]
 FoundMeshes = dict[str, Any]  # the live mesh for each saved one, since looking for it is slow
-Settings = dict[tuple[int, str], Any]  # by the number of a group, and their name
 
 
 class Described(NamedTuple):
@@ -201,6 +202,10 @@ class Adapter:
     def detached_copy(self, array: Any) -> Any:
         """A copy of an array that `copy.deepcopy` would refuse, or else None."""
 
+    def sample(self, source: Any, stride: int) -> Any:
+        """Every `stride`th element of `source`."""
+        return source.reshape(-1)[::stride]
+
     def is_on_host(self, source: Any) -> bool:
         """Whether numpy can read `source` without waiting for a device."""
         return False
@@ -227,6 +232,13 @@ class Adapter:
 
     def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
         """How to get and set the state of a random generator, or of an object that needs special care."""
+
+    def records(self, kind: type) -> Records | None:
+        """If instances of this class are stored as their fields."""
+
+    def is_opaque(self, value: Any) -> bool:
+        """Whether it is a mapping that must not be looked into, since reading an item runs code."""
+        return False
 
     def parts_of(self, value: Any) -> list[Any] | None:
         """The live objects and arrays that are saved with `value`, if it is a model of this library's."""
@@ -263,6 +275,10 @@ class Adapter:
     def flaw_of(self, value: Any, /) -> str | None:
         """What this object of a state keeps that cannot be saved, if it does."""
 
+    def flaws(self) -> Iterable[tuple[str, str]]:
+        """The program's functions that keep what cannot be saved, each with what that is."""
+        return ()
+
     def keeps_nothing(self, value: Any, /) -> bool:
         """Whether what a step changes in `value` is of no use to the next step."""
         return False
@@ -286,9 +302,9 @@ class Adapter:
     def open_join(self) -> Join | None:
         """One that exists already, and so may have been entered before the run."""
 
-    def settings_of(self, value: Any, /) -> Settings:
-        """Those that a program gives to `value`, and a restore overrides."""
-        return {}
+    def tuners(self, objects: Mapping[str, Any], /) -> list[Tuner]:
+        """One for each optimizer among the objects of a state."""
+        return []
 
     # Loaders
 

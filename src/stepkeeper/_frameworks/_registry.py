@@ -11,16 +11,20 @@ from typing import Any, NamedTuple
 from stepkeeper._base import warn_of_missing_apis
 
 from ._adapter import Adapter, Stateful, StateObjects
+from ._records import Records
 
 # Each library's adapter, and a module that only the real library has: `datasets.py` may be the user's own.
 _MODULES = {
     "random": ("._random", "random"),
     "numpy": ("._numpy", "numpy"),
+    "keras": ("._keras", "keras.src.models"),  # before its back ends, whose classes it extends
     "torch": (".torch._adapter", "torch"),
     "jax": ("._jax", "jax"),
     "accelerate": ("._accelerate", "accelerate.data_loader"),
     "datasets": ("._datasets", "datasets.iterable_dataset"),
     "tensorflow": ("._tensorflow", "tensorflow.python.data"),
+    "omegaconf": ("._omegaconf", "omegaconf.dictconfig"),
+    "pydantic": ("._pydantic", "pydantic.main"),
 }
 _BUILDING_BLOCKS = (object, type(None), bool, int, float, str, list, tuple, dict, OrderedDict)
 
@@ -100,13 +104,23 @@ def _array_adapter(kind: type) -> Adapter | None:
 array_adapter: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_array_adapter)
 
 
-def stateful(value: Any, objects: StateObjects = dict) -> Stateful | None:
+def _records(kind: type) -> Records | None:
+    if Records.covers(kind):
+        return Records()
+    return next(filter(None, (each.records(kind) for each in adapters())), None)
+
+
+records: Callable[[type], Records | None] = functools.lru_cache(maxsize=1024)(_records)
+
+
+def stateful(value: Any, objects: StateObjects = dict, saved_as: str | None = None) -> Stateful | None:
+    """Of several adapters that know it the first serves, or the one of the kind that it was `saved_as`."""
     kind = type(value)
     if (own := registered(kind)) and own.set_state:
         get, set_ = functools.partial(own.get_state, value), functools.partial(own.set_state, value)
         return Stateful("state_dict", get, set_)
     for each in adapters():
-        if found := each.stateful(value, objects):
+        if (found := each.stateful(value, objects)) and saved_as in (None, found.kind):
             return found
     may_have_methods = hasattr(kind, "state_dict") or hasattr(kind, "__getattr__")
     if may_have_methods or "state_dict" in getattr(value, "__dict__", ()):

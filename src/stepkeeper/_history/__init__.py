@@ -5,6 +5,7 @@ from ._binned_curve import BinnedCurve
 from ._bucket_folder import BucketRunFolder, run_folder_at
 from ._deaths import record_death, sync_metrics
 from ._folder import RUN_FORMAT_VERSION, RunFolder, RunFolderError
+from ._forks import begin_fork, claim_for_fork
 from ._ledger import DATA_SPAN, OWN_RECORDS
 from ._metrics import MetricsState, by_importance
 from ._metrics_file import RESERVED, spelled
@@ -13,4 +14,5 @@ from ._recorder import MAX_DETAIL, Recorder
 from ._records import RANK_ERROR, AttemptRecord, Ending, Part, RankRecord, TimeSplit
 from ._requests import leave_request
 from ._segments import read_metrics
+from ._sinks import Outcome, Sink, SinkFunction, named_sinks
 from ._spans import UserSpans

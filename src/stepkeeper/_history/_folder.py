@@ -4,8 +4,10 @@ metrics.jsonl, tensorboard/          what was logged
 metrics/                             in a bucket, the segments that stand for metrics.jsonl
 stats/history.json                   the attempts before the newest
 stats/closing-row.json               what was logged after the loop, for a run that is extended
+stats/sink-NAME.json                 the run's id for a sink, and the first step that it has not had
 stats/attempt-N/rank-R.json, .binpb  a rank's totals, and its newest records
 stats/attempt-N/.TOKEN               shows each rank that this is still the folder which it entered
+trainer/                             the checkpoints of a trainer that owns the loop
 requests/                            what `stepkeeper save` and `stop` ask of the live attempt
 rewound-metrics-N.jsonl              rows that a rewind replaced
 earlier-run-N/                       the files of a run whose checkpoints were taken away
@@ -64,6 +66,9 @@ class RunFolder:
 
     def records(self, number: int, rank: int) -> Path:
         return self.attempt(number) / f"rank-{rank}.binpb"
+
+    def cursor(self, sink: str) -> Path:
+        return self.stats / f"sink-{sink}.json"
 
     def attempt_numbers(self) -> list[int]:
         found = (re.fullmatch(r"attempt-([0-9]+)", path.name) for path in self.stats.glob("attempt-*"))

@@ -195,7 +195,7 @@ def _cadence(secs: float) -> Schedule:
 
 def _move_earlier_run(folder: RunFolder, number: int) -> Path:
     destination = _unused(folder, "earlier-run-{}")
-    paths = own_files(folder)
+    paths = [*own_files(folder), *folder.stats.glob(folder.cursor("*").name)]
     if is_our_metrics_file(folder.metrics):
         paths.append(folder.metrics)
     paths += [folder.attempt(each) for each in folder.attempt_numbers() if each != number]

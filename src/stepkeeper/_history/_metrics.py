@@ -31,6 +31,7 @@ MAX_WAITING = 50_000
 # While the disk refuses them, this many values are kept to try again.
 MAX_UNWRITTEN = 500_000
 MAX_LATEST = 200
+_RECENT_STEPS = 1000
 
 # The lock is reentrant, because a signal handler may log.
 _lock = cpython.fork_safe_lock()
@@ -71,7 +72,9 @@ class MetricsState(TypedDict):
     noted_below: NotRequired[int]  # the rows before this step are in `latest`
 
 
-class Sink(Protocol):
+class Log(Protocol):
+    """A file that the rows are written to."""
+
     def cut(self, step: int) -> None: ...
 
     def append(self, rows: list[Row]) -> None: ...
@@ -79,11 +82,16 @@ class Sink(Protocol):
     def sync(self) -> None: ...
 
 
-class _Outlet:
-    """A sink, and what it has yet to take."""
+def logs_in(folder: RunFolder, attempt: int) -> list[Log]:
+    logs: list[Log] = [MetricsFile(folder.metrics), EventFile(folder)]
+    return [*logs, SegmentWriter(folder, attempt)] if folder.is_remote else logs
 
-    def __init__(self, sink: Sink, first_step: int) -> None:
-        self.sink = sink
+
+class _Outlet:
+    """A log, and what it has yet to take."""
+
+    def __init__(self, log: Log, first_step: int) -> None:
+        self.log = log
         self._cut_at: int | None = first_step
         self._rows: list[Row] = []
 
@@ -92,10 +100,10 @@ class _Outlet:
         try:
             check_folder()
             if self._cut_at is not None:
-                self.sink.cut(self._cut_at)
+                self.log.cut(self._cut_at)
                 self._cut_at = None
             if self._rows:
-                self.sink.append(self._rows)
+                self.log.append(self._rows)
                 self._rows = []
         except Exception:
             if sum(map(len, self._rows)) > MAX_UNWRITTEN:
@@ -125,16 +133,15 @@ class Metrics:
         self._first_step = self._least_step = self._snapshot_step = counters.step
         self._noted_below = counters.step  # the rows before this step are in `latest`
         self._file = folder and MetricsFile(folder.metrics)
-        sinks: list[Sink] = [self._file, EventFile(folder)] if folder and self._file else []
-        if folder and folder.is_remote:
-            sinks.append(SegmentWriter(folder, attempt))
-        self._outlets = [_Outlet(sink, counters.step) for sink in sinks]
+        logs = logs_in(folder, attempt) if folder else []
+        self._outlets = [_Outlet(log, counters.step) for log in logs]
         self._rows: list[_Gathered] = []
         self._waiting = 0
         self._writing = threading.Lock()
         self._drained = Latch()
         self._pid = os.getpid()
         self.on_backlog: Hook[[]] = Hook()  # `log` is about to wait for a `flush`
+        self.on_rows: Hook[[list[Row]]] = Hook()  # they are written, and each comes once
         self.latest: dict[str, Number] = {}
 
     def resume(self, state: MetricsState | None) -> None:
@@ -153,6 +160,21 @@ class Metrics:
         if values:
             self._rows.append((step, closing.get("wall_time", when), values))
             self._note_latest([values])
+
+    def state_in_file(self) -> MetricsState:
+        """For a trainer's checkpoint, which has none. The row of its step was logged before the save."""
+        step = self._first_step
+        rows = [row for row in self._stored_from(step, 1) if row["step"] == step > 0]
+        gathered = [(row.pop("step"), row.pop("wall_time", time()), row) for row in rows]
+        noted_below = max(step - _RECENT_STEPS, 0)
+        return MetricsState(
+            version=RUN_FORMAT_VERSION, open=next(iter(gathered), None), latest={}, noted_below=noted_below
+        )
+
+    def note_trainer_checkpoint(self) -> None:
+        self._write_rows_below(self._counters.step, durably=True)
+        if row := self._open_row():
+            self._keep_closing_row(_as_row(row))
 
     def log(self, values: dict[str, Any]) -> None:
         """Take over `values`, whose items are replaced by copies."""
@@ -250,13 +272,12 @@ class Metrics:
             is_new = self._least_step != self._first_step or (step == NEVER and self._differs_from_file(rows))
             self._note_latest(rows)
             self._noted_below = rows[-1]["step"] + 1 if rows else self._noted_below
-            if not is_new:
-                return
-            for outlet in self._outlets:
+            for outlet in self._outlets if is_new else ():
                 with self._guard("write the metrics"):
                     outlet.write(rows, self._check_folder)
                     if durably:
-                        outlet.sink.sync()
+                        outlet.log.sync()
+            self.on_rows(rows)
 
     def _take(self, below: int) -> list[_Gathered]:
         with _lock:

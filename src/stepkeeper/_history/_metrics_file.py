@@ -119,10 +119,11 @@ def copy_rows_from(path: Path, step: int, target: Path) -> bool:
     return True
 
 
-def read_rows(path: Path) -> Iterator[list[Row]]:
-    """The whole rows of a file of any size, some thousands at a time."""
+def read_rows(path: Path, since: int = 0) -> Iterator[list[Row]]:
+    """The whole rows of a file of any size from the step `since` on, some thousands at a time."""
     if is_our_metrics_file(path):
         with path.open("rb") as file:
+            file.seek(_end_of_rows_before(file, since) if since else 0)
             for lines in _chunks_of_lines(file, _CHUNK_BYTES):
                 yield _parse(list(filter(bytes.strip, lines)))
 

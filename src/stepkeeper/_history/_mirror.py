@@ -51,8 +51,9 @@ class Mirror:
             with contextlib.suppress(FileNotFoundError):  # it was deleted after the listing
                 data, listed = self._bucket.read(key, is_large=wanted[key].size > _LARGE_BYTES)
                 (path := self._root / key).parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(data)
-                self._versions[key], self._states[key] = listed.version, _state_of(path)
+                with self._sending:  # or half of it could be sent back
+                    path.write_bytes(data)
+                    self._versions[key], self._states[key] = listed.version, _state_of(path)
 
         wanted = {key: self.listed[key] for key in map(self.key_of, paths) if self._is_outdated(key)}
         in_parallel(download, list(wanted), _AT_ONCE)

@@ -57,6 +57,11 @@ class Overview:
         entered = self.history.last_entered
         return entered.now.step if entered else max(self.checkpoints, default=0)
 
+    @property
+    def trainer_step(self) -> int | None:
+        """At which a trainer that owns the loop has saved last."""
+        return self.newest.attempt.saved_step if self.newest.has_trainer else None
+
     def was_cut_off(self, attempt: AttemptRecord | None) -> bool:
         """Whether it may have gone on a little after it was last heard from."""
         return attempt is not None and (attempt.ending or (self.is_over and KILLED)) == KILLED

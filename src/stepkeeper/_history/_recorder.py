@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Mapping
 from time import monotonic_ns
 
 from stepkeeper._base import Guard, Hook
@@ -9,6 +10,7 @@ from stepkeeper._loop import Reliability, RunContext
 from stepkeeper.checkpoint import CheckpointManager, LeaseLostError
 from stepkeeper.looper import SlowingSchedule, Ticker
 
+from ._feeds import Feeds
 from ._folder import RunFolder
 from ._gauges import GpuWatch, Rate
 from ._journal import Journal
@@ -18,6 +20,7 @@ from ._metrics_file import spelled
 from ._records import Ending, RankRecord, TimeSplit
 from ._requests import Inbox
 from ._segments import join_segments
+from ._sinks import Sink
 
 MAX_DETAIL = 500  # characters of why an attempt ended
 
@@ -28,8 +31,14 @@ class Recorder:
     metrics: Metrics  # from `begin` on
 
     def __init__(
-        self, context: RunContext, folder: RunFolder | None, checkpoints: CheckpointManager | None
+        self,
+        context: RunContext,
+        folder: RunFolder | None,
+        checkpoints: CheckpointManager | None,
+        has_trainer: bool = False,
     ) -> None:
+        """If it `has_trainer`, that one saves, and `checkpoints` only holds the claim on the folder."""
+        self._has_trainer = has_trainer
         self.context, self._counters = context, context.counters
         self.folder, self.checkpoints = folder, checkpoints
         self.guard = Guard(Exception, "the run goes on")
@@ -43,11 +52,15 @@ class Recorder:
         self._steps_per_sec: float | None = None
         self._snapshot_split: TimeSplit | None = None
         self._ticker = Ticker("stepkeeper-files")
+        self._feeds: Feeds | None = None
+        self.has_state = True  # or else its checkpoints hold only how far it is
+        self.trainer_checkpoint: str | None = None
+        self._trainer_step: int | None = None  # at which the trainer has saved last
         self.on_sharing: Hook[[TimeSplit]] = Hook()  # the totals at a snapshot that the launcher may write
 
     @property
     def saved_step(self) -> int | None:
-        return self.checkpoints.saved_step if self.checkpoints else None
+        return self._trainer_step or (self.checkpoints.saved_step if self.checkpoints else None)
 
     @property
     def attempt_number(self) -> int | None:
@@ -68,7 +81,9 @@ class Recorder:
             self._send()
         self._ticker.start(SlowingSchedule(monotonic_ns(), 0.1, 0.5, growth=1 / 50), self._keep_current)
 
-    def begin(self, is_resumed: bool, saved: MetricsState | None, best_name: str | None) -> None:
+    def begin(
+        self, is_resumed: bool, saved: MetricsState | None, best_name: str | None, sinks: Mapping[str, Sink]
+    ) -> None:
         counters, folder = self._counters, self.folder if self.context.leads else None
         self.metrics = Metrics(
             counters, folder, self.guard, self._check_claim, best_name, self.attempt_number or 0
@@ -79,8 +94,13 @@ class Recorder:
             join_segments(folder, min(counters.step, saved.get("noted_below", counters.step) if saved else 0))
         has_gone_back = self.checkpoints is not None and self.checkpoints.has_gone_back
         self._journal.keep_earlier_work(counters.step if is_resumed else None, has_gone_back)
+        if self._has_trainer and is_resumed:
+            saved, self._trainer_step = self.metrics.state_in_file(), counters.step
         if folder:
             self.metrics.resume(saved)
+        if sinks and self.context.leads:
+            self._feeds = Feeds(sinks, folder, counters)
+            self.metrics.on_rows.subscribe(self._feeds.offer)
         self._gpu = GpuWatch(self.context.gpu_memory, counters.step)
         self._first_step = counters.step
         self._journal.before_write.subscribe(self._fill_in)
@@ -112,6 +132,19 @@ class Recorder:
         if self._snapshot_split:
             self.metrics.before_sharing()
             self.on_sharing(self._snapshot_split)
+
+    def note_contents(self, has_state: bool) -> None:
+        self.has_state = has_state
+
+    def note_trainer_checkpoint(self, path: str) -> None:
+        self.metrics.note_trainer_checkpoint()
+        self.trainer_checkpoint, self._trainer_step = path, self._counters.step
+        self._journal.note_save(self.ledger.split())
+
+    def close_sinks(self, ending: Ending, secs: float) -> None:
+        """After `stop`."""
+        if self._feeds:
+            self._feeds.close(ending, secs)
 
     def stop(self, is_row_final: bool) -> None:
         """Write the last metrics. `is_row_final` says that a restart goes on from this very step."""
@@ -183,6 +216,8 @@ class Recorder:
         record.epoch, record.total_steps = self._counters.epoch, self._counters.total_steps
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
         record.steps_per_sec, record.stopping = self._steps_per_sec, None
+        record.has_state, record.has_trainer = self.has_state, self._has_trainer
+        record.trainer_checkpoint = self.trainer_checkpoint
         if reason := self.context.stop.reason:
             record.stopping = reason.detail[:MAX_DETAIL] or "request_stop()"
         if checkpoints := self.checkpoints:

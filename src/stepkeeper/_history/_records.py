@@ -37,7 +37,7 @@ class TimeSplit(NamedTuple):
 
 
 class Ending(NamedTuple):
-    """`kind` is a `StopReason`'s, or "finished", "exit" or "killed"."""
+    """`kind` is a `StopReason`'s, or "finished", "exit", "killed" or "forked"."""
 
     kind: str
     detail: str = ""
@@ -61,6 +61,7 @@ class Ending(NamedTuple):
             "time_limit": f"stopped: {detail}",
             "command": f"stopped: {detail}",
             "killed": f"killed by {detail}" if detail else "killed, with no ending recorded",
+            "forked": f"forked from {detail}",
             "stalled": f"stalled: {detail}",
             "error": f"failed with {detail}",
         }
@@ -117,6 +118,9 @@ class RankRecord:
     on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
     step_times: BinnedCurve = field(default_factory=BinnedCurve)  # of the whole run
     gpu: GpuUse | None = None
+    has_state: bool = True  # or else its checkpoints hold only how far it is
+    has_trainer: bool = False  # that saves by itself
+    trainer_checkpoint: str | None = None  # the newest that it has made in this attempt
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"attempt": vars(self.attempt), "step_times": self.step_times.to_json()}

@@ -27,12 +27,12 @@ class _Segment(NamedTuple):
     below: float = math.inf  # its rows count up to this step
 
 
-def read_metrics(folder: RunFolder) -> Iterator[list[Row]]:
-    """The rows of a run of any kind, some thousands at a time."""
-    segments = _valid_segments(folder)
+def read_metrics(folder: RunFolder, since: int = 0) -> Iterator[list[Row]]:
+    """The rows of a run of any kind from the step `since` on, some thousands at a time."""
+    segments = [each for each in _valid_segments(folder) if each.below > since]
     folder.fetch(*(each.path for each in segments))
     for segment in segments:
-        yield from _rows_of(segment)
+        yield from _rows_of(segment, since)
 
 
 def join_segments(folder: RunFolder, since: int) -> None:
@@ -63,7 +63,7 @@ def attempts_with_segments(folder: RunFolder) -> set[int]:
 
 
 class SegmentWriter:
-    """A sink that begins a new file whenever the last has reached the folder's `piece_bytes`."""
+    """A log that begins a new file whenever the last has reached the folder's `piece_bytes`."""
 
     def __init__(self, folder: RunFolder, attempt: int) -> None:
         self._folder, self._attempt = folder, attempt
@@ -112,6 +112,6 @@ def _valid_segments(folder: RunFolder) -> list[_Segment]:
     return valid[::-1]
 
 
-def _rows_of(segment: _Segment) -> Iterator[list[Row]]:
-    for rows in read_rows(segment.path):
+def _rows_of(segment: _Segment, since: int = 0) -> Iterator[list[Row]]:
+    for rows in read_rows(segment.path, since):
         yield rows if segment.below == math.inf else [row for row in rows if row["step"] < segment.below]

@@ -6,7 +6,7 @@ from ._checkpoint_job import CheckpointJob
 from ._context import NEVER, RunContext, StepCounters
 from ._driver import StepDriver
 from ._exact import Unlisted, UnlistedState, rebuilt_names, saved_unlisted
-from ._job import WAIT, BackgroundCall, Period, UserJob
+from ._job import WAIT, BackgroundCall, Period, SaveRequest, UserJob
 from ._jobs import EPOCH_END
 from ._proposal import Place, Request
 from ._saver import CHECKPOINT, SNAPSHOT, JobsState, Saver

@@ -10,7 +10,7 @@ from stepkeeper.coordinator import report_error
 from stepkeeper.looper import Schedule
 
 from ._context import RunContext
-from ._proposal import IN_TRAINING, Place, RankProposal
+from ._proposal import IN_TRAINING, Place, RankProposal, Request
 
 WAIT = "/wait"  # after a job's name, for the time that it waits for its own background work
 
@@ -176,3 +176,15 @@ class UserJob(Job):
             value = self.work(self._counters.step)
             if self.then:
                 self.tick.nbytes = self.then.start(value)
+
+
+class SaveRequest(UserJob):
+    """For a trainer that saves by itself: `ask` is called where a checkpoint of ours would be taken."""
+
+    def __init__(self, every_secs: float | None, context: RunContext, ask: _Work) -> None:
+        super().__init__("checkpoint/request", Period(None, every_secs), context, ask)
+
+    def note_meeting(self, agreed: RankProposal, own: RankProposal) -> None:
+        super().note_meeting(agreed, own)
+        if Request.SAVE in agreed.requests:
+            self.owe()

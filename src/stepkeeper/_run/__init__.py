@@ -13,3 +13,4 @@ from ._launcher import (
 from ._probe import PLAN_VARIABLE, ProbeNote, ProbePlan
 from ._progress import Progress, format_metrics, format_rate
 from ._run import Run
+from ._trainer_run import TrainerRun

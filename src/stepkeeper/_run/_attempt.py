@@ -44,7 +44,7 @@ class Attempt:
         self._context = context = RunContext(counters, coord, ranks or Team())
         shared = launcher.memories if launcher else ()
         self._checkpoints = options.saving and options.saving.manager(context.team, shared)
-        self._recorder = Recorder(context, options.folder, self._checkpoints)
+        self._recorder = Recorder(context, options.folder, self._checkpoints, options.trainer is not None)
         self._training: Training | None = None  # once the state is restored
         self._reporter: Reporter | None = None
         self._stop = context.stop
@@ -67,7 +67,9 @@ class Attempt:
         self._stop.requested.call_when_set(self._on_stop)
         self._watch("alarm", self._raise_alarm_when_urgent)
         metrics = training.resumed["companions"].get("metrics") if training.resumed else None
-        recorder.begin(training.resumed is not None, metrics, training.best.name if training.best else None)
+        recorder.begin(
+            training.is_resumed, metrics, training.best.name if training.best else None, options.sinks
+        )
         self._tell_launcher_of_entry(training)
         if training.rescuer:
             self._watch("rescue", self._rescue_when_overdue, training)
@@ -241,6 +243,10 @@ class Attempt:
         left = limit.deadline - time.monotonic() if (limit := self._options.time_limit) else math.inf
         return min(max(left, OVERDUE_SECS), _LAST_WORDS_SECS)
 
+    def _secs_for_sinks(self) -> float:
+        """A run that is being ended has little time, and its next attempt sends the rest."""
+        return min(self._secs_for_ending(), OVERDUE_SECS if self._urgent.is_set else math.inf)
+
     def _record_ending(self, cause: BaseException | StopReason | None, in_order: bool) -> None:
         """Out of order, the ending is written first, since what follows may never return."""
         recorder, reporter, training = self._recorder, self._reporter, self._training
@@ -256,6 +262,7 @@ class Attempt:
             if in_order:
                 recorder.measure_rate()
                 recorder.write_ending(ending)
+            recorder.close_sinks(ending, self._secs_for_sinks() if in_order else 0)
             has_folder = recorder.has_folder()
         finally:
             recorder.release(is_launched=self._launcher is not None)

@@ -100,9 +100,10 @@ class Reporter:
     def __init__(self, training: Training, progress: bool | None) -> None:
         self._context = context = training.context
         self._training, self._recorder = training, training.recorder
-        if training.resumed and self._recorder.folder and context.leads:
+        self._first_counts = context.counters.step, context.counters.epoch
+        if training.is_resumed and self._recorder.folder and context.leads:
             ended = "; it has finished already" if training.shutdown.finished else ""
-            if unsaved := training.resumed.get("unlisted", {}).get("unsaved"):
+            if unsaved := training.resumed and training.resumed.get("unlisted", {}).get("unsaved"):
                 ended += f", but not exactly: the checkpoint does not account for {', '.join(unsaved)}"
             log.warning(f"resumed {self._recorder.folder.location} at step {context.counters.step:,}{ended}")
         self._screen: Screen | None = None
@@ -133,26 +134,56 @@ class Reporter:
         with recorder.guard("show progress"):
             rate, latest = recorder.measure_rate(), recorder.metrics.latest
             if self._display:
-                progress = Progress(counters.step, counters.total_steps, rate, recorder.saved_step, latest)
+                saved_step = recorder.saved_step if recorder.has_state else None
+                progress = Progress(counters.step, counters.total_steps, rate, saved_step, latest)
                 self._display.show(progress, monotonic_ns())
 
     def announce(self, ending: Ending, has_folder: bool) -> None:
-        line, saved = f"at step {self._context.counters.step:,}, {ending}", self._recorder.saved_step
+        line = f"at step {self._context.counters.step:,}, {ending}"
         if not has_folder:
             line += "; the run's folder is gone, or another run has taken it over"
         elif self._recorder.folder:
-            line += "; nothing is saved" if saved is None else f"; step {saved:,} is saved"
-            left = self._training.rescuer.parts_left.values() if self._training.rescuer else ()
-            if (rescued := max(left, default=-1)) > (-1 if saved is None else saved):
-                line = line.removesuffix("; nothing is saved")
-                line += f"; a restart goes on from step {rescued:,} if every rank has written its part"
+            line += f"; {self._what_is_saved()}"
         say = log.info if ending.kind == "finished" else log.warning
         say(line)
+        if ending.kind == "finished" and self._had_nothing_to_do():
+            self._tell_how_to_go_on()
         best, logged = self._training.best, list(self._recorder.metrics.latest)
         has_ended_well = ending.kind in ("finished", "requested")
         if best and best.name not in (None, *logged) and not best.score_to_beat() and has_ended_well:
             missing = f"keep_best names {best.name!r}, which was never logged"
             log.warning(f"{missing}, so no best checkpoint was kept", logged=logged[:20])
+
+    def _what_is_saved(self) -> str:
+        recorder, saved, rescuer = self._recorder, self._recorder.saved_step, self._training.rescuer
+        rescued = max(rescuer.parts_left.values(), default=-1) if rescuer else -1
+        restart = f"a restart goes on from step {rescued:,} if every rank has written its part"
+        if saved is None:
+            return restart if rescued >= 0 else "nothing is saved"
+        if self._training.trainer:
+            where = f" in {recorder.trainer_checkpoint}" if recorder.trainer_checkpoint else ""
+            return f"the trainer has saved step {saved:,}{where}"
+        if not recorder.has_state:
+            return f"the state is empty, so a restart goes on from step {saved:,} with nothing but that count"
+        return f"step {saved:,} is saved" + (f"; {restart}" if rescued > saved else "")
+
+    def _had_nothing_to_do(self) -> bool:
+        counters, has_begun_loop = self._context.counters, not self._recorder.is_starting_up
+        return (
+            self._training.is_resumed
+            and has_begun_loop
+            and (counters.step, counters.epoch) == self._first_counts
+        )
+
+    def _tell_how_to_go_on(self) -> None:
+        assert self._recorder.folder
+        why, further = "has reached its total", "To train further, raise the total. "
+        if self._training.shutdown.finished:
+            why, further = "was ended by run.finish()", "To train further, use `stepkeeper fork`. "
+        afresh = f"To start afresh, choose another directory, or move {self._recorder.folder.location} away"
+        log.warning(
+            f"nothing to do: the run {why} at step {self._context.counters.step:,}. {further}{afresh}"
+        )
 
     def _tick(self) -> None:
         self.show_progress()
@@ -162,6 +193,10 @@ class Reporter:
         if self._context.leads and reason and reason.kind == "signal" and not self._training.shutdown.reason:
             self._ticks_since_signal += 1
             if self._ticks_since_signal == 2:  # a quick step has ended by now, and needs no such line
-                then = "saving and stopping" if self._recorder.folder else "stopping"
+                then = (
+                    "saving and stopping"
+                    if self._recorder.folder and self._recorder.has_state
+                    else "stopping"
+                )
                 again = "; a second Ctrl-C quits without saving" if reason.signum == signal.SIGINT else ""
                 log.warning(f"got {reason.detail}: {then} after this step{again}")

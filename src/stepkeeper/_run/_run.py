@@ -18,7 +18,7 @@ from stepkeeper._base import (
     whole_number,
 )
 from stepkeeper._buckets import location_of
-from stepkeeper._history import OWN_RECORDS, UserSpans, run_folder_at
+from stepkeeper._history import OWN_RECORDS, SinkFunction, UserSpans, named_sinks, run_folder_at
 from stepkeeper._loop import BackgroundCall, Batching, Period, Request, StepDriver, UserJob
 from stepkeeper.checkpoint import ResultCopier, Retention, check_allocator
 from stepkeeper.coordinator import Coordinator, Preempted
@@ -59,6 +59,8 @@ class Run:
         allocator: which jobs' snapshots reuse one buffer.
         progress: True shows a bar and False nothing. By default, a bar on a terminal.
         coord: a coordinator to share with loopers. Leaving the block stops and joins it.
+        sinks: each is called with `(step, values)` in the background, once for each step that has logged
+            any, whatever the restarts. See `stepkeeper.integrations` for W&B and MLflow.
 
     Raises:
         Preempted: from a loop, once the state is saved after a signal, the time limit or `stepkeeper stop`.
@@ -83,6 +85,7 @@ class Run:
         allocator: ScopedAllocatorOptions | None = None,
         progress: bool | None = None,
         coord: Coordinator | None = None,
+        sinks: Iterable[SinkFunction] = (),
     ) -> None:
         self.state: MutableMapping[str, Any] = {} if state is None else state
         check_state(self.state)
@@ -95,9 +98,10 @@ class Run:
                 f"snapshots must be True or False, since the run finds their interval; got {snapshots!r}"
             )
         self.directory = None if directory is None else location_of(directory)
-        self._probe = None
+        self._probe, sinks_by_name = None, named_sinks(sinks)
         if self.directory and (scratch := scratch_for_run(self.directory)):
             (self.directory, self._probe), resume, time_limit_secs = scratch, True, math.inf
+            sinks_by_name = {}
         self.coord = Coordinator() if coord is None else coord
         self.stats = self.coord.stats
         self._spans = UserSpans(self.stats)
@@ -121,6 +125,7 @@ class Run:
             time_limit_secs is not None,
             timeout,
             progress,
+            sinks_by_name,
         )
         self._allocator = allocator
         self._counters = new_counters()

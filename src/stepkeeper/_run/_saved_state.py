@@ -1,12 +1,12 @@
 """What a checkpoint stores of the run itself, beside the user's state, and how a run resumes from it."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any, NotRequired, TypedDict
 
 from stepkeeper._base import log
 from stepkeeper._data import DataPosition, PositionState
-from stepkeeper._frameworks import Settings
 from stepkeeper._history import MetricsState, Recorder
 from stepkeeper._loop import JobsState, RunContext, Unlisted, UnlistedState, rebuilt_names, saved_unlisted
 from stepkeeper._ranks import Team
@@ -15,11 +15,13 @@ from stepkeeper.checkpoint import (
     CheckpointError,
     CheckpointManager,
     Reader,
+    SignatureMismatchError,
     Storage,
     check_names,
     plan_restore,
 )
 
+from ._edits import Edits
 from ._resizing import plan_for_rank, warn_of_other_ranks
 
 State = MutableMapping[str, Any]  # the user's: names, and what is saved under them
@@ -39,14 +41,23 @@ class RunState(TypedDict):
     position: PositionState
     companions: Companions
     unlisted: NotRequired[UnlistedState]
-    settings: NotRequired[dict[str, Settings]]  # as the program built them when the run began
+    built: NotRequired[str]  # `Edits.record`
+
+
+@dataclasses.dataclass
+class _Names:
+    """How the names of the state compare with those of the checkpoint."""
+
+    restored: dict[str, Any] = dataclasses.field(default_factory=dict)  # with their values
+    added: list[str] = dataclasses.field(default_factory=list)
+    dropped: list[str] = dataclasses.field(default_factory=list)
 
 
 def collect_state(
     state: State,
     position: DataPosition,
     unlisted: Unlisted,
-    settings: dict[str, Settings],
+    edits: Edits,
     recorder: Recorder,
     jobs: JobsState,
     save_secs: float | None,
@@ -59,7 +70,7 @@ def collect_state(
         jobs=jobs,
         position=position.state(),
         unlisted=unlisted.saved(),
-        settings=settings,
+        built=edits.record,
         companions={"metrics": recorder.state()} if recorder.context.leads else {},
     )
     return {**state, RUN_STATE_NAME: own}
@@ -72,25 +83,34 @@ def check_state(state: State) -> None:
 
 
 def resume_run(
-    context: RunContext, checkpoints: CheckpointManager, state: State, position: DataPosition, resume: int
+    context: RunContext,
+    checkpoints: CheckpointManager,
+    state: State,
+    position: DataPosition,
+    edits: Edits,
+    resume: int,
 ) -> RunState | None:
     """All ranks call it. Returns the run's own state, if there was a checkpoint."""
     team = context.team
     asked = team.decide("open", lambda: _step_to_restore(checkpoints.storage, resume))
     if not context.is_alone:
         _check_shared(checkpoints.storage, team)
-    everything: dict[str, Any] = {}
-    plan = functools.partial(_plan, state=state, everything=everything)
+    names = _Names()
+    plan = functools.partial(_plan, state=state, edits=edits, names=names)
     restored = checkpoints.restore(lambda reader: plan_for_rank(reader, team, state, plan), asked)
     if restored is None:
         checkpoints.survey(0)
         return None
     team.decide("open", lambda: _go_on_from(checkpoints, restored.step, resume))
     checkpoints.survey(restored.step)
-    own: RunState = everything.pop(RUN_STATE_NAME)
-    if (added := [name for name in state if name not in everything]) and context.leads:
-        log.warning(f"the checkpoint lacks {added}, which the run goes on with as the program has built them")
-    state.update(everything)
+    own: RunState = names.restored.pop(RUN_STATE_NAME)
+    if names.dropped:
+        checkpoints.retention.keep_for_dropped_name(restored.step)
+    if context.leads:
+        _tell_of_names(names, restored.step)
+    state.update(names.restored)
+    apply = functools.partial(edits.apply, restored.step, compares_values=restored.saved_ranks == team.size)
+    team.agree("open", apply, lambda _: None)
     context.counters.resume(restored.step, own["epoch"])
     if restored.saved_ranks == team.size:
         position.resume(own["position"])
@@ -104,25 +124,54 @@ def resume_run(
     return own
 
 
-def _plan(reader: Reader, state: State, everything: State) -> Callable[[], None]:
-    """Fill `everything` with the names to restore, and plan that."""
+def _plan(reader: Reader, state: State, edits: Edits, names: _Names) -> Callable[[], None]:
+    """Fill in `names`, and plan their restore."""
     own: State = {RUN_STATE_NAME: None}
     plan_restore(reader, own)()
-    unlisted = own[RUN_STATE_NAME].get("unlisted", {})
-    # A name that a warning asked for is accepted, so that the run can go on once that has been heeded.
-    kept = {
-        name: value for name, value in state.items() if name in reader.trees or not unlisted.get("unsaved")
-    }
+    revisions = edits.plan(own[RUN_STATE_NAME].get("built"))
+    others = [name for name in reader.trees if name not in (*state, RUN_STATE_NAME)]
+    names.added = [name for name in state if name not in reader.trees]
+    names.dropped = [name for name in others if _was_dropped(reader, name, edits.names_before)]
     # The program may have added names to its state as it trained.
-    everything.clear()
-    everything.update(kept | {name: None for name in reader.trees if name not in (*state, RUN_STATE_NAME)})
-    apply = plan_restore(reader, everything, rebuilt_names(unlisted.get("variables", {})))
+    names.restored = {name: value for name, value in state.items() if name in reader.trees}
+    names.restored |= {name: None for name in others if name not in names.dropped}
+    unlisted = own[RUN_STATE_NAME].get("unlisted")
+    has_variables = unlisted and (unlisted["unsaved"] or saved_unlisted(unlisted))
+    if not names.restored and (names.dropped or (names.added and not has_variables)):
+        why = f"it has {names.dropped!s:.500}, and the state has {list(state)!s:.500}"
+        advice = "Give them the same names or, to start afresh, choose another directory"
+        raise SignatureMismatchError(f"nothing of the checkpoint {reader.location!r} fits: {why}. {advice}")
+    rebuilt = rebuilt_names(unlisted["variables"] if unlisted else {})
+    apply = plan_restore(reader, names.restored, rebuilt, revisions)
 
     def apply_all() -> None:
         apply()
-        everything.update(own)
+        names.restored.update(own)
 
     return apply_all
+
+
+def _was_dropped(reader: Reader, name: str, names_before: list[str] | None) -> bool:
+    """Of a name that only the checkpoint has. Release 0.1 did not record which ones training had added."""
+    if names_before is not None:
+        return name in names_before
+    try:
+        plan_restore(reader, {name: None})
+    except SignatureMismatchError:
+        return True
+    return False
+
+
+def _tell_of_names(names: _Names, step: int) -> None:
+    changes = []
+    if names.added:
+        changes.append(f"{names.added!s:.500} is new, and starts from the program's value")
+    if names.dropped:
+        changes.append(
+            f"{names.dropped!s:.500} is left out, so step {step:,}, which has it, is kept for good"
+        )
+    if changes:
+        log.warning(f"the state has other names than the checkpoint: {'; '.join(changes)}")
 
 
 def _step_to_restore(storage: Storage, resume: bool | int) -> int | None:

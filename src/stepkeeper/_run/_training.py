@@ -4,14 +4,14 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
 from stepkeeper._base import Latch, add_notes, format_error
 from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
 from stepkeeper._frameworks import adapters
-from stepkeeper._history import Recorder, RunFolder
+from stepkeeper._history import Recorder, RunFolder, Sink
 from stepkeeper._loop import (
     Boundary,
     CheckpointJob,
@@ -23,6 +23,7 @@ from stepkeeper._loop import (
     SnapshotJob,
     StepDriver,
     Unlisted,
+    saved_unlisted,
 )
 from stepkeeper._ranks import Team
 from stepkeeper.checkpoint import (
@@ -31,6 +32,7 @@ from stepkeeper.checkpoint import (
     Retention,
     SharedMemory,
     Slots,
+    Snapshot,
     Storage,
     encode,
     nbytes_in,
@@ -38,9 +40,9 @@ from stepkeeper.checkpoint import (
 from stepkeeper.coordinator import EARLY_ENDS, Preempted
 from stepkeeper.stats import ScopedAllocatorOptions
 
+from ._edits import Edits
 from ._limits import TimeLimit
 from ._saved_state import RunState, State, collect_state, resume_run
-from ._settings import report_overridden, settings_of
 
 # How long a process that is ending itself still waits for a write under way.
 LAST_WRITE_SECS = 60
@@ -61,6 +63,13 @@ class Saving(NamedTuple):
         return CheckpointManager(self.storage, self.retention, slots, team, is_training=True)
 
 
+class Trainer(NamedTuple):
+    """One that saves and restores its state by itself."""
+
+    first_step: int
+    save_secs: Callable[[], float]
+
+
 class Options(NamedTuple):
     """The arguments of a `Run`, checked."""
 
@@ -72,6 +81,8 @@ class Options(NamedTuple):
     has_own_time_limit: bool  # the program has given one, or infinity
     step_timeout_secs: float | None
     progress: bool | None
+    sinks: Mapping[str, Sink]
+    trainer: Trainer | None = None
     is_launched: bool = False
     launcher_pid: int | None = None  # of one that starts the program again
 
@@ -82,7 +93,8 @@ class Training:
     ) -> None:
         """Restores the state. `entering` is the frame that has the `with` statement."""
         self.context, self.recorder = context, recorder
-        self.checkpoints = checkpoints = recorder.checkpoints
+        self.trainer = options.trainer
+        self.checkpoints = checkpoints = None if options.trainer else recorder.checkpoints
         streams = Streams({**state, RUN_STATE_NAME: generators_of_all_loaders() if checkpoints else None})
         around = Surroundings(
             streams, context.stats, Budget(), checkpoints is not None, *_stop_questions(context)
@@ -94,13 +106,12 @@ class Training:
         if checkpoints:
             self.unlisted = unlisted = self._restore(checkpoints, state, options.resume, entering)
             deadline = options.time_limit.deadline if options.time_limit else math.inf
-            collect = functools.partial(
-                collect_state, state, position, unlisted, self._first_settings, recorder
-            )
+            collect = functools.partial(collect_state, state, position, unlisted, self._edits, recorder)
             self.saver = Saver(context, checkpoints, collect, deadline)
             self.saver.before_commit.subscribe(recorder.before_commit)
             self.saver.before_sharing.subscribe(recorder.before_sharing)
             self.saver.on_snapshot.subscribe(unlisted.note_snapshot)
+            self.saver.on_snapshot.subscribe(self._note_contents)
             self.rescuer = checkpoints.make_rescuer()
             snapshots = self._snapshot_job(checkpoints, self.saver, options.is_launched)
             self.best = self.saver.best
@@ -109,6 +120,10 @@ class Training:
         self.shutdown = self.boundary.shutdown
         self.driver = StepDriver(context, self.boundary, position, self.unlisted)
 
+    @property
+    def is_resumed(self) -> bool:
+        return self.trainer.first_step > 0 if self.trainer else self.resumed is not None
+
     def measure_speed(self) -> None:
         if self.checkpoints:
             self.checkpoints.storage.measure_speed(self._entry_bytes)
@@ -116,7 +131,7 @@ class Training:
     def save_secs(self) -> float:
         """How long a save takes: as this attempt or the one before measured it, or by the link's speed."""
         if not (self.saver and self.checkpoints):
-            return 0
+            return self.trainer.save_secs() if self.trainer else 0
         earlier_secs = self.resumed["save_secs"] if self.resumed else None
         guess = (self.saver.nbytes or self._entry_bytes) / self.checkpoints.storage.write_speed()
         if earlier_secs and self.recorder.folder and self.recorder.folder.is_remote:
@@ -177,6 +192,7 @@ class Training:
         self._position.close()
         if self.unlisted:
             self.unlisted.close()
+            self._edits.close()
         self.shutdown.close()
         for job in self.boundary.jobs:
             job.close()
@@ -184,21 +200,24 @@ class Training:
     def _restore(
         self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
     ) -> Unlisted:
-        context, written = self.context, settings_of(state)
+        context = self.context
         for adapter in () if context.is_alone else adapters():
             adapter.prepare_ranks(state)
         with context.stats.span("restore"):
             # Measuring refuses now, on every rank, whatever a save would.
             self._entry_bytes = context.team.agree("open", lambda: _measure(state), list, scatter=True)
             unlisted = Unlisted(context, state, self._position, self.streams, entering)
-            self.resumed = resume_run(context, checkpoints, state, self._position, resume)
+            self._edits = edits = Edits(state, checkpoints.storage.location, speaks=context.leads)
+            unlisted.variables.on_carry.subscribe(edits.note_carried)
+            self.resumed = resume_run(context, checkpoints, state, self._position, edits, resume)
             unlisted.begin(self.resumed.get("unlisted") if self.resumed else None)
-        first = self.resumed.get("settings", {}) if self.resumed else {}
-        if self.resumed and context.leads:
-            report_overridden(written, first, settings_of(state))
-        # A checkpoint of format 1 does not say what the program built first.
-        self._first_settings = written if self.resumed is None else first
+        saved = self.resumed.get("unlisted") if self.resumed else None
+        self.recorder.note_contents(has_state=bool(state or (saved and saved_unlisted(saved))))
         return unlisted
+
+    def _note_contents(self, snapshot: Snapshot) -> None:
+        has_variables = self.unlisted is not None and any(each.is_saved for each in self.unlisted.variables)
+        self.recorder.note_contents(has_state=has_variables or snapshot.trees.keys() != {RUN_STATE_NAME})
 
     def _snapshot_job(
         self, checkpoints: CheckpointManager, saver: Saver, is_launched: bool

@@ -10,6 +10,8 @@ from ._errors import (
     UnstorableError,
     spell,
 )
+from ._export import export
+from ._fork import copy_checkpoint
 from ._format import MANIFEST_NAME, Divergence, Reader, read_head
 from ._manager import CheckpointManager, WriteResult
 from ._rescued_parts import is_unsaved, leave_part, rescued_step

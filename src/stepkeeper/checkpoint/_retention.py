@@ -11,6 +11,7 @@ from ._format import KeepReason
 from ._snapshot import NAN
 
 ALL, MILESTONE, BEST = "all", "milestone", "best"
+DROPPED = "dropped"  # it is the last to hold a name that the program has dropped from its state
 UNKNOWN = "unknown"  # release 0.1 recorded no reason, so any of its checkpoints may be an archive's
 
 Rule = tuple[str, str]  # a metric's name, and "min" or "max"
@@ -33,6 +34,7 @@ class Retention:
         self.keep = optional(whole_number, keep, "keep", 1, ", or None to keep all")
         self.every = optional(whole_number, every, "keep_every", 1)
         self.best: Rule | None = None
+        self._last_with_a_name: set[KeepReason] = set()
         match best:
             case [str(name), "min" | "max" as mode]:  # also a list, from a configuration file
                 self.best = name, mode
@@ -42,6 +44,9 @@ class Retention:
 
     def is_milestone(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
+
+    def keep_for_dropped_name(self, step: int) -> None:
+        self._last_with_a_name.add(KeepReason(step, DROPPED))
 
     def rule_for(self, checkpoints: Checkpoints) -> Rule | None:
         """The rule that says which is the best: ours, or else the one that chose a checkpoint last."""
@@ -62,7 +67,7 @@ class Retention:
     def reasons_to_record(self, step: int, new: CheckpointInfo, earlier: Checkpoints) -> list[KeepReason]:
         """Why the checkpoint of `step` is kept, and the reasons that earlier ones do not record."""
         checkpoints = earlier | {step: new}
-        reasons = _reasons(earlier)
+        reasons = _reasons(earlier) | {row for row in self._last_with_a_name if row.step in earlier}
         if self.keep is None:
             reasons |= {KeepReason(each, ALL) for each in checkpoints}
         reasons |= {KeepReason(each, MILESTONE) for each in checkpoints if self.is_milestone(each)}

@@ -32,8 +32,9 @@ from ._indexed import indexed_pass, spy_on_loads
 from ._joins import open_join, watch_joins
 from ._loaders import drop_loaded_state, finish_lazy_load, loader_generators, shield_workers, unshield_workers
 from ._modules import attributes_of, module_state, parts_of
-from ._optimizers import optimizer_state, settings_of
+from ._optimizers import optimizer_state
 from ._samplers import split_of
+from ._tuner import tuners
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 
@@ -84,7 +85,7 @@ class TorchAdapter(Adapter):
     replicas_of = staticmethod(replicas_of)
     watch_joins = staticmethod(watch_joins)
     open_join = staticmethod(open_join)
-    settings_of = staticmethod(settings_of)
+    tuners = staticmethod(tuners)
     loader_generators = staticmethod(loader_generators)
     guard_loaders = staticmethod(shield_workers)
     release_loaders = staticmethod(unshield_workers)

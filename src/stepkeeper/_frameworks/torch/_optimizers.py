@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stepkeeper._frameworks._adapter import Settings, ShardedLike, Stateful, StateObjects
+from stepkeeper._frameworks._adapter import ShardedLike, Stateful, StateObjects
 
 from . import _zero
 from ._gradients import names_of_parameters
@@ -97,7 +97,7 @@ def _misfit_of_groups(optimizer: Any, state: Any, groups: list[list[Any]]) -> st
             return f"its group {at} holds other parameters in the checkpoint than in the state"
     # A newer torch only adds settings. Another optimizer has some more and some fewer.
     then, now = set(state["param_groups"][0]), set(optimizer.param_groups[0])
-    if _is_builtin(optimizer) and set(optimizer.defaults) - then and then - now - _SCHEDULED:
+    if _is_builtin(optimizer) and set(optimizer.defaults) - then and then - now - SCHEDULED:
         return f"the checkpoint has another kind of optimizer, with {sorted(then - now)}"
     return None
 
@@ -142,7 +142,8 @@ def _load_standard(optimizer: Any, state: Any, groups: list[list[Any]]) -> None:
                 loaded[name] = saved.to(moment.device)
 
 
-_SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
+# What schedulers add to a group.
+SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
 
 
 def _tables(optimizer: Any) -> dict[int, dict[str, Any]]:
@@ -183,17 +184,3 @@ _PER_ELEMENT = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_av
 def _is_builtin(optimizer: Any) -> bool:
     local = optimizer.optim if _zero.is_zero(optimizer) else optimizer
     return str(type(local).__module__).startswith("torch.optim")
-
-
-def settings_of(optimizer: Any) -> Settings:
-    """The plain settings of each group, less those that a scheduler moves."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return {}
-    return {
-        (index, setting): value
-        for index, group in enumerate(optimizer.param_groups)
-        for setting, value in group.items()
-        if isinstance(value, int | float | tuple)
-        and not (setting == "lr" and "initial_lr" in group)
-        and not (setting in ("momentum", "betas") and "base_momentum" in group)
-    }

@@ -222,6 +222,8 @@ class Unlisted:
             self._review.judge(may_wait)
             for flaw in self._position.passes.flaws():
                 self.findings.add(flaw, Finding("loader", "run.batches", Remedy.OTHER, flaw))
+            for name, flaw in (each for adapter in adapters() for each in adapter.flaws()):
+                self.findings.add(f"function {name}", Finding(name, "its definition", Remedy.OTHER, flaw))
         self.findings.tell()
 
     def saved(self) -> UnlistedState:

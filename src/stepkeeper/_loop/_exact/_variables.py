@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Mapping, MutableMapping
 from types import FrameType
 from typing import Any, NotRequired, TypedDict
 
-from stepkeeper._base import describe, log
+from stepkeeper._base import Hook, describe, log
 from stepkeeper._frameworks import stateful
 from stepkeeper._loop._caller import UNBOUND, FrameScope, Scopes, Use, Variable, is_open
 from stepkeeper.checkpoint import (
@@ -51,6 +51,8 @@ class Variables:
         self._restored: set[str] = set()
         self._followed: dict[str, Any] = {}  # each entry that follows a variable, as we last left it
         self._listed_ids: dict[str, int] = {}  # of the objects that a restore has replaced in the state
+        # A plain variable is carried from now on: its name, the program's value, and the one that it has now.
+        self.on_carry: Hook[[str, Any, Any]] = Hook()
         self.entering_scopes = {self.scopes.of_frame(entering), self.scopes.of_globals(entering.f_globals)}
         for variable in self._variables_of(entering):
             self._follow_if_listed(Tracked(variable, Role.LISTED, Use(variable), is_open=True))
@@ -106,7 +108,7 @@ class Variables:
             return
         use = Use(variable, is_assigned=True)
         tracked = self.find(variable) or Tracked(variable, Role.CARRIED, use, is_of_pass=is_of_pass)
-        if not tracked.is_asked:
+        if is_new := not tracked.is_asked:
             self._encoded(tracked, value)  # refuse now what no checkpoint could hold
             tracked.had_object = stateful(value) is not None
         tracked.is_asked = tracked.is_saved = True
@@ -114,6 +116,8 @@ class Variables:
         self.add(tracked)
         if restores and tracked.variable.key not in self._restored:
             self.restore(tracked)
+        if restores and is_new and type(value) in PLAIN_TYPES:
+            self.on_carry(name, value, variable.get())
 
     def restore_for_loop(self, is_first: bool) -> None:
         """What ran between two loops has run again, so a variable of the open one is assigned once more."""

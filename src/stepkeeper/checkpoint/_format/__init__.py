@@ -1,5 +1,6 @@
 """The bytes of one checkpoint: its manifest and its safetensors files."""
 
+from ._arrays import StoredArray
 from ._files import (
     CHUNK_BYTES,
     MANIFEST_NAME,
@@ -25,4 +26,5 @@ from ._manifest import (
     read_manifest,
 )
 from ._reader import Reader
-from ._tensor_file import check_checksums, header_for, read_file
+from ._slabs import SlabReader
+from ._tensor_file import check_checksums, header_for, read_chunks, read_file

@@ -27,31 +27,36 @@ class _Listing(NamedTuple):
 
 
 class StoredArray:
-    __slots__ = ("_listings", "_read_file", "dtype", "key", "meshes", "shape", "shard")
+    __slots__ = ("_read_file", "dtype", "key", "listings", "meshes", "shape", "shard")
 
     def __init__(
         self, read: _ReadFile, listings: list[_Listing], shard: Shard | None, meshes: FoundMeshes | None
     ) -> None:
         """`listings` has its shards, with this rank's last."""
-        self._read_file, self._listings, row = read, listings, listings[-1].row
+        self._read_file, self.listings, row = read, listings, listings[-1].row
         self.key: str = row[0]
         self.dtype: str = row[1]
         self.shape: Shape = tuple(row[3] if len(row) > 3 else row[2])
         self.shard, self.meshes = shard, meshes
 
+    @property
+    def is_sharded(self) -> bool:
+        return len(self.listings[-1].row) > 3
+
     def whole(self) -> NDArray[Any]:
-        file, row = self._listings[-1]
-        return read_whole(self.shards(), self.dtype, self.shape) if len(row) > 3 else self._read_from(file)
+        if self.is_sharded:
+            return read_whole(self.shards(), self.dtype, self.shape)
+        return self._read_from(self.listings[-1].file)
 
     def shards(self) -> list[Part]:
         return [
-            Part(_offsets(row), tuple(row[2]), functools.partial(self._read_from, file))
-            for file, row in self._listings
+            Part(offsets_in(row), tuple(row[2]), functools.partial(self._read_from, file))
+            for file, row in self.listings
         ]
 
     def files(self) -> set[int]:
         """Equal for two arrays of the same key if their contents are, since those are stored once."""
-        return {id(each.file) for each in self._listings}
+        return {id(each.file) for each in self.listings}
 
     def _read_from(self, file: File) -> NDArray[Any]:
         return self._read_file(file)[self.key]
@@ -89,7 +94,7 @@ class ArrayIndex:
         ]
         shard = None
         if self._team_size == self._manifest.ranks:
-            shard = Shard(tuple(own.row[3]), _offsets(own.row), tuple(sorted(mesh)) if mesh else None)
+            shard = Shard(tuple(own.row[3]), offsets_in(own.row), tuple(sorted(mesh)) if mesh else None)
         return StoredArray(self._read_file, [*others, own], shard, self._found_meshes)
 
     @functools.cached_property
@@ -110,7 +115,7 @@ class ArrayIndex:
         return meshes
 
 
-def _offsets(row: Any) -> Offsets:
+def offsets_in(row: Any) -> Offsets:
     if len(row) == 3:
         return (0,) * len(row[2])
     return tuple(at if isinstance(at, int) else tuple(map(tuple, at)) for at in row[4])

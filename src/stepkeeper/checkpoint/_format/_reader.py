@@ -25,7 +25,7 @@ class Reader:
     def __init__(
         self, files: CheckpointFiles, rank: int = 0, team_size: int = 1, wants_whole: bool = True
     ) -> None:
-        self._files, self.location = files, files.location
+        self.files, self.location = files, files.location
         self.manifest = read_manifest(files)
         self.rank = rank % self.manifest.ranks
         self._index = ArrayIndex(files, self.manifest, team_size, wants_whole)
@@ -119,7 +119,7 @@ class Reader:
     def verify(self) -> None:
         """Check every checksum of every rank's files, and that plain safetensors opens each."""
         for file in self.manifest.files:
-            verify_file(self._files, file)
+            verify_file(self.files, file)
 
     def names_that_differ(self) -> list[str]:
         """The names whose values were not the same on all ranks, shards and spread dicts aside."""

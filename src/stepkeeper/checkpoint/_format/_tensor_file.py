@@ -30,8 +30,8 @@ _REQUESTS_AT_ONCE, _CHUNKS_PER_REQUEST = 8, 4
 _SMALL_FILE = 16 << 20
 
 
-def header_for(arrays: Sequence[Any]) -> bytes:
-    table: dict[str, Any] = {"__metadata__": FILE_METADATA}
+def header_for(arrays: Sequence[Any], metadata: dict[str, str] = FILE_METADATA) -> bytes:
+    table: dict[str, Any] = {"__metadata__": metadata}
     end = 0
     for key, dtype, shape, *_ in arrays:
         start, end = end, end + nbytes_of(dtype, shape)
@@ -53,6 +53,13 @@ def read_file(files: CheckpointFiles, file: File) -> dict[str, NDArray[Any]]:
         _read_chunks(files, file, opened, chunks.__getitem__)
     rows = zip(file.arrays, memories, strict=True)
     return {key: np.ndarray(shape, DTYPES[dtype].carrier, memory) for (key, dtype, shape, *_), memory in rows}
+
+
+def read_chunks(files: CheckpointFiles, file: File, first: int, into: Bytes) -> None:
+    """Fill `into` with whole chunks from the one numbered `first` on, verified."""
+    chunks = chunks_of([into])
+    with _opened(files, file) as opened:
+        _read_chunks(files, file, opened, lambda at: chunks[at - first], range(first, first + len(chunks)))
 
 
 def check_checksums(files: CheckpointFiles, file: File) -> None:
@@ -101,9 +108,14 @@ def _opened(files: CheckpointFiles, file: File) -> Iterator[OpenFile]:
 
 
 def _read_chunks(
-    files: CheckpointFiles, file: File, opened: OpenFile, buffers_for: Callable[[int], Buffers]
+    files: CheckpointFiles,
+    file: File,
+    opened: OpenFile,
+    buffers_for: Callable[[int], Buffers],
+    wanted: range | None = None,
 ) -> None:
-    """Read and verify each chunk. `buffers_for` is given its number."""
+    """Read and verify each chunk, or those `wanted`. `buffers_for` is given its number."""
+    wanted = range(len(file.checksums)) if wanted is None else wanted
 
     def read(numbers: tuple[int, ...]) -> None:
         chunks = [buffers_for(at) for at in numbers]
@@ -112,9 +124,9 @@ def _read_chunks(
         if [checksum_of(chunk) for chunk in chunks] != file.checksums[numbers[0] : numbers[-1] + 1]:
             raise damaged(files, f"{file.path} does not match its checksum")
 
-    count = len(file.checksums)
+    count = len(wanted)
     if files.is_remote:
         run, readers = min(-(-count // _REQUESTS_AT_ONCE), _CHUNKS_PER_REQUEST), _REQUESTS_AT_ONCE
     else:
         run, readers = 1, min(1 + file.size // _SMALL_FILE, CORES, 8)
-    in_parallel(read, list(itertools.batched(range(count), run, strict=False)), readers)
+    in_parallel(read, list(itertools.batched(wanted, run, strict=False)), readers)

@@ -7,4 +7,5 @@ from ._encode import RUN_STATE_NAME, check_names, encode, encode_apart, is_stora
 from ._freezing import freeze, nbytes_in, thaw
 from ._frozen import Entry, Frozen
 from ._pickled import Pickled
+from ._trees import is_array, leaves_of, with_item
 from ._walk import PLAIN_TYPES, contents_of, is_record, objects_of, walk

@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 from stepkeeper._base import describe
 from stepkeeper._frameworks import (
     Node,
+    Revisions,
     ShardedLike,
     Spread,
     Stored,
     adapter,
     array_adapter,
+    records,
     registrations,
     stateful,
 )
@@ -27,18 +29,18 @@ from ._plain import CODECS
 from ._plan import ArrayDecoder, Mode, Plan, StoredState
 from ._walk import (
     ClassFinder,
-    blank_record,
     class_name,
     fields_of,
-    is_frozen,
     is_record,
     objects_of,
-    set_fields,
 )
 
 
 def plan_restore(
-    reader: StoredState, state: MutableMapping[str, Any], rebuilt: Mapping[str, bool] | None = None
+    reader: StoredState,
+    state: MutableMapping[str, Any],
+    rebuilt: Mapping[str, bool] | None = None,
+    revisions: Revisions | None = None,
 ) -> Callable[[], None]:
     """Read and check all that `state` names, and return the function that puts it in place.
 
@@ -47,7 +49,7 @@ def plan_restore(
     rebuilt = rebuilt or {}
     homes: dict[Hashable, Any] = {}
     for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
-        plan = Plan()
+        plan = Plan(revisions)
         arrays = ArrayDecoder(plan, homes)
         decoder = _Decoder(reader, plan, arrays, state)
         values = {}
@@ -149,7 +151,7 @@ class _Decoder:
         return live
 
     def _stateful(self, node: Node, live: Any, path: KeyPath) -> Any:
-        found = stateful(live, self._objects)
+        found = stateful(live, self._objects, node["kind"]) or stateful(live)
         if live is None:
             difference = "the checkpoint has an object's state here, and there is no object"
             return self._plan.differ(path, difference)
@@ -164,7 +166,10 @@ class _Decoder:
         value = self._in_mode(mode, node["state"], guide, path)
         if is_strict and found.objection and (objection := found.objection(value)):
             self._plan.differ(path, objection)
-        self._plan.changes.append(functools.partial(_load, found.set, value, path))
+        revise = self._plan.revisions.get(id(live), lambda state: state)
+        self._plan.changes.append(
+            functools.partial(_load, lambda state: found.set(revise(state)), value, path)
+        )
         return live
 
     def _mapping(self, node: Node, live: Any, path: KeyPath) -> Any:
@@ -293,13 +298,13 @@ class _Decoder:
     def _record(self, node: Node, live: Any, path: KeyPath) -> Any:
         kind = self._class(node, live, path, is_record)
         fields = self._fields(node, fields_of(live), live, path)
-        if kind is None:
+        if kind is None or (handler := records(kind)) is None:
             return None
-        if type(live) is kind and not is_frozen(kind) and self._may_change(live, node):
-            self._plan.changes.append(functools.partial(set_fields, live, fields))
+        if type(live) is kind and not handler.is_frozen(kind) and self._may_change(live, node):
+            self._plan.changes.append(functools.partial(handler.set_fields, live, fields))
             return live
-        record = copy.copy(live) if type(live) is kind else blank_record(kind)
-        set_fields(record, fields)
+        record = copy.copy(live) if type(live) is kind else handler.blank(kind)
+        handler.set_fields(record, fields)
         return record
 
     def _fields(self, node: Node, guide: dict[str, Any] | None, live: Any, path: KeyPath) -> dict[str, Any]:

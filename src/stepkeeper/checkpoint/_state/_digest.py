@@ -119,7 +119,7 @@ class _Digest:
             if not (self._may_wait or adapter.is_on_host(described.source)):
                 return b"%d %d" % (id(array), adapter.count_of_writes(array))
             if (size := math.prod(described.source.shape)) > _SMALL:
-                described = adapter.describe(described.source.reshape(-1)[:: size // _SAMPLE | 1])
+                described = adapter.describe(adapter.sample(described.source, size // _SAMPLE | 1))
         memory = aligned_array(described.shape, DTYPES[described.dtype].carrier)
         adapter.copy([described.source], [adapter.target(memory, described.dtype)])
         return f"{described.dtype}{tuple(array.shape)}".encode() + xxhash.xxh3_64_digest(

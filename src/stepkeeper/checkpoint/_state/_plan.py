@@ -4,7 +4,16 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
-from stepkeeper._frameworks import Adapter, Node, ShardedLike, Stored, adapter, array_adapter, stateful
+from stepkeeper._frameworks import (
+    Adapter,
+    Node,
+    Revisions,
+    ShardedLike,
+    Stored,
+    adapter,
+    array_adapter,
+    stateful,
+)
 from stepkeeper.checkpoint._errors import KeyPath, SignatureMismatchError, spell
 
 from ._pickled import Pickled
@@ -29,7 +38,8 @@ class StoredState(Protocol):
 
 
 class Plan:
-    def __init__(self) -> None:
+    def __init__(self, revisions: Revisions | None = None) -> None:
+        self.revisions = revisions or {}
         self.is_strict = True  # the stored values must have the live ones' structure, dtypes and shapes
         self.differences: list[str] = []
         self.changes: list[Callable[[], object]] = []

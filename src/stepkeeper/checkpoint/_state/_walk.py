@@ -1,16 +1,12 @@
 """Looking inside values: the fields of the user's classes, and the one walk for whoever searches a state."""
 
-import argparse
-import dataclasses
 import sys
-import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from stepkeeper._frameworks import adapters, records
 from stepkeeper.checkpoint._errors import KeyPath
-
-_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 
 Children = Callable[[Any], Iterable[tuple[Any, Any]]]  # gives each key, and the child under it
 
@@ -25,33 +21,13 @@ def class_name(kind: type) -> str:
 
 
 def is_record(kind: type) -> bool:
-    return kind in _NAMESPACES or dataclasses.is_dataclass(kind)
-
-
-def is_frozen(kind: Any) -> bool:
-    return kind not in _NAMESPACES and kind.__dataclass_params__.frozen
+    return records(kind) is not None
 
 
 def fields_of(value: Any) -> dict[str, Any] | None:
-    """The attributes of a dataclass or a namespace."""
-    if not is_record(type(value)):
-        return None
-    declared = () if type(value) in _NAMESPACES else dataclasses.fields(value)
-    present = {field.name: getattr(value, field.name) for field in declared if hasattr(value, field.name)}
-    return present | getattr(value, "__dict__", {})
-
-
-def blank_record(kind: type) -> Any:
-    return kind() if kind in _NAMESPACES else object.__new__(kind)
-
-
-def set_fields(record: Any, fields: dict[str, Any]) -> None:
-    """Set attributes without running any property or `__setattr__`."""
-    for name, field in fields.items():
-        if isinstance(getattr(type(record), name, None), types.MemberDescriptorType):
-            object.__setattr__(record, name, field)
-        else:
-            vars(record)[name] = field
+    """The attributes of a record, such as a dataclass or a namespace."""
+    found = records(type(value))
+    return found.fields(value) if found else None
 
 
 class ClassFinder:
@@ -79,8 +55,10 @@ def _loaded(module: str, qualified: str) -> type | None:
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]]:
     """The children of a mapping, a list or a tuple."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return value.items()
+    if isinstance(value, Mapping):
+        return () if any(each.is_opaque(value) for each in adapters()) else value.items()
     return enumerate(value) if isinstance(value, list | tuple) else ()
 
 

@@ -1,0 +1,228 @@
+"""Keras 3 on any back end: its models, optimizers, metrics, variables and seed generators."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.random import seed_generator
+
+from stepkeeper._base import log
+
+from ._adapter import Adapter, Stateful, StateObjects
+from ._settings import Edit, Revisions, Settings, Tuner, rescaled
+
+# In a model's state, beside its own variables.
+_BUILD, _OPTIMIZER, _METRICS = "(build)", "(optimizer)", "(metrics)"
+# In an optimizer's: the places in the state of the variables that it updates.
+_UPDATED = "(updated)"
+
+
+class _GlobalSeeds:
+    """What `keras.random` draws from when it is given no seed. Keras makes it at its first use."""
+
+    def get(self) -> Any:
+        generator = global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)
+        return None if generator is None else generator.state.numpy()
+
+    def set(self, state: Any) -> None:
+        generator = None if state is None else keras.random.SeedGenerator(0, name="global_seed_generator")
+        if generator:
+            generator.state.assign(state)
+        global_state.set_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR, generator)
+
+    def seed(self, seed: int) -> None:
+        if self.get() is not None:
+            self.set([seed % 2**31, 0])
+
+
+_GLOBAL_SEEDS = _GlobalSeeds()
+
+
+class KerasAdapter(Adapter):
+    library = "keras"
+
+    def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
+        if isinstance(value, _GlobalSeeds):
+            return Stateful("keras.SeedGenerator", value.get, value.set, mark=lambda: repr(value.get()))
+        if "state_dict" in vars(type(value)):  # the user's class knows what it needs
+            return None
+        if isinstance(value, keras.Layer):
+            return _layer_state(value, objects)
+        if isinstance(value, keras.Optimizer):
+            return _optimizer_state(value, objects)
+        if isinstance(value, keras.Variable):
+            return Stateful("keras.Variable", lambda: value.value, value.assign, places_arrays=True)
+        if isinstance(value, keras.Metric | keras.random.SeedGenerator):
+            return _variables_state(value)
+        return None
+
+    def parts_of(self, value: Any) -> list[Any] | None:
+        if not isinstance(value, keras.Layer | keras.Optimizer):
+            return None
+        owners = [value, *filter(None, [_optimizer_of(value)]), *getattr(value, "metrics", ())]
+        variables = [each for owner in owners for each in owner.variables]
+        return [*owners[1:], *_layers_in(value), *variables, *(each.value for each in variables)]
+
+    def global_generators(self) -> dict[str, Any]:
+        return {"keras": _GLOBAL_SEEDS}
+
+    def tuners(self, objects: Mapping[str, Any]) -> list[Tuner]:
+        optimizers = {path: _optimizer_of(each) or each for path, each in objects.items()}
+        paths = {each: path for path, each in optimizers.items() if isinstance(each, keras.Optimizer)}
+        return [_KerasTuner(path, optimizer) for optimizer, path in paths.items()]
+
+
+def _optimizer_of(model: Any) -> Any:
+    optimizer = getattr(model, "optimizer", None) if isinstance(model, keras.Model) else None
+    return optimizer if isinstance(optimizer, keras.Optimizer) else None
+
+
+def _layers_in(value: Any) -> list[Any]:
+    return [part for layer in getattr(value, "layers", ()) for part in (layer, *_layers_in(layer))]
+
+
+def _keyed(variables: Sequence[Any]) -> dict[str, Any]:
+    """By their order, since Keras numbers the layers in a name by how many the process has made."""
+    return {f"{at}.{each.name}": each.value for at, each in enumerate(variables)}
+
+
+def _variables_in(state: Mapping[str, Any]) -> list[Any]:
+    return [value for key, value in state.items() if not key.startswith("(")]
+
+
+def _misfit(variables: Sequence[Any], state: Mapping[str, Any]) -> str | None:
+    saved, live = (
+        [list(each.shape) for each in _variables_in(state)],
+        [list(each.shape) for each in variables],
+    )
+    if len(saved) != len(live):
+        advice = "if it makes some at its first use, build it above the block"
+        return f"it has {len(live)} variables, and the checkpoint {len(saved)}: {advice}"
+    pairs = enumerate(zip(saved, live, strict=True))
+    return next(
+        (f"its variable {at} is {now}, and the saved one {then}" for at, (then, now) in pairs if then != now),
+        None,
+    )
+
+
+def _assign(variables: Sequence[Any], state: Mapping[str, Any]) -> None:
+    if misfit := _misfit(variables, state):
+        raise ValueError(misfit)
+    for variable, value in zip(variables, _variables_in(state), strict=True):
+        variable.assign(value)
+
+
+def _variables_state(owner: Any) -> Stateful:
+    def variables() -> list[Any]:
+        return [owner.state] if isinstance(owner, keras.random.SeedGenerator) else list(owner.variables)
+
+    return Stateful(
+        "keras.Variables",
+        lambda: _keyed(variables()),
+        lambda state: _assign(variables(), state),
+        dict,
+        lambda state: _misfit(variables(), state),
+        places_arrays=True,
+    )
+
+
+def _layer_state(layer: Any, objects: StateObjects) -> Stateful:
+    """A compiled model has its optimizer and its metrics with it."""
+
+    def optimizer() -> Stateful | None:
+        own = _optimizer_of(layer)
+        return own and _optimizer_state(own, lambda: {"": layer})
+
+    def get() -> dict[str, Any]:
+        state = _keyed(layer.variables) | {_BUILD: layer.get_build_config() if layer.built else None}
+        if _optimizer_of(layer) and any(each is _optimizer_of(layer) for each in objects().values()):
+            state[_OPTIMIZER] = None  # it is saved under its own name
+        elif own := optimizer():
+            state[_OPTIMIZER] = own.get()
+        return state | {_METRICS: [_keyed(each.variables) for each in layer.metrics]}
+
+    def objection(state: Any) -> str | None:
+        if not layer.built and state[_BUILD]:
+            layer.build_from_config(state[_BUILD])
+        if state.get(_OPTIMIZER) and not _optimizer_of(layer):
+            return "the checkpoint has its optimizer: compile it above the block"
+        return _misfit(layer.variables, state)
+
+    def set_(state: Any) -> None:
+        _assign(layer.variables, state)
+        if (own := optimizer()) and state.get(_OPTIMIZER):
+            own.set(state[_OPTIMIZER])
+        for metric, totals in zip(layer.metrics, state[_METRICS], strict=False):
+            if _misfit(metric.variables, totals) is None:
+                _assign(metric.variables, totals)
+            elif any(keras.ops.any(each) for each in totals.values()):
+                log.warning(
+                    f"the totals of {metric.name} start again, since Keras makes them at the first step"
+                )
+
+    return Stateful("keras.Layer", get, set_, dict, objection, places_arrays=True)
+
+
+def _optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
+    """Keras makes the moments at the first update, so a restore makes them for the same variables."""
+
+    def places() -> dict[str, Any]:
+        found = {}
+        for path, value in objects().items():
+            if hasattr(type(value), "assign"):
+                found[path] = value
+            elif hasattr(type(value), "trainable_variables"):
+                found |= {f"{path}/{at}": each for at, each in enumerate(value.variables)}
+        return found
+
+    def get() -> dict[str, Any]:
+        by_id = {id(each): place for place, each in places().items()}
+        updated = "\n".join(by_id.get(id(each), "") for each in optimizer._trainable_variables)
+        values = {str(at): each.value for at, each in enumerate(optimizer.variables)}
+        return values | {_UPDATED: updated if optimizer.built else None}
+
+    def set_(state: Any) -> None:
+        if not optimizer.built and state[_UPDATED] is not None:
+            updated = list(map(places().get, state[_UPDATED].split("\n")))
+            if any(each is None for each in updated):
+                raise ValueError("it updates variables that the state lacks: build it above the block")
+            optimizer.build(updated)
+        if optimizer.built and state[_UPDATED] is None:  # going back to before the first update
+            return _assign(optimizer.variables[: len(_variables_in(state))], state)
+        _assign(optimizer.variables, state)
+
+    return Stateful("keras.Optimizer", get, set_, dict, places_arrays=True)
+
+
+class _KerasTuner:
+    """Of an optimizer's settings only a fixed learning rate is saved. The others apply by themselves."""
+
+    def __init__(self, path: str, optimizer: Any) -> None:
+        self._path, self.optimizer = path, optimizer
+        self.objects = [optimizer]
+        self._edits: Sequence[Edit] = ()
+
+    def settings(self) -> Settings:
+        return {self._path: _without_names(self.optimizer.get_config())}
+
+    def revisions(self, edits: Sequence[Edit]) -> Revisions:
+        self._edits = edits
+        return {}
+
+    def catch_up(self) -> str:
+        for edit in self._edits:
+            if edit.keys[-1] == "learning_rate" and type(edit.old) is type(edit.new) is float:
+                self.optimizer.learning_rate = rescaled(float(self.optimizer.learning_rate.numpy()), edit)
+        return ""
+
+
+def _without_names(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {
+        key: _without_names(each) for key, each in config.items() if key not in ("name", "shared_object_id")
+    }
+
+
+ADAPTER = KerasAdapter()

@@ -1,0 +1,134 @@
+"""What a scheduler's settings are, and taking a new one to the step that its predecessor had reached."""
+
+import collections
+import functools
+import inspect
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch.optim import lr_scheduler
+
+from stepkeeper._base import is_user_module
+
+# What torch's schedulers change as they step, and what they only copy from the optimizer.
+_NOT_SETTINGS = frozenset(
+    {"last_epoch", "_step_count", "_last_lr", "T_cur", "T_i", "best", "num_bad_epochs", "cooldown_counter"}
+    | {"base_lrs", "mode_worse"}
+)
+_MOST_CALLS_DEEP = 3
+# Another Python compiles the same source to other code.
+_CODE = f"code ({sys.implementation.cache_tag})"
+
+
+def is_scheduler(value: Any) -> bool:
+    """One of torch's, or one like them, as timm's and Accelerate's are."""
+    if isinstance(value, torch.optim.Optimizer | torch.nn.Module) or not hasattr(type(value), "state_dict"):
+        return False
+    inner = unwrapped(value)
+    drives_one = isinstance(getattr(inner, "__dict__", {}).get("optimizer"), torch.optim.Optimizer)
+    is_named_so = "sched" in type(inner).__name__.lower()
+    return drives_one and (is_named_so or isinstance(inner, lr_scheduler.LRScheduler))
+
+
+def unwrapped(scheduler: Any) -> Any:
+    return scheduler.scheduler if type(scheduler).__name__ == "AcceleratedScheduler" else scheduler
+
+
+def parts_of(scheduler: Any) -> Iterator[Any]:
+    """Those that it steps, at any depth."""
+    for part in getattr(unwrapped(scheduler), "_schedulers", ()):
+        yield part
+        yield from parts_of(part)
+
+
+def settings_of(scheduler: Any) -> dict[str, Any]:
+    scheduler = unwrapped(scheduler)
+    state = {name: plain(each) for name, each in scheduler.state_dict().items() if name not in _NOT_SETTINGS}
+    if parts := getattr(scheduler, "_schedulers", None):
+        state["_schedulers"] = list(map(settings_of, parts))
+    if functions := getattr(scheduler, "lr_lambdas", None):
+        state["lr_lambdas"] = list(map(_settings_of_function, functions))
+    if function := getattr(scheduler, "_scale_fn_custom", None):
+        state["_scale_fn_custom"] = _settings_of_function(function)
+    return {"class": type(scheduler).__name__, **state}
+
+
+def plain(value: Any) -> Any:
+    if torch.is_tensor(value):
+        return value.item() if value.numel() == 1 else None
+    if isinstance(value, collections.Counter):
+        return sorted(value.elements())
+    return list(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def _settings_of_function(function: Any, depth: int = 0) -> dict[str, Any]:
+    """Its code and the values that it reads. It is not called, since it may count its calls or print."""
+    if isinstance(function, functools.partial):
+        bound = {"arguments": function.args, **function.keywords}
+        return _settings_of_function(function.func, depth) | bound
+    if not inspect.isfunction(function):
+        owner = getattr(function, "__self__", function)
+        return dict(getattr(owner, "__dict__", {}))
+    settings: dict[str, Any] = {"function": function.__name__}
+    if not is_user_module(function.__module__) and not function.__closure__:
+        return settings
+    code, outer = function.__code__, inspect.getclosurevars(function)
+    if is_user_module(function.__module__):
+        constants = [each for each in code.co_consts if not inspect.iscode(each)]
+        settings |= {_CODE: _digest(code.co_code, constants), "defaults": function.__defaults__}
+    for name, value in {**outer.globals, **outer.nonlocals}.items():
+        if inspect.isfunction(value) and depth < _MOST_CALLS_DEEP:
+            settings[name] = _settings_of_function(value, depth + 1)
+        elif isinstance(value, int | float | str | list | tuple):
+            settings[name] = value
+        elif isinstance(values := getattr(value, "__dict__", value), Mapping) and not inspect.ismodule(value):
+            mentioned = [each for each in (*code.co_names, *code.co_consts) if isinstance(each, str)]
+            settings[name] = {key: values[key] for key in mentioned if key in values}
+    return settings
+
+
+def _digest(code: bytes, constants: list[Any]) -> str:
+    # A set's order differs from one process to the next.
+    texts = [sorted(map(ascii, each)) if type(each) is frozenset else each for each in constants]
+    return xxhash.xxh3_64_hexdigest(code + ascii(texts).encode())
+
+
+def count_in(state: Any) -> int:
+    """How many steps a scheduler with this state has taken."""
+    if "last_epoch" not in state and state.get("_schedulers"):
+        return count_in(state["_schedulers"][0])
+    return int(state.get("last_epoch", 0))
+
+
+def can_replay(scheduler: Any, saved: Any) -> bool:
+    """Whether its state follows from the count of its steps, as that of `ReduceLROnPlateau` does not."""
+    scheduler = unwrapped(scheduler)
+    if not isinstance(scheduler, lr_scheduler.LRScheduler):
+        return False
+    parameters = inspect.signature(scheduler.step).parameters.values()
+    if any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters):
+        return False
+    return scheduler.step.__module__.startswith("torch.") or count_in(saved) > 0
+
+
+def replay(schedulers: list[tuple[Any, Any]], rates: list[float]) -> None:
+    """Step each new scheduler as often as its saved state says. `rates` are those that were saved.
+
+    Those with equal counts are stepped in turn. Of others, the one that set the saved rates comes last.
+    """
+    by_count = collections.defaultdict(list)
+    for scheduler, saved in sorted(schedulers, key=lambda each: plain(each[1].get("_last_lr")) == rates):
+        by_count[count_in(saved) - count_in(scheduler.state_dict())].append(unwrapped(scheduler))
+    with warnings.catch_warnings(action="ignore"):  # of steps that no step of the optimizer precedes
+        for count, together in by_count.items():
+            for _ in range(count):
+                for scheduler in together:
+                    scheduler.step()
+        for scheduler, saved in schedulers:
+            # Warm restarts may be stepped to a fraction of an epoch.
+            if hasattr(scheduler, "T_cur") and (fraction := saved.get("T_cur", 0) % 1):
+                scheduler.step(scheduler.last_epoch + fraction)

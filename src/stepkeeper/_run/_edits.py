@@ -1,0 +1,151 @@
+"""Resuming a program that was edited: what is taken from the program, and what the user is told.
+
+Each checkpoint records the state's names and plain values as the program built them. Comparing that with
+what it builds now tells an edit from the work of training.
+"""
+
+import json
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from stepkeeper._base import describe, log
+from stepkeeper._frameworks import Edit, Revisions, Tuner, adapters
+from stepkeeper.checkpoint import CheckpointError, contents_of, objects_of, spell
+
+from ._settings import describe_edit, edits_between, is_made_anew, outline
+
+_MOST_SHOWN = 8
+
+# Where each optimizer has been trained by this process. Entered again, it is no longer as it was built.
+_trained_in: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+
+
+class Edits:
+    """Made before the state is restored."""
+
+    def __init__(self, state: Mapping[str, Any], location: str, speaks: bool) -> None:
+        self._state, self._speaks = state, speaks
+        objects = objects_of(state)
+        self._tuners = [each for adapter in adapters() for each in adapter.tuners(objects)]
+        self._tuned_ids = {id(each) for tuner in self._tuners for each in tuner.objects}
+        self._reused = [each for each in self._tuners if _trained_in.get(each.optimizer) == location]
+        _trained_in.update({each.optimizer: location for each in self._tuners})
+        self._built: dict[str, Any] = {
+            "values": self._values(),
+            "settings": {path: each for tuner in self._tuners for path, each in _settings(tuner).items()},
+            "carried": {},
+        }
+        self._before: dict[str, Any] | None = None  # what the checkpoint has of that
+        self._step: int | None = None
+        self._edited: dict[Tuner, list[Edit]] = {}
+        self._added_keys: list[tuple[dict[Any, Any], Any, Any]] = []
+        self.record = json.dumps(self._built)  # as text, so that no snapshot has to walk it
+
+    def plan(self, record: str | None) -> Revisions:
+        """Compare with a checkpoint's `record`. One of release 0.1 has none."""
+        self._before = before = json.loads(record) if record else None
+        self._edited, self._added_keys = {}, []
+        if before is None:
+            return {}
+        self._note_added_keys(self._state, before["values"], is_top=True)
+        for tuner in (each for each in self._tuners if each not in self._reused):
+            if edits := list(edits_between(before["settings"], _settings(tuner))):
+                self._edited[tuner] = edits
+        return {
+            key: each for tuner, edits in self._edited.items() for key, each in tuner.revisions(edits).items()
+        }
+
+    @property
+    def names_before(self) -> list[str] | None:
+        """Those that the state had on entering the attempt that saved the checkpoint, if that is known."""
+        return list(self._before["values"]) if self._before else None
+
+    def apply(self, step: int, compares_values: bool) -> None:
+        """After the restore. On other ranks than saved it, values may differ with nobody editing them."""
+        self._step = step  # which the program may copy into a variable
+        for container, key, value in self._added_keys:
+            container.setdefault(key, value)
+        notes = [note for tuner in self._edited if (note := _catch_up(tuner, step))]
+        if self._edited:
+            edits = [each for edits in self._edited.values() for each in edits]
+            changes = _listed([f"{each.keys[0]} {describe_edit(each)}" for each in edits])
+            self._say("; ".join([f"the program's new settings apply from step {step:,}: {changes}", *notes]))
+        overridden = self._overridden_values() if compares_values else []
+        self._tell_of_overridden([*self._overridden_settings(), *overridden])
+        self.record = json.dumps(self._built)
+
+    def note_carried(self, name: str, given: Any, restored: Any) -> None:
+        """`run.carry` has found the plain value `given` in a variable."""
+        before = self._before["carried"] if self._before else {}
+        self._built["carried"][name] = given
+        self.record = json.dumps(self._built)
+        edits = edits_between(before, {name: given}) if given not in (restored, self._step) else ()
+        self._tell_of_overridden([(name, restored, given) for each in edits if not is_made_anew(each)])
+
+    def close(self) -> None:
+        self._state, self._tuners, self._reused, self._edited, self._added_keys = {}, [], [], {}, []
+
+    def _values(self) -> dict[str, Any]:
+        return {name: outline(value, self._tuned_ids) for name, value in self._state.items()}
+
+    def _note_added_keys(self, live: Any, before: Any, is_top: bool = False) -> None:
+        """A restore gives a dict the checkpoint's keys, so those that the edit has added are put back."""
+        for key, value in contents_of(live) if isinstance(before, dict) else ():
+            if str(key) in before:
+                self._note_added_keys(value, before[str(key)])
+            elif isinstance(live, dict) and not is_top:
+                self._added_keys.append((live, key, value))
+
+    def _overridden_values(self) -> list[tuple[str, Any, Any]]:
+        built = self._built["values"]
+        differing = list(edits_between(self._values(), built))
+        edited = (
+            {each.keys: each for each in edits_between(self._before["values"], built)} if self._before else {}
+        )
+        overridden = [
+            each for each in differing if each.keys in edited and not is_made_anew(edited[each.keys])
+        ]
+        return [(spell(each.keys), each.old, each.new) for each in overridden]
+
+    def _overridden_settings(self) -> list[tuple[str, Any, Any]]:
+        """Where nothing says how an optimizer was built, an edit cannot be told from training."""
+        overridden = []
+        for tuner in self._reused if self._before else self._tuners:
+            restored = _settings(tuner)
+            for each in edits_between(restored, self._built["settings"]):
+                overridden.append((f"the {each.keys[-1]} of {each.keys[0]}", each.old, each.new))
+            if self._before:
+                earlier = self._before["settings"]
+                self._built["settings"] |= {path: earlier[path] for path in restored if path in earlier}
+        return overridden
+
+    def _tell_of_overridden(self, overridden: list[tuple[str, Any, Any]]) -> None:
+        if overridden:
+            found = _listed(
+                [f"{name} is {saved!r:.60}, not {given!r:.60}" for name, saved, given in overridden]
+            )
+            advice = "To change such a value, assign it inside the `with` block, or do not save it"
+            self._say(f"the run goes on as it was saved: {found}. {advice}")
+
+    def _say(self, text: str) -> None:
+        if self._speaks:
+            log.warning(text)
+
+
+def _settings(tuner: Tuner) -> dict[str, Any]:
+    return {path: outline(settings) for path, settings in tuner.settings().items()}
+
+
+def _catch_up(tuner: Tuner, step: int) -> str:
+    try:
+        return tuner.catch_up()
+    except Exception as error:
+        why = f"the schedule that the program now builds cannot be taken to step {step:,}"
+        raise CheckpointError(f"{why}: {describe(error):.500}") from error
+
+
+def _listed(texts: list[str]) -> str:
+    distinct = list(dict.fromkeys(texts))
+    more = f", and {len(distinct) - _MOST_SHOWN} more" if len(distinct) > _MOST_SHOWN else ""
+    return "; ".join(distinct[:_MOST_SHOWN]) + more

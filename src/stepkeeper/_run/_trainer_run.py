@@ -1,0 +1,217 @@
+"""`TrainerRun`: all of a run but its checkpoints, for a trainer that owns the loop and saves by itself."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from stepkeeper._base import Duration, optional, to_seconds, warn_of_missing_apis, whole_number
+from stepkeeper._buckets import is_url, location_of
+from stepkeeper._history import RESERVED, RunFolder, SinkFunction, named_sinks
+from stepkeeper._loop import CHECKPOINT, Period, SaveRequest
+from stepkeeper.checkpoint import CheckpointError, Retention
+from stepkeeper.coordinator import Coordinator, Preempted
+
+from ._attempt import Attempt
+from ._launcher import new_counters
+from ._limits import time_limit_from_now
+from ._probe import PLAN_VARIABLE
+from ._trainer_checkpoints import TrainerCheckpoints
+from ._training import Options, Saving, Trainer, Training
+from ._unwinding import UnwindWatch
+
+_SUBFOLDER = "trainer"
+
+
+class TrainerRun:
+    """What a callback needs to give a trainer a safe stop, a time limit, `status` and the report.
+
+    The trainer saves and restores its own state, so whether a resume is exact is up to it.
+
+        run.begin(trainer.step)                 # when training starts
+        if run.end_step(trainer.step):          # after each step
+            run.save(trainer.save)              # raises if the run is to stop
+        run.end()                               # when training has ended
+
+    Args:
+        directory: the run's folder.
+        save_every_secs: how often the trainer is asked to save, besides at a stop. None is for never.
+        time_limit_secs, step_timeout_secs, sinks: as for `Run`.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        save_every_secs: Duration | None = 600,
+        time_limit_secs: Duration | None = None,
+        step_timeout_secs: Duration | None = None,
+        sinks: Iterable[SinkFunction] = (),
+    ) -> None:
+        if is_url(location := location_of(directory)):
+            raise ValueError(f"a trainer saves to a folder, so its run needs one too; got {location!r}")
+        if os.environ.get(PLAN_VARIABLE):
+            raise SystemExit("stepkeeper check needs a Run: a trainer's checkpoints are not ours to compare")
+        self.directory = location
+        self._save_every_secs = optional(to_seconds, save_every_secs, "save_every_secs")
+        self._limit, self._has_own_limit = time_limit_from_now(time_limit_secs), time_limit_secs is not None
+        self._timeout = optional(to_seconds, step_timeout_secs, "step_timeout_secs")
+        self._sinks = named_sinks(sinks)
+        self._checkpoints = TrainerCheckpoints(location / _SUBFOLDER)
+        self._open: _OpenRun | None = None
+
+    @property
+    def last_checkpoint(self) -> str | None:
+        """The path of the newest that `save` has made, for the trainer to resume from."""
+        return next(map(str, reversed(self._checkpoints.by_step().values())), None)
+
+    @property
+    def is_stopping(self) -> bool:
+        """Whether the run ends once the trainer has saved."""
+        return self._open is not None and self._open.interruption is not None
+
+    def begin(self, step: int, total_steps: int | None = None, nbytes: int = 0) -> None:
+        """Training starts. From here on signals are handled, and the trainer's errors are recorded.
+
+        Args:
+            step: how many steps the trainer has finished, those before a resume included.
+            total_steps: at which it will end, if that is known.
+            nbytes: about the size of a checkpoint, so that the time limit leaves room for the first.
+
+        Raises:
+            CheckpointError: the folder is in use, or holds the checkpoints of a `Run`.
+        """
+        self.end()
+        warn_of_missing_apis()
+        folder = RunFolder(self.directory)
+        if folder.storage.committed():
+            raise CheckpointError(
+                f"{folder.location!r} has the checkpoints of a Run: choose another directory"
+            )
+        trainer = Trainer(whole_number(step, "step", 0), lambda: self._open.save_secs if self._open else 0)
+        saving = Saving(folder.storage, Retention(None, None, None), None, takes_snapshots=False)
+        limits = self._limit, self._has_own_limit, self._timeout
+        options = Options(folder, saving, Period(None, None), True, *limits, False, self._sinks, trainer)
+        self._open = opened = _OpenRun(options, self.end, nbytes / folder.storage.write_speed())
+        try:
+            opened.enter(step, total_steps, self._save_every_secs)
+            if opened.training.context.leads:
+                self._checkpoints.go_on_from(step)
+        except BaseException as error:
+            self.end(error)
+            raise
+
+    def end_step(self, step: int) -> bool:
+        """The trainer has finished `step` steps. Returns whether it must save now, alike on all ranks."""
+        return self._opened().advance_to(step)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        """Record those of `values` that are numbers, for the last step that has ended."""
+        for name, value in values.items() if self._open else ():
+            if name not in RESERVED:
+                with contextlib.suppress(TypeError):
+                    self._opened().training.recorder.metrics.log({name: value})
+
+    def save(self, write: Callable[[str], object], suffix: str = "") -> None:
+        """Have the trainer save in the run's folder, where the newest two stay, and then `note_saved`.
+
+        Args:
+            write: makes a file or a folder at the path that it is given. All ranks call it.
+            suffix: for the end of that path, such as ".ckpt".
+        """
+        opened = self._opened()
+        context = opened.training.context
+        opened.begin_save()
+        staged = self._checkpoints.stage(context.counters.step, suffix)
+        write(str(staged))
+        context.team.agree("trainer", lambda: None, lambda _: None)
+        self.note_saved(context.team.decide("trainer", lambda: str(self._checkpoints.commit(staged))))
+
+    def note_saved(self, path: str | os.PathLike[str]) -> None:
+        """The trainer has saved the last step that has ended, at `path`.
+
+        Raises:
+            Preempted, KeyboardInterrupt: the run was to stop, and has now ended.
+        """
+        opened = self._opened()
+        opened.end_save(os.path.abspath(path))
+        if interruption := opened.interruption:
+            self.end(interruption)
+            raise interruption
+
+    def end(self, error: BaseException | None = None) -> None:
+        """Training has ended, by itself or with `error`. A second call does nothing."""
+        opened, self._open = self._open, None
+        if opened:
+            opened.close(error)
+
+    def _opened(self) -> _OpenRun:
+        if self._open is None:
+            raise RuntimeError("this works only between `begin` and `end`")
+        return self._open
+
+
+class _OpenRun:
+    """One attempt. A stop waits here as `interruption` until the trainer has saved."""
+
+    training: Training
+
+    def __init__(self, options: Options, on_error: Callable[[BaseException], None], save_secs: float) -> None:
+        """`save_secs` is a guess, until a save has been timed."""
+        self._options, self._on_error, self._counters = options, on_error, new_counters()
+        self._closing, self._saving = contextlib.ExitStack(), contextlib.ExitStack()
+        self._attempt: Attempt | None = None
+        self.save_secs, self._longest_save_secs = save_secs, 0.0
+        self._save_began: float | None = None
+        self._must_save = False
+        self.interruption: BaseException | None = None
+
+    def enter(self, step: int, total_steps: int | None, save_every_secs: float | None) -> None:
+        self._counters.resume(step, 0)
+        self._counters.total_steps = total_steps
+        self._attempt = Attempt(self._options, self._counters, Coordinator())
+        self.training = training = self._attempt.open({}, sys._getframe())
+        training.boundary.add(SaveRequest(save_every_secs, training.context, self._ask_to_save))
+        training.recorder.end_start_up()
+        training.driver.begin_step()
+        self._closing.callback(UnwindWatch(self._on_error).close)
+
+    def advance_to(self, step: int) -> bool:
+        counters, driver = self._counters, self.training.driver
+        try:
+            while counters.step < step and self.interruption is None:
+                driver.end_step()
+        except (Preempted, KeyboardInterrupt) as interruption:
+            if interruption is not self.training.shutdown.raised:  # a second Ctrl-C
+                raise
+            self.interruption, self._must_save = interruption, True
+        if self._must_save:
+            counters.step = max(step, counters.step)
+            self.begin_save()
+        return self._must_save
+
+    def begin_save(self) -> None:
+        if self._save_began is None:
+            self._save_began = time.monotonic()
+            self._saving.enter_context(self._counters.waiting())
+            self._saving.enter_context(self.training.context.tick(CHECKPOINT))
+
+    def end_save(self, path: str) -> None:
+        if self._save_began is not None:
+            self.save_secs = max(self._longest_save_secs, time.monotonic() - self._save_began)
+            self._longest_save_secs, self._save_began = self.save_secs, None
+            self._saving.close()
+            self.training.driver.begin_step()
+        self._must_save = False
+        self.training.recorder.note_trainer_checkpoint(path)
+
+    def close(self, error: BaseException | None) -> None:
+        self._closing.close()
+        self._saving.close()
+        if self._attempt:
+            self._attempt.close(error, lambda: None)
+
+    def _ask_to_save(self, step: int) -> None:
+        self._must_save = True

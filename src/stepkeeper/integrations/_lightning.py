@@ -1,0 +1,89 @@
+"""Lightning's `Trainer`."""
+
+import functools
+import math
+import os
+import sys
+from typing import Any
+
+from stepkeeper._run import TrainerRun
+from stepkeeper.checkpoint import CheckpointError
+from stepkeeper.coordinator import Preempted
+
+# It comes as two packages, and a Trainer takes only the callbacks of its own.
+if "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules:
+    from pytorch_lightning import Callback
+else:
+    from lightning.pytorch import Callback
+
+_SIGINT_STATUS = 130
+
+
+class LightningCallback(Callback):  # type: ignore[misc]
+    """Saves Lightning's own checkpoint on a signal, at the time limit, every ten minutes and at the end.
+
+        keeper = LightningCallback("runs/first")
+        Trainer(callbacks=[keeper]).fit(model, ckpt_path=keeper.last_checkpoint)
+
+    Args:
+        directory: the run's folder, with the newest two checkpoints in `trainer/`.
+        options: those of `TrainerRun`, such as `time_limit_secs` and `sinks`.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str], **options: Any) -> None:
+        self._run = TrainerRun(directory, **options)
+        self._first_step = self._step = self._log_at = 0
+
+    @property
+    def last_checkpoint(self) -> str | None:
+        """What to pass as `ckpt_path`. It is None until there is one."""
+        return self._run.last_checkpoint
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self._first_step = self._step = self._log_at = trainer.global_step
+        if self._step == 0 and self.last_checkpoint and not trainer.ckpt_path:
+            advice = (
+                "pass ckpt_path=callback.last_checkpoint to fit or, to start afresh, choose another directory"
+            )
+            raise CheckpointError(
+                f"the trainer starts from step 0, but {self.last_checkpoint} exists: {advice}"
+            )
+        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        totals = [trainer.max_steps, (trainer.max_epochs or -1) * math.ceil(min(per_epoch, sys.maxsize))]
+        total = min((each for each in totals if 0 < each < sys.maxsize), default=None)
+        nbytes = 3 * sum(each.nbytes for each in module.parameters())  # with two moments for each
+        self._run.begin(self._step, total if module.automatic_optimization else None, nbytes)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *batch: Any) -> None:
+        # Gradients that wait for an update are in no checkpoint, so only a batch that made one ends a step.
+        if (step := trainer.global_step) == self._step:
+            return
+        self._step = step
+        must_save = self._run.end_step(step)
+        if step >= self._log_at:
+            self._log_at = step + (trainer.log_every_n_steps or sys.maxsize)
+            self._run.log(trainer.progress_bar_metrics | trainer.logged_metrics)
+        if must_save:
+            self._save(trainer)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self._run.log(trainer.callback_metrics)
+
+    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+        self._run.log(trainer.callback_metrics)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        if self._step > self._first_step:
+            self._save(trainer)
+        self._run.end()
+
+    def _save(self, trainer: Any) -> None:
+        try:
+            self._run.save(functools.partial(_write, trainer), ".ckpt")
+        except KeyboardInterrupt:  # which Lightning would turn into status 1
+            raise Preempted(_SIGINT_STATUS, "SIGINT") from None
+
+
+def _write(trainer: Any, path: str) -> None:
+    trainer.save_checkpoint(path, weights_only=False)
+    trainer.strategy.checkpoint_io.teardown()  # waits for one that writes in the background
