@@ -82,7 +82,7 @@ def assert_exact(tmp_path, train, strides=(1, 5)):
         unbroken = train(tmp_path / "unbroken")
         for every in strides:
             assert through_stops(functools.partial(train, tmp_path / f"every-{every}"), every) == unbroken
-    assert said == []
+    assert said == [], said
     return unbroken
 
 

@@ -7,9 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from checkpoint_support import exact
+from cli_support import command
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from ranks_launcher import run_on_ranks
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -24,6 +27,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from stepkeeper import Checkpointer, CheckpointError, Run, UnstorableError
 from stepkeeper._cli.inspection import examine
 from stepkeeper._frameworks.torch import _dtensors
+from stepkeeper.checkpoint._format import _slabs
 
 MESHES = {
     4: [[0, 1, 2, 3], [[0, 1], [2, 3]], [[0, 2], [1, 3]], [1, 3], [[0], [1], [2]], [[[0, 1]], [[2, 3]]], [2]],
@@ -96,7 +100,8 @@ def save_and_restore(folder, cases, layout_names):
     for number, name in enumerate(layout_names):
         is_new = (number, name) == (0, "saved")
         tensors = [cut(case, name, whole_of(case) * is_new) for case in cases]
-        with Run(folder / "run", {"tensors": tensors}, progress=False) as run:
+        plain = [each for each in tensors if not each.is_complex()]  # which safetensors has a type for
+        with Run(folder / "run", {"tensors": tensors, "plain": plain}, progress=False) as run:
             list(run.steps(1))
         for case, tensor in zip(cases, tensors, strict=True):
             if not torch.equal(tensor.to_local(), cut(case, name, whole_of(case)).to_local()):
@@ -114,6 +119,11 @@ def test_any_layout_comes_back_as_it_was_as_another_on_other_ranks_and_whole(tmp
     Checkpointer(folder / "run" / "checkpoints").restore(state := {"tensors": None})
     pairs = zip(cases, state["tensors"], strict=True)
     assert [case for case, tensor in pairs if not torch.equal(tensor, whole_of(case))] == []
+    with mock.patch.object(_slabs, "SLAB_BYTES", 40):
+        command("export", folder / "run", "--name", "plain", "-o", folder / "out")
+    expected = [whole_of(case) for case in cases if case["dtype"] != "complex128"]
+    exported = load_file(folder / "out")
+    assert exact([exported[str(at)] for at in range(len(exported))]) == exact(expected)
 
 
 def values(tensors):
@@ -174,6 +184,15 @@ def test_pipeline_stages_resume_exactly_and_each_finds_its_own_on_other_ranks(tm
     for whole, _, resumed, _, alike in saved:
         assert (resumed, alike["model"]) == (whole, whole["model"])
     assert saved[0][0]["model"] != saved[2][0]["model"]
+    command("export", tmp_path / "whole", "-o", tmp_path / "out")
+    joined = {key: each.tolist() for key, each in load_file(tmp_path / "out").items()}
+    assert [[joined[f"stage{at}.{key}"] for key in ("weight", "bias")] for at in (0, 1)] == [
+        saved[0][0]["model"],
+        saved[2][0]["model"],
+    ]
+    assert "export each with --rank" in command("export", tmp_path / "alike", "-o", tmp_path / "out").stderr
+    command("export", tmp_path / "alike", "--rank", 3, "-o", tmp_path / "out")
+    assert load_file(tmp_path / "out")["layer.weight"].tolist() == saved[2][0]["model"][0]
     restored, _ = run_on_ranks(tmp_path, 2, pipeline, [["whole", 4], ["alike", 4]])
     assert [each[0] for each in restored] == [saved[0][0], saved[2][0]]
     assert all("name each stage's layers apart" in each[1] for each in restored)

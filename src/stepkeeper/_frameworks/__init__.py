@@ -24,6 +24,7 @@ from ._registry import (
     adapter,
     adapters,
     array_adapter,
+    parts_of,
     records,
     register_adapter,
     registered,

@@ -1,15 +1,16 @@
 """Keras 3 on any back end: its models, optimizers, metrics, variables and seed generators."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
 from stepkeeper._base import log
 
-from ._adapter import Adapter, Stateful, StateObjects
+from ._adapter import Adapter, Attributes, HiddenState, Stateful, StateObjects
 from ._settings import Edit, Revisions, Settings, Tuner, rescaled
 
 # In a model's state, beside its own variables.
@@ -62,7 +63,18 @@ class KerasAdapter(Adapter):
             return None
         owners = [value, *filter(None, [_optimizer_of(value)]), *getattr(value, "metrics", ())]
         variables = [each for owner in owners for each in owner.variables]
-        return [*owners[1:], *_layers_in(value), *variables, *(each.value for each in variables)]
+        return [*owners[1:], *_layers_in(value)[1:], *variables, *(each.value for each in variables)]
+
+    def attributes_of(self, value: Any) -> Iterator[tuple[str, Attributes]]:
+        """Numbers such as a dropout rate. A flag stands for set-up that a new process has yet to do."""
+        for at, part in enumerate(_layers_in(value)):
+            yield (
+                str(at),
+                Attributes(vars(part), lambda name, each: type(each) in (int, float) and name[0] != "_"),
+            )
+
+    def hidden_state(self, objects: Mapping[str, Any], step: Callable[[], int]) -> HiddenState:
+        return _Freezing({path: each for path, each in objects.items() if isinstance(each, keras.Layer)})
 
     def global_generators(self) -> dict[str, Any]:
         return {"keras": _GLOBAL_SEEDS}
@@ -79,7 +91,8 @@ def _optimizer_of(model: Any) -> Any:
 
 
 def _layers_in(value: Any) -> list[Any]:
-    return [part for layer in getattr(value, "layers", ()) for part in (layer, *_layers_in(layer))]
+    """It is the first of them."""
+    return list(value._flatten_layers()) if isinstance(value, keras.Layer) else []
 
 
 def _keyed(variables: Sequence[Any]) -> dict[str, Any]:
@@ -195,6 +208,42 @@ def _optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
     return Stateful("keras.Optimizer", get, set_, dict, places_arrays=True)
 
 
+class _Freezing:
+    """Which layers and weights are trainable, for each model in which training has changed that."""
+
+    def __init__(self, models: dict[str, Any]) -> None:
+        self._models = models
+        self._at_start: dict[int, bool] = {}
+        self._changed: set[str] = set()
+
+    def begin_training(self, zeroes_gradients: bool) -> None:
+        self._at_start = {id(each): each.trainable for path in self._models for each in self._parts(path)}
+
+    def get(self) -> dict[str, list[bool]]:
+        for path in self._models.keys() - self._changed:
+            if any(
+                self._at_start.get(id(each), each.trainable) != each.trainable for each in self._parts(path)
+            ):
+                self._changed.add(path)
+        return {path: [bool(each.trainable) for each in self._parts(path)] for path in sorted(self._changed)}
+
+    def template(self) -> None:
+        return None
+
+    def set(self, state: dict[str, list[bool]]) -> None:
+        for path in state.keys() & self._models.keys():
+            self._changed.add(path)
+            for part, is_trainable in zip(self._parts(path), state[path], strict=False):
+                part.trainable = is_trainable
+
+    def close(self) -> None:
+        self._models = {}
+
+    def _parts(self, path: str) -> list[Any]:
+        """A layer comes before what is in it, since setting it sets all that too."""
+        return [*_layers_in(self._models[path]), *self._models[path].weights]
+
+
 class _KerasTuner:
     """Of an optimizer's settings only a fixed learning rate is saved. The others apply by themselves."""
 
@@ -204,7 +253,7 @@ class _KerasTuner:
         self._edits: Sequence[Edit] = ()
 
     def settings(self) -> Settings:
-        return {self._path: _without_names(self.optimizer.get_config())}
+        return {self._path: _as_typed(self.optimizer.get_config())}
 
     def revisions(self, edits: Sequence[Edit]) -> Revisions:
         self._edits = edits
@@ -213,16 +262,19 @@ class _KerasTuner:
     def catch_up(self) -> str:
         for edit in self._edits:
             if edit.keys[-1] == "learning_rate" and type(edit.old) is type(edit.new) is float:
-                self.optimizer.learning_rate = rescaled(float(self.optimizer.learning_rate.numpy()), edit)
+                self.optimizer.learning_rate = rescaled(
+                    _as_typed(float(self.optimizer.learning_rate.numpy())), edit
+                )
         return ""
 
 
-def _without_names(config: Any) -> Any:
+def _as_typed(config: Any) -> Any:
+    """Without the names that Keras numbers by itself."""
+    if type(config) is float and config == float(np.float32(config)):
+        return float(str(np.float32(config)))  # a rate that was read from its variable, as it was typed
     if not isinstance(config, dict):
         return config
-    return {
-        key: _without_names(each) for key, each in config.items() if key not in ("name", "shared_object_id")
-    }
+    return {key: _as_typed(each) for key, each in config.items() if key not in ("name", "shared_object_id")}
 
 
 ADAPTER = KerasAdapter()

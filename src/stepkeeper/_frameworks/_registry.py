@@ -104,6 +104,11 @@ def _array_adapter(kind: type) -> Adapter | None:
 array_adapter: Callable[[type], Adapter | None] = functools.lru_cache(maxsize=1024)(_array_adapter)
 
 
+def parts_of(value: Any) -> list[Any] | None:
+    """`Adapter.parts_of`, from the first adapter that takes `value` for a model."""
+    return next((parts for each in adapters() if (parts := each.parts_of(value)) is not None), None)
+
+
 def _records(kind: type) -> Records | None:
     if Records.covers(kind):
         return Records()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stepkeeper._data import is_generator
-from stepkeeper._frameworks import Edit, adapters, stateful
+from stepkeeper._frameworks import Edit, parts_of, stateful
 from stepkeeper.checkpoint import PLAIN_TYPES, contents_of, is_loader, is_record
 
 # Longer containers, and what lies past this many values, are data and not settings.
@@ -51,7 +51,7 @@ def outline(value: Any, skipped: Container[int] = ()) -> Any:
 
 
 def _may_have_settings(value: Any) -> bool:
-    is_model = any(adapter.parts_of(value) is not None for adapter in adapters())
+    is_model = parts_of(value) is not None
     return not (is_model or is_loader(value) or is_generator(value))
 
 

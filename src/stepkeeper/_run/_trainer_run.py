@@ -3,8 +3,8 @@
 import contextlib
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable, Mapping
+from time import monotonic_ns
 from typing import Any
 
 from stepkeeper._base import Duration, optional, to_seconds, warn_of_missing_apis, whole_number
@@ -104,7 +104,7 @@ class TrainerRun:
             raise
 
     def end_step(self, step: int) -> bool:
-        """The trainer has finished `step` steps. Returns whether it must save now, alike on all ranks."""
+        """The trainer has finished `step` steps. Returns whether it owes a save, alike on all ranks."""
         return self._opened().advance_to(step)
 
     def log(self, values: Mapping[str, Any]) -> None:
@@ -124,10 +124,13 @@ class TrainerRun:
         opened = self._opened()
         context = opened.training.context
         opened.begin_save()
-        staged = self._checkpoints.stage(context.counters.step, suffix)
-        write(str(staged))
-        context.team.agree("trainer", lambda: None, lambda _: None)
-        self.note_saved(context.team.decide("trainer", lambda: str(self._checkpoints.commit(staged))))
+        with context.counters.waiting():
+            staged = self._checkpoints.stage(context.counters.step, suffix)
+            write(str(staged))
+            path = context.team.agree(
+                "trainer", lambda: None, lambda _: str(self._checkpoints.commit(staged))
+            )
+        self.note_saved(path)
 
     def note_saved(self, path: str | os.PathLike[str]) -> None:
         """The trainer has saved the last step that has ended, at `path`.
@@ -161,10 +164,10 @@ class _OpenRun:
     def __init__(self, options: Options, on_error: Callable[[BaseException], None], save_secs: float) -> None:
         """`save_secs` is a guess, until a save has been timed."""
         self._options, self._on_error, self._counters = options, on_error, new_counters()
-        self._closing, self._saving = contextlib.ExitStack(), contextlib.ExitStack()
+        self._watch: UnwindWatch | None = None
         self._attempt: Attempt | None = None
         self.save_secs, self._longest_save_secs = save_secs, 0.0
-        self._save_began: float | None = None
+        self._save_began_ns: int | None = None
         self._must_save = False
         self.interruption: BaseException | None = None
 
@@ -176,7 +179,7 @@ class _OpenRun:
         training.boundary.add(SaveRequest(save_every_secs, training.context, self._ask_to_save))
         training.recorder.end_start_up()
         training.driver.begin_step()
-        self._closing.callback(UnwindWatch(self._on_error).close)
+        self._watch = UnwindWatch(self._on_error)
 
     def advance_to(self, step: int) -> bool:
         counters, driver = self._counters, self.training.driver
@@ -193,23 +196,20 @@ class _OpenRun:
         return self._must_save
 
     def begin_save(self) -> None:
-        if self._save_began is None:
-            self._save_began = time.monotonic()
-            self._saving.enter_context(self._counters.waiting())
-            self._saving.enter_context(self.training.context.tick(CHECKPOINT))
+        self._save_began_ns = monotonic_ns()
 
     def end_save(self, path: str) -> None:
-        if self._save_began is not None:
-            self.save_secs = max(self._longest_save_secs, time.monotonic() - self._save_began)
-            self._longest_save_secs, self._save_began = self.save_secs, None
-            self._saving.close()
+        began, self._save_began_ns = self._save_began_ns, None
+        if began is not None:
+            self.training.context.stats.series(CHECKPOINT).record(began, now := monotonic_ns())
+            self.save_secs = self._longest_save_secs = max(self._longest_save_secs, (now - began) / 1e9)
             self.training.driver.begin_step()
         self._must_save = False
         self.training.recorder.note_trainer_checkpoint(path)
 
     def close(self, error: BaseException | None) -> None:
-        self._closing.close()
-        self._saving.close()
+        if self._watch:
+            self._watch.close()
         if self._attempt:
             self._attempt.close(error, lambda: None)
 

@@ -33,6 +33,8 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def __init__(self, directory: str | os.PathLike[str], **options: Any) -> None:
         self._run = TrainerRun(directory, **options)
         self._first_step = self._step = self._log_at = 0
+        self._owes_save = False
+        self._metrics: dict[str, Any] = {}
 
     @property
     def last_checkpoint(self) -> str | None:
@@ -52,6 +54,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
         totals = [trainer.max_steps, (trainer.max_epochs or -1) * math.ceil(min(per_epoch, sys.maxsize))]
         total = min((each for each in totals if 0 < each < sys.maxsize), default=None)
         nbytes = 3 * sum(each.nbytes for each in module.parameters())  # with two moments for each
+        self._owes_save, self._metrics = False, dict(trainer.callback_metrics)  # of the sanity check
         self._run.begin(self._step, total if module.automatic_optimization else None, nbytes)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *batch: Any) -> None:
@@ -59,25 +62,39 @@ class LightningCallback(Callback):  # type: ignore[misc]
         if (step := trainer.global_step) == self._step:
             return
         self._step = step
-        must_save = self._run.end_step(step)
+        self._owes_save = self._run.end_step(step)
         if step >= self._log_at:
             self._log_at = step + (trainer.log_every_n_steps or sys.maxsize)
-            self._run.log(trainer.progress_bar_metrics | trainer.logged_metrics)
-        if must_save:
+            self._log(trainer)
+        # Resumed from the last batch of an epoch, Lightning skips its validation and miscounts the epochs.
+        if self._owes_save and not trainer.is_last_batch:
             self._save(trainer)
 
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        if self._owes_save and index == 0:
+            # A loader that has a state has moved past this batch, so then the step goes first.
+            has_more_steps = trainer.num_training_batches > trainer.accumulate_grad_batches
+            if not (has_more_steps and hasattr(trainer.train_dataloader, "state_dict")):
+                self._save(trainer)
+
     def on_validation_end(self, trainer: Any, module: Any) -> None:
-        self._run.log(trainer.callback_metrics)
+        self._log(trainer)
 
     def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._run.log(trainer.callback_metrics)
+        self._log(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if self._step > self._first_step:
             self._save(trainer)
         self._run.end()
 
+    def _log(self, trainer: Any) -> None:
+        """Lightning keeps each metric's last value for good, so only those that it has replaced are new."""
+        before, self._metrics = self._metrics, dict(trainer.callback_metrics)
+        self._run.log({name: each for name, each in self._metrics.items() if each is not before.get(name)})
+
     def _save(self, trainer: Any) -> None:
+        self._owes_save = False
         try:
             self._run.save(functools.partial(_write, trainer), ".ckpt")
         except KeyboardInterrupt:  # which Lightning would turn into status 1

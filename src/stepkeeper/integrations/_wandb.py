@@ -1,10 +1,16 @@
 """Weights & Biases."""
 
+import glob
+from pathlib import Path
 from typing import Any
 
 import wandb
 
 from stepkeeper._history import Outcome, Sink
+
+from ._wandb_log import next_step_after
+
+_FINISH_SECS = 20
 
 
 class WandbSink(Sink):
@@ -24,8 +30,13 @@ class WandbSink(Sink):
         if self._run is not None:
             self.close("failed")
         defaults = {"id": run_id, "name": name, "resume": "allow", "reinit": "create_new"}
-        self._run = wandb.init(**defaults | self._options)
-        return None if self._run.offline or self._run.disabled else int(self._run.step)
+        settings = wandb.Settings(finish_timeout=_FINISH_SECS)  # or with no network the process never ends
+        self._run = wandb.init(**defaults | {"settings": settings} | self._options)
+        if not (self._run.offline or self._run.disabled):
+            return int(self._run.step)
+        own = Path(self._run.settings.sync_file)
+        earlier = sorted(set(own.parent.parent.glob(f"offline-run-*/{glob.escape(own.name)}")) - {own})
+        return next_step_after(earlier) if earlier else None
 
     def __call__(self, step: int, values: dict[str, float]) -> None:
         self._run.log(values, step=step, commit=True)

@@ -8,7 +8,7 @@ from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any
 
 from stepkeeper._base import is_user_module
-from stepkeeper._frameworks import adapters, array_adapter, stateful
+from stepkeeper._frameworks import array_adapter, parts_of, stateful
 from stepkeeper.checkpoint import Pickled, contents_of, walk
 
 _MOST_OBJECTS = 2000  # of one name, apart from the parts of its models
@@ -31,7 +31,7 @@ class Coverage:
         self._names = dict.fromkeys(map(id, (state, *streams)))
         for name, entry in state.items():
             for _, value in itertools.islice(walk(entry, _saved_with, breadth_first=True), _MOST_OBJECTS):
-                for part in (value, *_parts_of(value)):
+                for part in (value, *(parts_of(value) or ())):
                     self._add(part, name)
 
     def names_behind(self, values: Iterable[Any], depth: int = 2) -> set[str]:
@@ -53,10 +53,6 @@ class Coverage:
                 self._names.setdefault(adapter.describe(part).identity, name)
 
 
-def _parts_of(value: Any) -> list[Any]:
-    return next((parts for adapter in adapters() if (parts := adapter.parts_of(value)) is not None), [])
-
-
 def _neighbours(value: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(value, list | tuple | dict):
         return itertools.islice(contents_of(value), _LONG)
@@ -72,7 +68,7 @@ def _saved_with(value: Any) -> Iterable[tuple[Any, Any]]:
         return itertools.islice(contents_of(value), _LONG)
     attributes = getattr(value, "__dict__", {})
     # The user's own `state_dict` is trusted. A library's leaves out the objects that it only works on.
-    if is_user_module(type(value).__module__) and not _parts_of(value):
+    if is_user_module(type(value).__module__) and not parts_of(value):
         return attributes.items()
     return [(name, each) for name, each in attributes.items() if _is_wrapped(name, value)]
 

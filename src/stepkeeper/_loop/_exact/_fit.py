@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepkeeper._base import log
-from stepkeeper._frameworks import adapters, array_adapter, stateful
+from stepkeeper._frameworks import array_adapter, parts_of, stateful
 from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, objects_of
 
 _MOST_SHOWN = 4
@@ -69,7 +69,7 @@ class Fit:
 
 def _members_of(value: Any) -> set[int]:
     """Buffers come and go, and so do the parameters that FSDP gathers."""
-    parts = [part for adapter in adapters() for part in adapter.parts_of(value) or ()]
+    parts = parts_of(value) or ()
     return {id(part) for part in parts if callable(part) or type(part).__name__ == "Parameter"}
 
 

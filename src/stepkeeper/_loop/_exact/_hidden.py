@@ -43,9 +43,10 @@ class Hidden:
 
 def _owners(objects: Mapping[str, Any], listed: Container[Hashable]) -> Iterator[tuple[str, Attributes]]:
     for path, value in objects.items():
-        for adapter in adapters():
-            for name, attributes in adapter.attributes_of(value):
-                yield from _with_helpers(f"{path}/{name}", attributes, listed)
+        # Only the first adapter that knows it: a Keras layer may be a module of torch's too.
+        found = (list(adapter.attributes_of(value)) for adapter in adapters())
+        for name, attributes in next(filter(None, found), []):
+            yield from _with_helpers(f"{path}/{name}", attributes, listed)
 
 
 def _with_helpers(

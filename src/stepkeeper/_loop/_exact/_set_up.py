@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepkeeper._frameworks import adapters, array_adapter
+from stepkeeper._frameworks import array_adapter, parts_of
 from stepkeeper.checkpoint import glance_at
 
 _ENDS = 16  # of a model, this many arrays at each end are looked at
@@ -22,7 +22,7 @@ class SetUp:
 def _glances(state: Mapping[str, Any]) -> dict[str, bytes]:
     found = {}
     for name, value in state.items():
-        parts = [value, *(part for adapter in adapters() for part in adapter.parts_of(value) or ())]
+        parts = [value, *(parts_of(value) or ())]
         arrays = [
             each for each in parts if (adapter := array_adapter(type(each))) and adapter.is_writable(each)
         ]

@@ -13,7 +13,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from stepkeeper._frameworks import adapters, array_adapter, stateful
+from stepkeeper._frameworks import adapters, array_adapter, parts_of, stateful
 
 _PROTOCOL = 5
 _PART = "/part #"
@@ -161,12 +161,9 @@ def _with_parts(shared: Mapping[str, Any]) -> dict[str, Any]:
             found[path] = each
         elif type(each) is Pickled:
             found[path] = each.value
-        for adapter in adapters():
-            found |= {
-                f"{path}{_PART}{at}": part
-                for at, part in enumerate(adapter.parts_of(each) or ())
-                if part is not each
-            }
+        found |= {
+            f"{path}{_PART}{at}": part for at, part in enumerate(parts_of(each) or ()) if part is not each
+        }
     return found
 
 

@@ -1,0 +1,58 @@
+"""The sinks, each with its real library, offline."""
+
+import importlib.util
+import json
+import signal
+
+import pytest
+from attempts import QUIET, starter
+
+EXPECTED = [(step, step / 2) for step in range(12)]
+
+
+@pytest.fixture
+def start(tmp_path_factory, monkeypatch):
+    if not all(map(importlib.util.find_spec, ["mlflow", "wandb"])):
+        pytest.skip("needs mlflow and wandb")
+    for name, value in QUIET.items():
+        monkeypatch.setenv(name, value)
+    with starter("with_trackers.py", tmp_path_factory.mktemp("home")) as start:
+        yield start
+
+
+def train_with_mishaps(start, folder, tracker):
+    """The kill loses steps that the tracker has had."""
+    for mishaps, status in ({2: "SIGTERM"}, 128 + signal.SIGTERM), ({7: "SIGKILL"}, -signal.SIGKILL), ({}, 0):
+        ended = start(folder, tracker=tracker, mishaps=mishaps)
+        assert ended.status == status, ended.output
+        assert "could not send" not in ended.output
+    (plain := folder / "plain").mkdir()
+    start(plain, tracker=None, mishaps={})
+    assert (folder / "result.txt").read_text() == (plain / "result.txt").read_text(), "it drew random numbers"
+
+
+def test_mlflow_has_one_run_with_each_step_once(start, tmp_path):
+    import mlflow
+
+    train_with_mishaps(start, tmp_path, "mlflow")
+    client = mlflow.MlflowClient(str(tmp_path / "mlruns"))
+    (run,) = client.search_runs([client.get_experiment_by_name("tests").experiment_id])
+    assert (run.info.status, run.info.run_name, run.data.params) == ("FINISHED", "run", {"lr": "0.1"})
+    assert [
+        (each.step, each.value) for each in client.get_metric_history(run.info.run_id, "loss")
+    ] == EXPECTED
+    assert run.data.metrics["top_1"] == 11
+
+
+def test_wandb_has_one_run_with_each_step_once(start, tmp_path):
+    from stepkeeper.integrations._wandb_log import history_in
+
+    train_with_mishaps(start, tmp_path, "wandb")
+    logs = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+    assert len({each.name for each in logs}) == 1
+    histories = [each for log in logs for each in history_in(log)]
+    rows = [
+        {item.key or item.nested_key[0]: json.loads(item.value_json) for item in each.item}
+        for each in histories
+    ]
+    assert [(row["_step"], row["loss"]) for row in rows] == EXPECTED

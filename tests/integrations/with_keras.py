@@ -1,0 +1,29 @@
+import importlib
+import os
+
+import keras
+import numpy as np
+from mishaps import befall, note
+
+from stepkeeper.integrations import KerasCallback
+
+# Each attempt would import these for itself.
+for module in {"torch": ["torch._dynamo"]}.get(os.environ["KERAS_BACKEND"], []):
+    importlib.import_module(module)
+
+
+def main(mishaps, **options):
+    """Three epochs of four steps."""
+
+    class Unlucky(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            note("steps", step := int(self.model.optimizer.iterations.numpy()))
+            befall(mishaps.get(str(step)))
+
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
+    model.compile("adam", "mse", jit_compile=keras.backend.backend() == "jax")
+    x = np.linspace(0, 1, 24).reshape(8, 3)
+    callbacks = [KerasCallback("run", **options), Unlucky()]
+    model.fit(x, x[:, :1], batch_size=2, epochs=3, shuffle=False, callbacks=callbacks, verbose=0)
+    note("result", model.get_weights()[0].tolist())

@@ -1,0 +1,40 @@
+import torch
+import torch._dynamo  # which the first optimizer would import in each attempt
+from mishaps import befall, note
+from transformers import Trainer, TrainingArguments
+
+from stepkeeper.integrations import TransformersCallback
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Sequential(torch.nn.Dropout(0.5), torch.nn.Linear(3, 1))
+
+    def forward(self, x):
+        return {"loss": self.layer(x).square().mean()}
+
+
+def main(mishaps, resumes=True, **options):
+    """Three epochs of four steps."""
+
+    class Unlucky(Trainer):
+        def training_step(self, *arguments):
+            note("steps", self.state.global_step)
+            befall(mishaps.get(str(self.state.global_step)))
+            return super().training_step(*arguments)
+
+    torch.manual_seed(0)
+    data = [{"x": each} for each in torch.rand(8, 3)]
+    arguments = TrainingArguments(
+        "output",
+        per_device_train_batch_size=2,
+        logging_steps=1,
+        use_cpu=True,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    keeper, model = TransformersCallback("run", **options), Model()
+    trainer = Unlucky(model, arguments, train_dataset=data, callbacks=[keeper])
+    trainer.train(resume_from_checkpoint=keeper.last_checkpoint if resumes else None)
+    note("result", model.layer[1].weight.tolist())
