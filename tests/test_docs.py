@@ -1,10 +1,13 @@
+import importlib.util
 import re
 import textwrap
 from pathlib import Path
 
 import pytest
+from offline_support import offline_variables
 
 import stepkeeper
+from stepkeeper import integrations
 
 ROOT = Path(__file__).parents[1]
 PYTHON_BLOCK = re.compile(r"^([ \t]*)```python[ \t]*\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -21,19 +24,28 @@ def test_the_examples_are_found():
 
 
 @pytest.mark.parametrize("page", SCRIPTS)
-def test_the_examples_on_a_page_run_as_one_script(page, run_program, request):
+def test_the_examples_on_a_page_run_as_one_script(page, run_program, request, monkeypatch, tmp_path):
+    for module in {"lightning", "transformers", "keras", "wandb", "mlflow"} if "integrations" in page else ():
+        if not importlib.util.find_spec(module):
+            pytest.skip(f"needs {module}")
+    for name, value in offline_variables(tmp_path).items():
+        monkeypatch.setenv(name, value)
     if "RUN_URL" in SCRIPTS[page]:
         (store := request.getfixturevalue("s3")).use({"RUN_URL": store.url})
     result = run_program(SCRIPTS[page])
     assert result.returncode == 0, result.stderr
     assert "would not be exact" not in result.stderr
+    assert "could not send" not in result.stderr
 
 
 def test_the_api_reference_has_every_public_name():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "api.md").read_text(encoding="utf-8")))
-    classes = [getattr(stepkeeper, name) for name in ("Run", "Checkpointer", "Coordinator", "LooperThread")]
+    classes = [
+        getattr(stepkeeper, name)
+        for name in ("Run", "Checkpointer", "Coordinator", "LooperThread", "TrainerRun", "Sink")
+    ]
     members = {name for each in classes for name in vars(each) if not name.startswith("_")}
-    assert {*stepkeeper.__all__, *members} - words == set()
+    assert {*stepkeeper.__all__, *integrations.__all__, *members} - words == set()
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ document.body.dataset.found = JSON.stringify({
     return [figure.firstChild.innerText, {
       drawn: plot.querySelectorAll("path.js-line").length,
       top: Math.max(...plot.data.flatMap(line => line.y)),
+      axis: plot.layout.yaxis.type,
       fits: plot.querySelector("svg").getBoundingClientRect().width <= figure.clientWidth + 1,
     }];
   })),
@@ -80,6 +81,41 @@ def test_the_page_draws_offline_shows_spikes_adds_up_and_keeps_names_as_text(tmp
     assert {"training", "start-up", "lost steps", "checkpoint stalls", f"job {MARKUP}"} <= dict(parts).keys()
     largest = max((part for part in parts if part[0] != "training"), key=lambda part: part[1])
     assert found["facts"]["most time lost to"].startswith(largest[0])
+
+
+def test_several_runs_are_overlaid_and_a_loss_that_spans_orders_of_magnitude_gets_a_log_axis(tmp_path):
+    folders = [tmp_path / "a", tmp_path / "<i id=injected>", tmp_path / "diverged"]
+    for number, folder in enumerate(folders):
+        with Run(folder) as run:
+            for step in run.steps(100):
+                loss = math.nan if number == 2 and step > 50 else 0.9**step
+                run.log(loss=loss, val_loss=2 - step / 100, **{MARKUP: step + 1} if number else {})
+    assert command("report", *folders, "-o", tmp_path / "report.html").exit_code == 0
+    found = in_a_browser(tmp_path / "report.html")
+    assert (found["errors"], found["injected"], found["loaded"]) == ([], 0, 0)
+    shown = {name: (plot["drawn"], plot["axis"]) for name, plot in found["plots"].items()}
+    assert shown.pop("time per step")[0] == 3
+    assert shown == {"loss": (3, "log"), "val_loss": (3, "linear"), MARKUP: (2, "linear")}
+
+
+def test_status_shows_several_runs_side_by_side_and_names_what_is_none(tmp_path):
+    for name, total in ("a", 3), ("b", 5):
+        with Run(tmp_path / name) as run:
+            for step in run.steps(total):
+                run.log(loss=step / 2, **{f"only_{name}": 7})
+    result = command("status", tmp_path / "a", tmp_path / "missing", tmp_path / "b")
+    head, *rows = (line.split() for line in result.stdout.splitlines())
+    assert head[-3:] == ["loss", "only_a", "only_b"]
+    assert [row[:4] + row[-3:] for row in rows] == [
+        ["a", "finished", "3/3", "3", "1", "7", "-"],
+        ["b", "finished", "5/5", "5", "2", "-", "7"],
+    ]
+    assert (result.exit_code, "missing' does not exist" in result.stderr) == (1, True)
+    listed = json.loads(command("status", tmp_path / "a", tmp_path / "b", "--json").stdout)
+    assert [(each["run"], each["step"]) for each in listed] == [
+        (str(tmp_path / "a"), 3),
+        (str(tmp_path / "b"), 5),
+    ]
 
 
 def test_a_run_that_never_took_a_step_has_a_report(tmp_path):

@@ -11,18 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from crash_support import ENVIRONMENT
-
-QUIET = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_ALLOW_FILE_STORE": "true",
-    "WANDB_MODE": "offline",
-    "WANDB_ERROR_REPORTING": "false",
-    "WANDB_BASE_URL": "http://127.0.0.1:9",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-}
+from offline_support import offline_variables
 
 
 class Ended(NamedTuple):
@@ -33,12 +22,9 @@ class Ended(NamedTuple):
 @contextlib.contextmanager
 def starter(script, home, **variables):
     """Gives `start(folder, **options)`, which calls the script's `main(**options)` there, and waits."""
-    homes = {
-        name: str(home) for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "KERAS_HOME")
-    }
     command = [sys.executable, __file__, Path(__file__).with_name(script)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=ENVIRONMENT | QUIET | homes | variables, **pipes) as server:
+    with subprocess.Popen(command, env=ENVIRONMENT | offline_variables(home) | variables, **pipes) as server:
 
         def start(folder, **options):
             print(json.dumps([str(folder), options]), file=server.stdin, flush=True)

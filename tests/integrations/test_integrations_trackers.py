@@ -5,7 +5,8 @@ import json
 import signal
 
 import pytest
-from attempts import QUIET, starter
+from attempts import starter
+from offline_support import offline_variables
 
 EXPECTED = [(step, step / 2) for step in range(12)]
 
@@ -14,9 +15,10 @@ EXPECTED = [(step, step / 2) for step in range(12)]
 def start(tmp_path_factory, monkeypatch):
     if not all(map(importlib.util.find_spec, ["mlflow", "wandb"])):
         pytest.skip("needs mlflow and wandb")
-    for name, value in QUIET.items():
+    home = tmp_path_factory.mktemp("home")
+    for name, value in offline_variables(home).items():
         monkeypatch.setenv(name, value)
-    with starter("with_trackers.py", tmp_path_factory.mktemp("home")) as start:
+    with starter("with_trackers.py", home) as start:
         yield start
 
 

@@ -7,7 +7,7 @@ import pytest
 from attempts import starter
 from cli_support import command, rows_of, status_of
 
-TRAINERS = {"lightning": {}, "transformers": {}, "keras": {"KERAS_BACKEND": "torch"}}
+TRAINERS = ["lightning", "transformers", "keras"]
 
 
 def started(name, tmp_path_factory, **variables):
@@ -30,7 +30,7 @@ def steps_in(folder):
 
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_trainer_through_every_kind_of_ending(tmp_path, tmp_path_factory, name):
-    with started(name, tmp_path_factory, **TRAINERS[name]) as start:
+    with started(name, tmp_path_factory) as start:
         check_signals_and_kills(start, tmp_path, name)
         check_limits_and_errors(start, tmp_path_factory.mktemp("limits"), name)
 

@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import os
 
 import keras
@@ -8,8 +8,10 @@ from mishaps import befall, note
 from stepkeeper.integrations import KerasCallback
 
 # Each attempt would import these for itself.
-for module in {"torch": ["torch._dynamo"]}.get(os.environ["KERAS_BACKEND"], []):
-    importlib.import_module(module)
+if os.environ["KERAS_BACKEND"] == "torch":
+    importlib.import_module("torch._dynamo")
+if importlib.util.find_spec("tensorflow"):
+    importlib.import_module("tensorflow")
 
 
 def main(mishaps, **options):

@@ -13,6 +13,7 @@ from stepkeeper._base import format_secs
 from stepkeeper._history import RESERVED, BinnedCurve, RunFolder, by_importance, read_metrics
 
 RANGES = 1024
+OVERLAID_RANGES = 256  # smoother, or one noisy line would hide the others
 MAX_CURVES = 48
 
 _LINE, _BAND, _BAD, _GRID = "#2563c9", "#a9c3ee", "#d1382f", "#e8ebf0"
@@ -22,7 +23,9 @@ _LOSS = re.compile(r"loss|err|perplexity|ppl|mse|mae|nll", re.IGNORECASE)
 _WIDE = 100  # the ratio from which its axis is logarithmic
 
 
-def read_curves(folder: RunFolder, foremost: Iterable[str] = ()) -> tuple[dict[str, BinnedCurve], int]:
+def read_curves(
+    folder: RunFolder, foremost: Iterable[str] = (), ranges: int = RANGES
+) -> tuple[dict[str, BinnedCurve], int]:
     """Up to `MAX_CURVES` metrics, the `foremost` before any others, and how many more there are."""
     curves: dict[str, BinnedCurve] = {}
     chosen = dict.fromkeys(itertools.islice(foremost, MAX_CURVES))
@@ -40,7 +43,7 @@ def read_curves(folder: RunFolder, foremost: Iterable[str] = ()) -> tuple[dict[s
             except ValueError, TypeError, OverflowError:
                 where = folder.name(folder.metrics)
                 raise ValueError(f"{where!r} has a value of {name!r} that is not a number") from None
-            curves.setdefault(name, BinnedCurve(RANGES)).add(steps, values)
+            curves.setdefault(name, BinnedCurve(ranges)).add(steps, values)
     return {name: curves[name] for name in chosen if name in curves}, len(left_out)
 
 

@@ -72,7 +72,7 @@ def _comparison(overviews: Sequence[Overview]) -> list[str]:
 
 def _overlays(overviews: Sequence[Overview], key: str) -> str:
     foremost = comparison.metrics_of(overviews)
-    curves = [read_curves(each.folder, foremost)[0] for each in overviews]
+    curves = [read_curves(each.folder, foremost, plots.OVERLAID_RANGES)[0] for each in overviews]
     names = list(dict.fromkeys(itertools.chain(*curves)))[: plots.MAX_CURVES]
     figures = [_figure(name, plots.overlay([each.get(name) for each in curves], name), "") for name in names]
     figures.append(
