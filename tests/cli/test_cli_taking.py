@@ -107,6 +107,8 @@ def test_a_tree_is_exported_under_its_paths_and_what_is_no_array_is_named(tmp_pa
     )
     result = command("export", tmp_path / "saved", "-o", tmp_path / "out")
     assert list(load_file(tmp_path / "out")) in (["3", "layers.0.w"], ["layers.0.w", "3"])
+    command("export", tmp_path / "saved", "--name", "params.layers", "-o", tmp_path / "new" / "part")
+    assert list(load_file(tmp_path / "new" / "part")) == ["0.w"]
     assert "left out, since they are not arrays: act" in result.stdout
 
 
@@ -115,11 +117,11 @@ def test_a_tree_is_exported_under_its_paths_and_what_is_no_array_is_named(tmp_pa
     [
         (["--name", "net"], "has no 'net': choose from ['model'"),
         (["--step", "3"], "no checkpoint of step 3"),
-        (["--best"], "the run has no keep_best"),
+        (["--best"], "as keep_best would"),
         (["--best", "--step", "2"], "not both"),
         (["--rank", "1"], "ranks 0 to 0"),
         (["-o", "run/checkpoints/step-2/model.safetensors"], "inside a checkpoint"),
-        (["-o", "nowhere/out"], "nowhere/out"),
+        (["--name", "model.net"], "has no 'model.net'"),
     ],
 )
 def test_an_export_that_cannot_be_made_says_why_and_changes_nothing(tmp_path, monkeypatch, options, said):

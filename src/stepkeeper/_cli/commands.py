@@ -193,7 +193,9 @@ def _overviews(runs: list[RunFolder]) -> Iterator[list[Overview]]:
 @main.command("export")
 @click.argument("source", metavar="RUN|CHECKPOINT", callback=_location)
 @_choice
-@click.option("--name", help="Which name of the state. Default: model, or the only one with arrays.")
+@click.option(
+    "--name", help="Which name of the state, or name.part. Default: model, or the only one with arrays."
+)
 @click.option("--rank", type=click.IntRange(min=0), help="Whose, if the ranks trained different models.")
 @_output("model.safetensors")
 def export_arrays(

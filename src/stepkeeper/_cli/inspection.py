@@ -10,12 +10,13 @@ from typing import Any
 
 from stepkeeper._base import printable
 from stepkeeper._buckets import Location, is_url
-from stepkeeper._history import RUN_FORMAT_VERSION, run_folder_at, spelled
+from stepkeeper._history import RUN_FORMAT_VERSION, Overview, RunFolderError, run_folder_at, spelled
 from stepkeeper._ranks import Team
 from stepkeeper._run import format_metrics
 from stepkeeper.checkpoint import (
     MANIFEST_NAME,
     RUN_STATE_NAME,
+    CheckpointError,
     LocalFiles,
     Reader,
     Search,
@@ -75,6 +76,11 @@ def directory_at(location: Location) -> Storage | None:
             return itself
     elif (location / MANIFEST_NAME).exists() or re.search(r"step-[0-9]+$", location.name):
         return None
+    with contextlib.suppress(RunFolderError):
+        if own := Overview(run).newest.trainer_checkpoint:
+            raise CheckpointError(
+                f"the checkpoint of this run is the trainer's own, to be opened with it: {own}"
+            )
     raise ValueError(f"there is no checkpoint in {str(location)!r}")
 
 

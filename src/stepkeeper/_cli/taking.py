@@ -49,14 +49,18 @@ def export_to(
     import tqdm
 
     storage = directory_at(source) or storage_at(location_of(source))
+    output = output / "model.safetensors" if output.is_dir() else output
     if _is_in_a_checkpoint(output):
         raise ValueError(f"{str(output)!r} is inside a checkpoint, which must stay as it is: write elsewhere")
 
     def write(reader: Reader) -> list[str]:
+        output.parent.mkdir(parents=True, exist_ok=True)
         with replacing(output) as file:
             done = export(reader, name, rank, file)
         size = tqdm.tqdm.format_sizeof(done.nbytes, "B")
-        lines = [f"wrote {done.name!r} of step {done.step:,} to {output}: {done.arrays:,} arrays, {size}"]
+        lines = [
+            f"wrote {done.name!r} of step {done.step:,} to {output}: {done.arrays:,} arrays, {size} of safetensors"
+        ]
         if done.left_out:
             lines.append(f"left out, since they are not arrays: {_some(done.left_out)}")
         if done.differing:
@@ -93,7 +97,9 @@ def fork(source: Location, choice: Choice, destination: Location) -> list[str]:
 def _use[T](storage: Storage, choice: Choice, use: Callable[[Reader], T]) -> T:
     step = choice.step
     if choice.is_best and (step := Checkpointer(storage.location).best_step()) is None:
-        raise CheckpointError(f"no checkpoint in {storage.location!r} is the best: the run has no keep_best")
+        raise CheckpointError(
+            f"no checkpoint in {storage.location!r} was kept as the best, as keep_best would"
+        )
     if (result := Search(storage, Team()).newest(use, step)) is None:
         raise CheckpointError(f"there is no checkpoint in {storage.location!r}")
     return result

@@ -1,10 +1,10 @@
 """Keras 3 on any back end: its models, optimizers, metrics, variables and seed generators."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 from keras.src.backend.common import global_state
 from keras.src.random import seed_generator
 
@@ -15,8 +15,8 @@ from ._settings import Edit, Revisions, Settings, Tuner, rescaled
 
 # In a model's state, beside its own variables.
 _BUILD, _OPTIMIZER, _METRICS = "(build)", "(optimizer)", "(metrics)"
-# In an optimizer's: the places in the state of the variables that it updates.
-_UPDATED = "(updated)"
+# In an optimizer's: the places in the state of the variables that it updates, and its kind.
+_UPDATED, _CLASS = "(updated)", "(class)"
 
 
 class _GlobalSeeds:
@@ -160,7 +160,10 @@ def _layer_state(layer: Any, objects: StateObjects) -> Stateful:
             layer.build_from_config(state[_BUILD])
         if state.get(_OPTIMIZER) and not _optimizer_of(layer):
             return "the checkpoint has its optimizer: compile it above the block"
-        return _misfit(layer.variables, state)
+        own = optimizer() if state.get(_OPTIMIZER) else None
+        return _misfit(layer.variables, state) or (
+            own.objection(state[_OPTIMIZER]) if own and own.objection else None
+        )
 
     def set_(state: Any) -> None:
         _assign(layer.variables, state)
@@ -192,8 +195,15 @@ def _optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
     def get() -> dict[str, Any]:
         by_id = {id(each): place for place, each in places().items()}
         updated = "\n".join(by_id.get(id(each), "") for each in optimizer._trainable_variables)
-        values = {str(at): each.value for at, each in enumerate(optimizer.variables)}
-        return values | {_UPDATED: updated if optimizer.built else None}
+        roles = _by_role(optimizer).items()
+        values = {
+            role: {str(at): each.value for at, each in enumerate(variables)} for role, variables in roles
+        }
+        return values | {_CLASS: type(optimizer).__name__, _UPDATED: updated if optimizer.built else None}
+
+    def objection(state: Any) -> str | None:
+        is_same = state[_CLASS] == type(optimizer).__name__
+        return None if is_same else f"the checkpoint has another kind of optimizer, {state[_CLASS]}"
 
     def set_(state: Any) -> None:
         if not optimizer.built and state[_UPDATED] is not None:
@@ -201,11 +211,19 @@ def _optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
             if any(each is None for each in updated):
                 raise ValueError("it updates variables that the state lacks: build it above the block")
             optimizer.build(updated)
-        if optimizer.built and state[_UPDATED] is None:  # going back to before the first update
-            return _assign(optimizer.variables[: len(_variables_in(state))], state)
-        _assign(optimizer.variables, state)
+        for role, variables in _by_role(optimizer).items():
+            if role in state:  # an edited setting may call for a new kind of moment
+                _assign(variables, state[role])
 
-    return Stateful("keras.Optimizer", get, set_, dict, places_arrays=True)
+    return Stateful("keras.Optimizer", get, set_, dict, objection, places_arrays=True)
+
+
+def _by_role(optimizer: Any) -> dict[str, list[Any]]:
+    """Its variables, under "momentum" and so on. The rest of their names has the numbers of layers."""
+    found = defaultdict(list)
+    for variable in optimizer.variables:
+        found[variable.name.rpartition("_")[2]].append(variable)
+    return found
 
 
 class _Freezing:
@@ -253,7 +271,7 @@ class _KerasTuner:
         self._edits: Sequence[Edit] = ()
 
     def settings(self) -> Settings:
-        return {self._path: _as_typed(self.optimizer.get_config())}
+        return {self._path: _settings_of(self.optimizer)}
 
     def revisions(self, edits: Sequence[Edit]) -> Revisions:
         self._edits = edits
@@ -262,19 +280,32 @@ class _KerasTuner:
     def catch_up(self) -> str:
         for edit in self._edits:
             if edit.keys[-1] == "learning_rate" and type(edit.old) is type(edit.new) is float:
-                self.optimizer.learning_rate = rescaled(
-                    _as_typed(float(self.optimizer.learning_rate.numpy())), edit
-                )
+                self.optimizer.learning_rate = rescaled(_as_typed(self.optimizer.learning_rate), edit)
         return ""
 
 
-def _as_typed(config: Any) -> Any:
-    """Without the names that Keras numbers by itself."""
-    if type(config) is float and config == float(np.float32(config)):
-        return float(str(np.float32(config)))  # a rate that was read from its variable, as it was typed
-    if not isinstance(config, dict):
-        return config
-    return {key: _as_typed(each) for key, each in config.items() if key not in ("name", "shared_object_id")}
+def _settings_of(optimizer: Any) -> dict[str, Any]:
+    """Not from `get_config`, which a schedule of the user's need not have."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    rate = optimizer._learning_rate
+    if isinstance(rate, keras.Variable):
+        return _numbers_in(optimizer) | {"learning_rate": _as_typed(rate)}
+    schedule = {"class": type(rate).__name__, **_numbers_in(rate)}
+    return _numbers_in(optimizer) | {"learning_rate": schedule}
+
+
+def _numbers_in(owner: Any) -> dict[str, Any]:
+    public = {name: each for name, each in getattr(owner, "__dict__", {}).items() if name[0] != "_"}
+    return {
+        name: each
+        for name, each in public.items()
+        if isinstance(each, int | float | None) and name != "built"
+    }
+
+
+def _as_typed(rate: Any) -> float:
+    """The shortest number that gives the variable its value."""
+    return float(str(rate.numpy()))
 
 
 ADAPTER = KerasAdapter()

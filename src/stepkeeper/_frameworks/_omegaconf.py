@@ -29,13 +29,15 @@ def _refill(config: Any, saved: Any) -> None:
     live = _unresolved(config)
     with flag_override(config, ["readonly", "struct"], [False, False]):
         if isinstance(live, list):
-            config[:] = saved
-            return
+            del config[len(saved) :]
+            config.extend(saved[len(live) :])
+            live, saved = dict(enumerate(_unresolved(config))), dict(enumerate(saved))
         for key, value in saved.items():
+            if key in live and repr(live[key]) == repr(value):
+                continue
             if isinstance(value, dict | list) and type(live.get(key)) is type(value):
-                if repr(live[key]) != repr(value):
-                    _refill(config[key], value)
-            elif key not in live or repr(live[key]) != repr(value):
+                _refill(config[key], value)
+            else:
                 config[key] = value
 
 

@@ -18,14 +18,15 @@ class _Models(Records):
 
     def fields(self, record: Any) -> dict[str, Any]:
         fields = vars(record) | (record.model_extra or {}) | (getattr(record, _PRIVATE) or {})
-        secrets = pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret
-        return {name: value for name, value in fields.items() if not isinstance(value, secrets)}
+        return {name: value for name, value in fields.items() if not _holds_secret(value)}
 
     def blank(self, kind: Any) -> Any:
         return kind.model_construct()
 
     def set_fields(self, record: Any, fields: dict[str, Any]) -> None:
         for name, value in fields.items():
+            if _holds_secret(vars(record).get(name)):
+                continue  # it was not set when the checkpoint was saved
             if name in type(record).__private_attributes__:
                 getattr(record, _PRIVATE)[name] = value
             elif name not in type(record).model_fields and record.model_extra is not None:
@@ -34,6 +35,12 @@ class _Models(Records):
                 if name not in vars(record) or repr(vars(record)[name]) != repr(value):
                     record.model_fields_set.add(name)
                 vars(record)[name] = value
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return any(map(_holds_secret, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, pydantic.SecretStr | pydantic.SecretBytes | pydantic.Secret)
 
 
 class PydanticAdapter(Adapter):

@@ -19,7 +19,7 @@ from ._sinks import Cursor, Outcome, Sink
 # With more values waiting than this, a sink gets them from the run's folder instead.
 MAX_QUEUED = 200_000
 FIRST_PAUSE_SECS, _LONGEST_PAUSE_SECS = 1.0, 60.0
-_SILENT_WAIT_SECS = 2.0
+_SILENT_WAIT_SECS = 5.0
 
 
 class Feed:

@@ -6,8 +6,10 @@ import socket
 import time
 import uuid
 
+from stepkeeper.checkpoint import CheckpointError
+
 from ._attempts import Account, History
-from ._folder import RunFolder, RunFolderError
+from ._folder import RunFolder
 from ._metrics import logs_in
 from ._metrics_file import unspelled
 from ._records import AttemptRecord, Ending, TimeSplit
@@ -23,7 +25,7 @@ def claim_for_fork(folder: RunFolder) -> None:
     folder.refresh()
     has_history = folder.has(folder.history) or folder.attempt_numbers() or folder.has(folder.metrics)
     if has_history or folder.storage.committed():
-        raise RunFolderError(f"{folder.location!r} holds a run already: choose a new directory")
+        raise CheckpointError(f"{folder.location!r} holds a run already: choose a new directory")
 
 
 def begin_fork(source: RunFolder, folder: RunFolder, step: int) -> None:

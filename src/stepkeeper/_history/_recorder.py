@@ -136,6 +136,9 @@ class Recorder:
     def note_contents(self, has_state: bool) -> None:
         self.has_state = has_state
 
+    def note_resumed_from(self, trainer_checkpoint: str) -> None:
+        self.trainer_checkpoint = trainer_checkpoint
+
     def note_trainer_checkpoint(self, path: str) -> None:
         self.metrics.note_trainer_checkpoint()
         self.trainer_checkpoint, self._trainer_step = path, self._counters.step

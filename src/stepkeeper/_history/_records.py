@@ -120,7 +120,7 @@ class RankRecord:
     gpu: GpuUse | None = None
     has_state: bool = True  # or else its checkpoints hold only how far it is
     has_trainer: bool = False  # that saves by itself
-    trainer_checkpoint: str | None = None  # the newest that it has made in this attempt
+    trainer_checkpoint: str | None = None  # the newest
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"attempt": vars(self.attempt), "step_times": self.step_times.to_json()}

@@ -61,6 +61,8 @@ class Attempt:
             context.control.signal_listener(self._on_signal_while_nested)
         context.coord.stop_on_signals()
         recorder.open(options.launcher_pid)
+        if options.trainer and options.trainer.resumed_from:
+            recorder.note_resumed_from(options.trainer.resumed_from)
         self._training = training = Training(context, options, state, recorder, entering)
         self._nesting.note_training(training.boundary.checkpoint)
         context.team.on_abandon.subscribe(self._abort)

@@ -4,16 +4,19 @@ Each checkpoint records the state's names and plain values as the program built 
 what it builds now tells an edit from the work of training.
 """
 
+import contextlib
 import json
+import operator
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from stepkeeper._base import describe, log
+from stepkeeper._buckets import location_of
 from stepkeeper._frameworks import Edit, Revisions, Tuner, adapters
-from stepkeeper.checkpoint import CheckpointError, contents_of, objects_of, spell
+from stepkeeper.checkpoint import RUN_SUBFOLDER, CheckpointError, contents_of, objects_of, spell
 
-from ._settings import describe_edit, edits_between, is_made_anew, outline
+from ._settings import describe_edit, edits_between, is_made_anew, outline, value_at
 
 _MOST_SHOWN = 8
 
@@ -26,6 +29,7 @@ class Edits:
 
     def __init__(self, state: Mapping[str, Any], location: str, speaks: bool) -> None:
         self._state, self._speaks = state, speaks
+        self._directory = location.removesuffix(RUN_SUBFOLDER)
         objects = objects_of(state)
         self._tuners = [each for adapter in adapters() for each in adapter.tuners(objects)]
         self._tuned_ids = {id(each) for tuner in self._tuners for each in tuner.objects}
@@ -37,6 +41,8 @@ class Edits:
             "carried": {},
         }
         self._before: dict[str, Any] | None = None  # what the checkpoint has of that
+        self._drawn: list[Edit] = []
+        self._own_paths: dict[tuple[str, ...], Any] = {}
         self._step: int | None = None
         self._edited: dict[Tuner, list[Edit]] = {}
         self._added_keys: list[tuple[dict[Any, Any], Any, Any]] = []
@@ -45,16 +51,28 @@ class Edits:
     def plan(self, record: str | None) -> Revisions:
         """Compare with a checkpoint's `record`. One of release 0.1 has none."""
         self._before = before = json.loads(record) if record else None
-        self._edited, self._added_keys = {}, []
+        self._edited, self._added_keys, self._drawn = {}, [], []
         if before is None:
             return {}
         self._note_added_keys(self._state, before["values"], is_top=True)
+        self._note_own_paths(before["values"])
         for tuner in (each for each in self._tuners if each not in self._reused):
-            if edits := list(edits_between(before["settings"], _settings(tuner))):
+            edits = list(edits_between(before["settings"], _settings(tuner)))
+            if _are_drawn(edits):
+                self._record_as_before(tuner)
+                self._drawn += [
+                    each for each in edits if len(each.keys) <= 3
+                ]  # but not what a function reads
+            elif edits:
                 self._edited[tuner] = edits
         return {
             key: each for tuner, edits in self._edited.items() for key, each in tuner.revisions(edits).items()
         }
+
+    @property
+    def added_keys(self) -> set[tuple[int, Any]]:
+        """Those that the edit has added to a dict in the state, each with that dict's id."""
+        return {(id(container), key) for container, key, _ in self._added_keys}
 
     @property
     def names_before(self) -> list[str] | None:
@@ -66,9 +84,24 @@ class Edits:
         self._step = step  # which the program may copy into a variable
         for container, key, value in self._added_keys:
             container.setdefault(key, value)
+        for (*keys, key), path in self._own_paths.items():
+            with contextlib.suppress(Exception):  # it is frozen, and so the edit is named
+                owner = value_at(self._state, tuple(keys))
+                (operator.setitem if isinstance(owner, Mapping) else setattr)(owner, key, path)
+        if self._drawn:
+            changes = _listed([f"{each.keys[0]} {describe_edit(each)}" for each in self._drawn])
+            self._say(
+                f"the checkpoint wins over what looks drawn at random: {changes}. If it is an edit, round it"
+            )
         notes = [note for tuner in self._edited if (note := _catch_up(tuner, step))]
-        if self._edited:
-            edits = [each for edits in self._edited.values() for each in edits]
+        # A schedule's function may read a value that the restore has put back, which is named below.
+        undone = {
+            each.keys
+            for tuner in self._edited
+            for each in edits_between(self._built["settings"], _settings(tuner))
+            if len(each.keys) > 3
+        }
+        if edits := [each for edits in self._edited.values() for each in edits if each.keys not in undone]:
             changes = _listed([f"{each.keys[0]} {describe_edit(each)}" for each in edits])
             self._say("; ".join([f"the program's new settings apply from step {step:,}: {changes}", *notes]))
         overridden = self._overridden_values() if compares_values else []
@@ -91,11 +124,20 @@ class Edits:
 
     def _note_added_keys(self, live: Any, before: Any, is_top: bool = False) -> None:
         """A restore gives a dict the checkpoint's keys, so those that the edit has added are put back."""
+        if isinstance(before, list):
+            before = {str(at): each for at, each in enumerate(before)}
         for key, value in contents_of(live) if isinstance(before, dict) else ():
             if str(key) in before:
                 self._note_added_keys(value, before[str(key)])
             elif isinstance(live, dict) and not is_top:
                 self._added_keys.append((live, key, value))
+
+    def _note_own_paths(self, before: Any) -> None:
+        """A run that was forked or moved must not go on writing its results into the directory that it had."""
+        for edit in edits_between(before, self._built["values"]):
+            with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
+                if edit.new and f"{location_of(edit.new)}/".startswith(self._directory):
+                    self._own_paths[edit.keys] = value_at(self._state, edit.keys)
 
     def _overridden_values(self) -> list[tuple[str, Any, Any]]:
         built = self._built["values"]
@@ -112,20 +154,22 @@ class Edits:
         """Where nothing says how an optimizer was built, an edit cannot be told from training."""
         overridden = []
         for tuner in self._reused if self._before else self._tuners:
-            restored = _settings(tuner)
-            for each in edits_between(restored, self._built["settings"]):
+            for each in edits_between(_settings(tuner), self._built["settings"]):
                 overridden.append((f"the {each.keys[-1]} of {each.keys[0]}", each.old, each.new))
-            if self._before:
-                earlier = self._before["settings"]
-                self._built["settings"] |= {path: earlier[path] for path in restored if path in earlier}
+            self._record_as_before(tuner)
         return overridden
+
+    def _record_as_before(self, tuner: Tuner) -> None:
+        """The checkpoint wins, so a later edit is one of what it was built with."""
+        earlier = self._before["settings"] if self._before else {}
+        self._built["settings"] |= {path: earlier[path] for path in tuner.settings() if path in earlier}
 
     def _tell_of_overridden(self, overridden: list[tuple[str, Any, Any]]) -> None:
         if overridden:
             found = _listed(
                 [f"{name} is {saved!r:.60}, not {given!r:.60}" for name, saved, given in overridden]
             )
-            advice = "To change such a value, assign it inside the `with` block, or do not save it"
+            advice = "To change such a value, assign it inside the `with` block, or take it out of the state"
             self._say(f"the run goes on as it was saved: {found}. {advice}")
 
     def _say(self, text: str) -> None:
@@ -135,6 +179,12 @@ class Edits:
 
 def _settings(tuner: Tuner) -> dict[str, Any]:
     return {path: outline(settings) for path, settings in tuner.settings().items()}
+
+
+def _are_drawn(edits: list[Edit]) -> bool:
+    """As by a random search. An argument of a scheduler alone, such as `0.01 ** (1 / epochs)`, is not."""
+    is_argument = [len(each.keys) == 2 and each.keys[1] != "learning_rate" for each in edits]
+    return all(map(is_made_anew, edits)) and not all(is_argument)
 
 
 def _catch_up(tuner: Tuner, step: int) -> str:

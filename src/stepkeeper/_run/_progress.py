@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from time import monotonic_ns
 from typing import NamedTuple
 
@@ -103,6 +104,8 @@ class Reporter:
         self._first_counts = context.counters.step, context.counters.epoch
         if training.is_resumed and self._recorder.folder and context.leads:
             ended = "; it has finished already" if training.shutdown.finished else ""
+            if checkpoint := self._recorder.trainer_checkpoint:
+                ended = f", from the trainer's {checkpoint}"
             if unsaved := training.resumed and training.resumed.get("unlisted", {}).get("unsaved"):
                 ended += f", but not exactly: the checkpoint does not account for {', '.join(unsaved)}"
             log.warning(f"resumed {self._recorder.folder.location} at step {context.counters.step:,}{ended}")
@@ -178,9 +181,14 @@ class Reporter:
     def _tell_how_to_go_on(self) -> None:
         assert self._recorder.folder
         why, further = "has reached its total", "To train further, raise the total. "
+        place, checkpoint = self._recorder.folder.location, self._recorder.trainer_checkpoint
         if self._training.shutdown.finished:
             why, further = "was ended by run.finish()", "To train further, use `stepkeeper fork`. "
-        afresh = f"To start afresh, choose another directory, or move {self._recorder.folder.location} away"
+        elif self._training.trainer:
+            why, further = "had ended", ""
+        afresh = f"To start afresh, choose another directory, or move {place} away"
+        if checkpoint and not Path(checkpoint).is_relative_to(place):
+            afresh += f"; and do the same for the trainer's {Path(checkpoint).parent}"
         log.warning(
             f"nothing to do: the run {why} at step {self._context.counters.step:,}. {further}{afresh}"
         )

@@ -142,7 +142,7 @@ def _plan(reader: Reader, state: State, edits: Edits, names: _Names) -> Callable
         advice = "Give them the same names or, to start afresh, choose another directory"
         raise SignatureMismatchError(f"nothing of the checkpoint {reader.location!r} fits: {why}. {advice}")
     rebuilt = rebuilt_names(unlisted["variables"] if unlisted else {})
-    apply = plan_restore(reader, names.restored, rebuilt, revisions)
+    apply = plan_restore(reader, names.restored, rebuilt, revisions, edits.added_keys)
 
     def apply_all() -> None:
         apply()

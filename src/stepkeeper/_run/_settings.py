@@ -1,26 +1,33 @@
 """The plain values of a state as the program builds them, and how two such records differ."""
 
+import decimal
 import enum
 import itertools
 import json
+import math
 import os
 import re
 import sys
 from collections.abc import Container, Iterator, Mapping
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from stepkeeper._data import is_generator
-from stepkeeper._frameworks import Edit, parts_of, stateful
+from stepkeeper._frameworks import Edit, array_adapter, capture_scalar, parts_of, stateful
 from stepkeeper.checkpoint import PLAIN_TYPES, contents_of, is_loader, is_record
 
 # Longer containers, and what lies past this many values, are data and not settings.
 _LONGEST, _MOST_VALUES, _DEEPEST = 500, 5000, 12
 _MOST_BYTES = 1500  # of one value
 
-_NAMED_AS_MADE = re.compile(r"(^|_)(id|uuid|pid|host|hostname|port|time|timestamp|date)$", re.IGNORECASE)
-_MOST_TYPED_DIGITS = 5
+_NAMED_AS_MADE = re.compile(
+    r"id|(.*_)?((run|job|wandb|trial|tracker|experiment)_?id|uuid|pid|host|hostname|port|timestamp)",
+    re.IGNORECASE,
+)
+# Nobody types more significant digits than these.
+_MOST_TYPED_DIGITS = {int: 6, float: 6, str: 5}
 
 
 def outline(value: Any, skipped: Container[int] = ()) -> Any:
@@ -28,8 +35,8 @@ def outline(value: Any, skipped: Container[int] = ()) -> Any:
     count = itertools.count()
 
     def of(value: Any, depth: int) -> Any:
-        if isinstance(value, np.number | np.bool):
-            value = value.item()
+        if array_adapter(type(value)):
+            return _number_in(value) if value.shape == () and next(count) < _MOST_VALUES else None
         if isinstance(value, enum.Enum | os.PathLike):
             return str(value)
         if type(value) in PLAIN_TYPES:
@@ -41,6 +48,8 @@ def outline(value: Any, skipped: Container[int] = ()) -> Any:
         items = list(itertools.islice(contents_of(value), _LONGEST + 1))
         if len(items) > _LONGEST:
             return None
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return {name: of(each, depth + 1) for name, each in zip(value._fields, value, strict=True)}
         if isinstance(value, list | tuple):
             return [of(each, depth + 1) for _, each in items]
         if isinstance(value, Mapping) or is_record(type(value)):
@@ -48,6 +57,17 @@ def outline(value: Any, skipped: Container[int] = ()) -> Any:
         return None
 
     return of(value, 0)
+
+
+def _number_in(array: Any) -> float | None:
+    """As it was typed, such as a hyperparameter that optax keeps in its state."""
+    try:
+        number = float(capture_scalar("", array))
+    except TypeError, RuntimeError:
+        return None
+    with np.errstate(over="ignore"):
+        single = np.float32(number)
+    return float(str(single)) if single.item() == number else number
 
 
 def _may_have_settings(value: Any) -> bool:
@@ -72,21 +92,39 @@ def _is_nested(value: Any) -> bool:
 
 
 def is_made_anew(edit: Edit) -> bool:
-    """Whether it looks like an id or a clock reading, which differs at each start with nobody editing it."""
+    """Whether it looks like an id, a clock reading or a draw, which differ at each start with no edit."""
     old, new = edit.old, edit.new
-    if _NAMED_AS_MADE.search(edit.keys[-1]):
+    if _NAMED_AS_MADE.fullmatch(edit.keys[-1]):
         return True
     if type(old) is type(new) in (int, float):
-        return min(_significant_digits(old), _significant_digits(new)) > _MOST_TYPED_DIGITS
+        is_long = min(map(_significant_digits, (old, new))) > _MOST_TYPED_DIGITS[type(old)]
+        ratio = float(decimal.Decimal(new) / decimal.Decimal(old)) if is_long else 1
+        return not (_is_simple_fraction(ratio) or _is_simple_fraction(ratio * ratio))
     if not (isinstance(old, str) and isinstance(new, str) and len(old) == len(new)):
         return False
     differing = [one + other for one, other in zip(old, new, strict=True) if one != other]
     is_random = len(differing) > 4 and re.search(r"[0-9]", "".join(differing)) is not None
-    return is_random or sum(map(str.isdigit, new)) > _MOST_TYPED_DIGITS
+    return is_random or sum(map(str.isdigit, new)) > _MOST_TYPED_DIGITS[str]
 
 
 def _significant_digits(number: float) -> int:
-    return len(f"{number:.11e}".partition("e")[0].strip("-0").replace(".", ""))
+    if not decimal.Decimal(number).is_finite():
+        return 0
+    return len(f"{decimal.Decimal(number):.13e}".partition("e")[0].strip("-0").replace(".", ""))
+
+
+def _is_simple_fraction(ratio: float) -> bool:
+    """A number that is worked out from a typed one, such as the batch size or its root, changes by one."""
+    return 1e-9 < abs(ratio) < 1e9 and math.isclose(
+        ratio, Fraction(ratio).limit_denominator(1000), rel_tol=1e-13
+    )
+
+
+def value_at(root: Any, keys: tuple[str, ...]) -> Any:
+    """Through dicts and records. Raises LookupError or AttributeError."""
+    for key in keys:
+        root = root[key] if isinstance(root, Mapping) else getattr(root, key)
+    return root
 
 
 def describe_edit(edit: Edit) -> str:

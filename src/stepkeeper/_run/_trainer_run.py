@@ -1,13 +1,23 @@
 """`TrainerRun`: all of a run but its checkpoints, for a trainer that owns the loop and saves by itself."""
 
 import contextlib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
-from stepkeeper._base import Duration, optional, to_seconds, warn_of_missing_apis, whole_number
+from stepkeeper._base import (
+    Duration,
+    log,
+    optional,
+    to_seconds,
+    warn_of_missing_apis,
+    whole_number,
+    write_atomically,
+)
 from stepkeeper._buckets import is_url, location_of
 from stepkeeper._history import RESERVED, RunFolder, SinkFunction, named_sinks
 from stepkeeper._loop import CHECKPOINT, Period, SaveRequest
@@ -18,11 +28,13 @@ from ._attempt import Attempt
 from ._launcher import new_counters
 from ._limits import time_limit_from_now
 from ._probe import PLAN_VARIABLE
+from ._settings import describe_edit, edits_between, outline
 from ._trainer_checkpoints import TrainerCheckpoints
 from ._training import Options, Saving, Trainer, Training
 from ._unwinding import UnwindWatch
 
 _SUBFOLDER = "trainer"
+_SETTINGS_NAME = "trainer-settings.json"
 
 
 class TrainerRun:
@@ -72,13 +84,22 @@ class TrainerRun:
         """Whether the run ends once the trainer has saved."""
         return self._open is not None and self._open.interruption is not None
 
-    def begin(self, step: int, total_steps: int | None = None, nbytes: int = 0) -> None:
+    def begin(
+        self,
+        step: int,
+        total_steps: int | None = None,
+        nbytes: int = 0,
+        checkpoint: str | os.PathLike[str] | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         """Training starts. From here on signals are handled, and the trainer's errors are recorded.
 
         Args:
             step: how many steps the trainer has finished, those before a resume included.
             total_steps: at which it will end, if that is known.
             nbytes: about the size of a checkpoint, so that the time limit leaves room for the first.
+            checkpoint: the one that the trainer has resumed from, for messages.
+            settings: plain values that the program gives and a checkpoint overrides. An edit to one is named.
 
         Raises:
             CheckpointError: the folder is in use, or holds the checkpoints of a `Run`.
@@ -90,7 +111,10 @@ class TrainerRun:
             raise CheckpointError(
                 f"{folder.location!r} has the checkpoints of a Run: choose another directory"
             )
-        trainer = Trainer(whole_number(step, "step", 0), lambda: self._open.save_secs if self._open else 0)
+        resumed_from = os.path.abspath(checkpoint) if checkpoint and step else None
+        trainer = Trainer(
+            whole_number(step, "step", 0), resumed_from, lambda: self._open.save_secs if self._open else 0
+        )
         saving = Saving(folder.storage, Retention(None, None, None), None, takes_snapshots=False)
         limits = self._limit, self._has_own_limit, self._timeout
         options = Options(folder, saving, Period(None, None), True, *limits, False, self._sinks, trainer)
@@ -99,6 +123,7 @@ class TrainerRun:
             opened.enter(step, total_steps, self._save_every_secs)
             if opened.training.context.leads:
                 self._checkpoints.go_on_from(step)
+                _name_edits(folder.stats / _SETTINGS_NAME, outline(dict(settings or {})), is_resumed=step > 0)
         except BaseException as error:
             self.end(error)
             raise
@@ -154,6 +179,18 @@ class TrainerRun:
         if self._open is None:
             raise RuntimeError("this works only between `begin` and `end`")
         return self._open
+
+
+def _name_edits(path: Path, settings: dict[str, Any], is_resumed: bool) -> None:
+    """`path` has the settings with which the run began."""
+    with contextlib.suppress(OSError, ValueError):
+        if not (is_resumed and path.exists()):
+            return write_atomically(path, json.dumps(settings).encode())
+        if edits := list(edits_between(json.loads(path.read_bytes()), settings)):
+            changes = "; ".join(map(describe_edit, edits))
+            log.warning(
+                f"the trainer goes on with the settings in its checkpoint, and ignores this edit: {changes}"
+            )
 
 
 class _OpenRun:

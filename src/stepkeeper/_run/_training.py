@@ -67,6 +67,7 @@ class Trainer(NamedTuple):
     """One that saves and restores its state by itself."""
 
     first_step: int
+    resumed_from: str | None
     save_secs: Callable[[], float]
 
 

@@ -28,8 +28,9 @@ def export(reader: Reader, name: str | None, rank: int | None, output: BinaryIO)
     if rank is not None and rank >= reader.manifest.ranks:
         raise CheckpointError(f"the checkpoint has ranks 0 to {reader.manifest.ranks - 1}, and no {rank}")
     views = [reader.as_rank(each) for each in (range(reader.manifest.ranks) if rank is None else [rank])]
-    name = _chosen(name, views)
-    arrays, left_out, differing = _gather(name, views)
+    name, part = _chosen(name, views)
+    arrays, left_out, differing = _gather(name, part, views)
+    name += f".{part}" if part else ""
     if not arrays:
         raise CheckpointError(f"{name!r} holds no arrays in {reader.location!r}")
     # The widest elements come first, so that every array is aligned.
@@ -46,27 +47,31 @@ def export(reader: Reader, name: str | None, rank: int | None, output: BinaryIO)
     return Exported(reader.manifest.step, name, len(arrays), nbytes, left_out, differing)
 
 
-def _chosen(name: str | None, views: list[Reader]) -> str:
+def _chosen(name: str | None, views: list[Reader]) -> tuple[str, str]:
+    """A name of the state, and the dotted path of a part of it, as in "train_state.params"."""
     trees = {each: tree for view in views for each, tree in view.trees.items() if each != RUN_STATE_NAME}
     if name in trees or (name is None and _USUAL_NAME in trees):
-        return name or _USUAL_NAME
+        return name or _USUAL_NAME, ""
+    whole, _, part = (name or "").partition(".")
+    if whole in trees and any(_array_nodes(whole, part, view.trees.get(whole), {}) for view in views):
+        return whole, part
     holders = [each for each, tree in trees.items() if any(is_array(node) for _, node in leaves_of(tree))]
     if name is None and len(holders) == 1:
-        return holders[0]
+        return holders[0], ""
     lacks = f"the checkpoint {views[0].location!r} has no {name or _USUAL_NAME!r}"
     raise CheckpointError(
         f"{lacks}: choose from {holders!s:.500} with --name" if holders else f"{lacks}, nor any arrays"
     )
 
 
-def _gather(name: str, views: list[Reader]) -> tuple[dict[str, StoredArray], list[str], list[str]]:
+def _gather(name: str, part: str, views: list[Reader]) -> tuple[dict[str, StoredArray], list[str], list[str]]:
     """Each key's array, from the first rank that has it. Also what `Exported` says of the others."""
     arrays: dict[str, StoredArray] = {}
     left_out: dict[str, None] = {}
     differing: dict[str, None] = {}
     outlines = set()
     for view in (each for each in views if name in each.trees):
-        nodes = _array_nodes(name, view.trees[name], left_out)
+        nodes = _array_nodes(name, part, view.trees[name], left_out)
         outlines.add(frozenset(nodes))
         for key, node in nodes.items():
             if key in arrays and arrays[key].is_sharded and not view.manifest.meshes:
@@ -84,10 +89,13 @@ def _gather(name: str, views: list[Reader]) -> tuple[dict[str, StoredArray], lis
     return arrays, list(left_out), list(differing)
 
 
-def _array_nodes(name: str, tree: Any, left_out: dict[str, None]) -> dict[str, Node]:
+def _array_nodes(name: str, part: str, tree: Any, left_out: dict[str, None]) -> dict[str, Node]:
     arrays = {}
     for keys, node in leaves_of(tree):
         key = ".".join(keys) or name
+        if part and not f"{key}.".startswith(f"{part}."):
+            continue
+        key = key.removeprefix(f"{part}.") if part else key
         if keys and keys[0].startswith("(") and keys[0].endswith(")"):
             continue  # an adapter has added it to the object's own state
         if not is_array(node):

@@ -33,7 +33,7 @@ class LightningCallback(Callback):  # type: ignore[misc]
     def __init__(self, directory: str | os.PathLike[str], **options: Any) -> None:
         self._run = TrainerRun(directory, **options)
         self._first_step = self._step = self._log_at = 0
-        self._owes_save = False
+        self._has_begun = self._owes_save = False
         self._metrics: dict[str, Any] = {}
 
     @property
@@ -41,52 +41,63 @@ class LightningCallback(Callback):  # type: ignore[misc]
         """What to pass as `ckpt_path`. It is None until there is one."""
         return self._run.last_checkpoint
 
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        self._has_begun = False
+        self._built = {"learning rate": [float(each.defaults.get("lr") or 0) for each in trainer.optimizers]}
+
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self._first_step = self._step = self._log_at = trainer.global_step
-        if self._step == 0 and self.last_checkpoint and not trainer.ckpt_path:
+        self._first_step = self._step = self._log_at = step = trainer.global_step
+        if step == 0 and self.last_checkpoint and not trainer.ckpt_path:
             advice = (
                 "pass ckpt_path=callback.last_checkpoint to fit or, to start afresh, choose another directory"
             )
             raise CheckpointError(
                 f"the trainer starts from step 0, but {self.last_checkpoint} exists: {advice}"
             )
-        per_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
-        totals = [trainer.max_steps, (trainer.max_epochs or -1) * math.ceil(min(per_epoch, sys.maxsize))]
-        total = min((each for each in totals if 0 < each < sys.maxsize), default=None)
+        # Lightning restores what EarlyStopping has counted, but not that it has stopped.
+        if any(each.wait_count >= max(each.patience, 1) for each in trainer.early_stopping_callbacks):
+            trainer.should_stop = True
         nbytes = 3 * sum(each.nbytes for each in module.parameters())  # with two moments for each
-        self._owes_save, self._metrics = False, dict(trainer.callback_metrics)  # of the sanity check
-        self._run.begin(self._step, total if module.automatic_optimization else None, nbytes)
+        self._has_begun, self._owes_save = True, False
+        self._metrics = dict(trainer.callback_metrics)  # of the sanity check
+        self._run.begin(step, _total_steps(trainer, module), nbytes, trainer.ckpt_path, self._built)
 
-    def on_train_batch_end(self, trainer: Any, module: Any, *batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        if index == 0:
+            self._log(trainer)  # the last epoch's metrics are complete only now
+        if self._owes_save and index % trainer.accumulate_grad_batches == 0:
+            # A loader that has a state has moved past this batch, so then the step goes first.
+            is_stateful = hasattr(trainer.train_dataloader, "state_dict")
+            if not is_stateful or _validates_or_ends_after(
+                trainer, index + trainer.accumulate_grad_batches - 1
+            ):
+                self._save(trainer)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         # Gradients that wait for an update are in no checkpoint, so only a batch that made one ends a step.
         if (step := trainer.global_step) == self._step:
             return
-        self._step = step
-        self._owes_save = self._run.end_step(step)
+        self._step, self._owes_save = step, self._run.end_step(step)
         if step >= self._log_at:
             self._log_at = step + (trainer.log_every_n_steps or sys.maxsize)
             self._log(trainer)
-        # Resumed from the last batch of an epoch, Lightning skips its validation and miscounts the epochs.
-        if self._owes_save and not trainer.is_last_batch:
+        # Resumed from here, Lightning would skip that validation, or miscount the epochs.
+        if self._owes_save and not (trainer.is_last_batch or _validates_or_ends_after(trainer, index)):
             self._save(trainer)
-
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        if self._owes_save and index == 0:
-            # A loader that has a state has moved past this batch, so then the step goes first.
-            has_more_steps = trainer.num_training_batches > trainer.accumulate_grad_batches
-            if not (has_more_steps and hasattr(trainer.train_dataloader, "state_dict")):
-                self._save(trainer)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._log(trainer)
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
-        self._log(trainer)
-
     def on_train_end(self, trainer: Any, module: Any) -> None:
         if self._step > self._first_step:
+            self._log(trainer)
             self._save(trainer)
         self._run.end()
+
+    def on_fit_end(self, trainer: Any, module: Any) -> None:
+        if not self._has_begun and trainer.global_step:  # it was resumed at its end
+            self.on_train_start(trainer, module)
+            self._run.end()
 
     def _log(self, trainer: Any) -> None:
         """Lightning keeps each metric's last value for good, so only those that it has replaced are new."""
@@ -99,6 +110,20 @@ class LightningCallback(Callback):  # type: ignore[misc]
             self._run.save(functools.partial(_write, trainer), ".ckpt")
         except KeyboardInterrupt:  # which Lightning would turn into status 1
             raise Preempted(_SIGINT_STATUS, "SIGINT") from None
+
+
+def _total_steps(trainer: Any, module: Any) -> int | None:
+    """`estimated_stepping_batches` would open the loader once more."""
+    per_epoch = math.ceil(min(trainer.num_training_batches / trainer.accumulate_grad_batches, sys.maxsize))
+    totals = [
+        each for each in (trainer.max_steps, (trainer.max_epochs or -1) * per_epoch) if 0 < each < sys.maxsize
+    ]
+    return min(totals, default=None) if module.automatic_optimization else None
+
+
+def _validates_or_ends_after(trainer: Any, index: int) -> bool:
+    validates = trainer.enable_validation and (index + 1) % (trainer.val_check_batch or math.inf) == 0
+    return bool(validates or index + 1 >= trainer.num_training_batches)
 
 
 def _write(trainer: Any, path: str) -> None:

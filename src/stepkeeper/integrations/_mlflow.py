@@ -1,5 +1,6 @@
 """MLflow's tracking."""
 
+import dataclasses
 import re
 import time
 from collections.abc import Mapping
@@ -10,12 +11,14 @@ from mlflow.entities import Metric
 
 from stepkeeper._history import Outcome, Sink
 
+from ._sink_process import SinkProcess
+
 _ID_TAG = "stepkeeper.run_id"
 _MOST_PER_REQUEST = 1000
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
-class MlflowSink(Sink):
+class MlflowSink(SinkProcess):
     """Logs to one MLflow run, however often the program is restarted.
 
         Run("runs/first", state, sinks=[MlflowSink("digits")])
@@ -36,20 +39,31 @@ class MlflowSink(Sink):
         params: Mapping[str, Any] | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        self._experiment, self._uri, self._name = experiment, tracking_uri or mlflow.get_tracking_uri(), name
-        self._params, self._tags = dict(params or {}), dict(tags or {})
+        texts = {key: str(value) for key, value in (params or {}).items()}
+        super().__init__(
+            _Client(experiment, tracking_uri or mlflow.get_tracking_uri(), name, texts, dict(tags or {}))
+        )
+
+
+@dataclasses.dataclass
+class _Client(Sink):
+    experiment: str
+    uri: str
+    name: str | None
+    params: dict[str, str]
+    tags: dict[str, str]
 
     def open(self, run_id: str, name: str) -> int:
-        self._client = client = mlflow.MlflowClient(self._uri)
-        known = client.get_experiment_by_name(self._experiment)
-        experiment = known.experiment_id if known else client.create_experiment(self._experiment)
+        self._client = client = mlflow.MlflowClient(self.uri)
+        known = client.get_experiment_by_name(self.experiment)
+        experiment = known.experiment_id if known else client.create_experiment(self.experiment)
         found = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{run_id}'", max_results=1)
-        tags = self._tags | {_ID_TAG: run_id}
-        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=self._name or name)
+        tags = self.tags | {_ID_TAG: run_id}
+        run = found[0] if found else client.create_run(experiment, tags=tags, run_name=self.name or name)
         self._id, self._waiting = run.info.run_id, list[Any]()
         client.update_run(self._id, "RUNNING")
-        for key in self._params.keys() - run.data.params.keys():
-            client.log_param(self._id, key, self._params[key], synchronous=True)
+        for key in self.params.keys() - run.data.params.keys():
+            client.log_param(self._id, key, self.params[key], synchronous=True)
         # A kill may have come between two metrics of one step, so each goes on from its own last.
         self._last_steps = {each.key: each.step for each in run.to_proto().data.metrics}
         return max(self._last_steps.values(), default=0)

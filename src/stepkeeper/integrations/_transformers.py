@@ -28,6 +28,7 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         options.setdefault("save_every_secs", None)
         self._run = TrainerRun(directory, **options)
         self._output_dir = self._run.directory
+        self._is_over, self._patience, self._saved_step = False, 0, 0
 
     @property
     def last_checkpoint(self) -> str | None:
@@ -40,37 +41,65 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_init_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._output_dir = Path(args.output_dir)
+        self._patience = _early_stopping(state, "args", "early_stopping_patience")
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any, **others: Any) -> None:
-        self._output_dir = Path(args.output_dir)
+        self._output_dir, step = Path(args.output_dir), state.global_step
         if args.save_only_model:
-            raise ValueError("with save_only_model a checkpoint has no optimizer, so a stop would lose it")
-        if state.global_step == 0 and self.last_checkpoint:
+            raise ValueError("turn save_only_model off: a stop would lose the optimizer's state")
+        if step == 0 and self.last_checkpoint:
             advice = (
                 "pass resume_from_checkpoint=callback.last_checkpoint to train, or choose another output_dir"
             )
             raise CheckpointError(
                 f"the trainer starts from step 0, but {self.last_checkpoint} exists: {advice}"
             )
+        misses = _early_stopping(state, "attributes", "early_stopping_patience_counter")
+        self._is_over, self._saved_step = step >= state.max_steps or 0 < self._patience <= misses, step
         nbytes = sum(each.nbytes * (3 if each.requires_grad else 1) for each in model.parameters())
-        self._run.begin(state.global_step, state.max_steps, nbytes)
+        checkpoint = self._folder_of(step) if self._folder_of(step).exists() else None
+        self._run.begin(step, state.max_steps, nbytes, checkpoint, {"learning rate": args.learning_rate})
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, model: Any, **others: Any) -> None:
+        if self._is_over:  # the Trainer takes a step before it looks whether it is done
+            model.zero_grad()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        if self._run.end_step(state.global_step):
+        if self._is_over:
+            state.global_step -= 1
+            _do_nothing_more(control)
+        # A resume would skip the evaluation at the end of an epoch, so there the save comes after it.
+        elif self._run.end_step(state.global_step) and state.epoch % 1:
             control.should_save = True
-            if self._run.is_stopping:  # an evaluation would come first, and may outlast the grace period
-                control.should_evaluate = False
-        elif control.should_training_stop and args.save_strategy == "no":
-            control.should_save = True  # or a restart would train the end again
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._is_over:
+            _do_nothing_more(control)
+        elif self._run.end_step(state.global_step) or control.should_training_stop:
+            control.should_save = control.should_save or state.global_step > self._saved_step
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
-        self._run.log(logs)
+        if not self._is_over:  # its summary would be of no steps
+            self._run.log(logs)
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
-        folder = self._output_dir / f"checkpoint-{state.global_step}"
+        self._saved_step, folder = state.global_step, self._folder_of(state.global_step)
         if self._run.is_stopping and args.should_save:  # the machine may be about to lose its power
             sync(*folder.iterdir(), folder, folder.parent)
         self._run.note_saved(folder)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._run.end()
+
+    def _folder_of(self, step: int) -> Path:
+        return self._output_dir / f"checkpoint-{step}"
+
+
+def _early_stopping(state: Any, part: str, name: str) -> int:
+    saved = (state.stateful_callbacks or {}).get("EarlyStoppingCallback")
+    return int(saved[part][name]) if isinstance(saved, dict) else 0
+
+
+def _do_nothing_more(control: Any) -> None:
+    control.should_training_stop = True
+    control.should_save = control.should_log = control.should_evaluate = False

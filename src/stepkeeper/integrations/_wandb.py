@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import glob
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,11 @@ import wandb
 
 from stepkeeper._history import Outcome, Sink
 
+from ._sink_process import SinkProcess
 from ._wandb_log import next_step_after
 
-_FINISH_SECS = 20
 
-
-class WandbSink(Sink):
+class WandbSink(SinkProcess):
     """Logs to one W&B run, however often the program is restarted.
 
         Run("runs/first", state, sinks=[WandbSink(project="digits", config=vars(args))])
@@ -23,15 +23,15 @@ class WandbSink(Sink):
     """
 
     def __init__(self, **options: Any) -> None:
+        super().__init__(_Client({"settings": {"program": sys.argv[0]}} | options))
+
+
+class _Client(Sink):
+    def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
-        self._run: Any = None
 
     def open(self, run_id: str, name: str) -> int | None:
-        if self._run is not None:
-            self.close("failed")
-        defaults = {"id": run_id, "name": name, "resume": "allow", "reinit": "create_new"}
-        settings = wandb.Settings(finish_timeout=_FINISH_SECS)  # or with no network the process never ends
-        self._run = wandb.init(**defaults | {"settings": settings} | self._options)
+        self._run = wandb.init(**{"id": run_id, "name": name, "resume": "allow"} | self._options)
         if not (self._run.offline or self._run.disabled):
             return int(self._run.step)
         own = Path(self._run.settings.sync_file)
@@ -42,7 +42,7 @@ class WandbSink(Sink):
         self._run.log(values, step=step, commit=True)
 
     def close(self, outcome: Outcome) -> None:
-        run, self._run = self._run, None
         if outcome == "stopped":
-            run.mark_preempting()
-        run.finish(exit_code=int(outcome != "finished"))
+            self._run.mark_preempting()
+        self._run.finish(exit_code=int(outcome != "finished"))
+        wandb.teardown()

@@ -1,11 +1,13 @@
 """What a scheduler's settings are, and taking a new one to the step that its predecessor had reached."""
 
 import collections
+import contextlib
+import copy
 import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -70,25 +72,47 @@ def _settings_of_function(function: Any, depth: int = 0) -> dict[str, Any]:
     if isinstance(function, functools.partial):
         bound = {"arguments": function.args, **function.keywords}
         return _settings_of_function(function.func, depth) | bound
+    owner = getattr(function, "__self__", function)
+    method = getattr(function, "__func__", type(function).__call__)
     if not inspect.isfunction(function):
-        owner = getattr(function, "__self__", function)
-        return dict(getattr(owner, "__dict__", {}))
+        return (
+            _settings_of_function(method, depth) | _mentioned(owner, method)
+            if inspect.isfunction(method)
+            else {}
+        )
     settings: dict[str, Any] = {"function": function.__name__}
-    if not is_user_module(function.__module__) and not function.__closure__:
-        return settings
-    code, outer = function.__code__, inspect.getclosurevars(function)
+    code, outer = function.__code__, _closure_of(function)
     if is_user_module(function.__module__):
         constants = [each for each in code.co_consts if not inspect.iscode(each)]
         settings |= {_CODE: _digest(code.co_code, constants), "defaults": function.__defaults__}
-    for name, value in {**outer.globals, **outer.nonlocals}.items():
+        outer = {
+            name: function.__globals__[name] for name in code.co_names if name in function.__globals__
+        } | outer
+    for name, value in outer.items():
         if inspect.isfunction(value) and depth < _MOST_CALLS_DEEP:
             settings[name] = _settings_of_function(value, depth + 1)
         elif isinstance(value, int | float | str | list | tuple):
             settings[name] = value
-        elif isinstance(values := getattr(value, "__dict__", value), Mapping) and not inspect.ismodule(value):
-            mentioned = [each for each in (*code.co_names, *code.co_consts) if isinstance(each, str)]
-            settings[name] = {key: values[key] for key in mentioned if key in values}
+        elif not inspect.ismodule(value):
+            settings[name] = _mentioned(value, function)
     return settings
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it has no value yet
+            values[name] = cell.cell_contents
+    return values
+
+
+def _mentioned(owner: Any, function: Any) -> dict[str, Any]:
+    """Those of its attributes or items that the code of `function` names."""
+    values, code = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {}), function.__code__
+    names = [each for each in (*code.co_names, *code.co_consts) if isinstance(each, str) and each in values]
+    return {
+        name: values[name] for name in names if isinstance(values[name], int | float | str | list | tuple)
+    }
 
 
 def _digest(code: bytes, constants: list[Any]) -> str:
@@ -113,6 +137,16 @@ def can_replay(scheduler: Any, saved: Any) -> bool:
     if any(each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters):
         return False
     return scheduler.step.__module__.startswith("torch.") or count_in(saved) > 0
+
+
+def factors_at(scheduler: Any, saved: Any) -> list[float] | None:
+    """By how much one of its class with the `saved` state has changed each rate, if a formula says so."""
+    earlier = copy.copy(unwrapped(scheduler))
+    if not hasattr(earlier, "_get_closed_form_lr") or saved.keys() != earlier.state_dict().keys():
+        return None
+    earlier.load_state_dict(saved)
+    pairs = zip(plain(earlier._get_closed_form_lr()), plain(earlier.base_lrs), strict=True)
+    return [rate / base if base else 0 for rate, base in pairs]
 
 
 def replay(schedulers: list[tuple[Any, Any]], rates: list[float]) -> None:

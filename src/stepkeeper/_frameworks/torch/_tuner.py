@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from ._optimizers import SCHEDULED
 
 # Among a group's settings: whether a scheduler drives it.
 _HAS_SCHEDULER = "scheduled"
+_MOST_SHOWN = 4
+_NEGLIGIBLE = 1e-9  # of a rate's first value: a schedule has taken it to zero
 # The moments that torch's optimizers make at their first step only if a setting calls for them.
 _OPTIONAL_MOMENTS = {
     "amsgrad": ("max_exp_avg_sq", "exp_avg_sq"),
@@ -48,6 +51,7 @@ class OptimizerTuner:
         self._edits: Sequence[Edit] = ()
         self._saved: dict[str, Any] = {}  # the schedulers' states, which wait for `catch_up`
         self._saved_rates: list[float] = []
+        self._saved_bases: list[float] = []  # the rates that those were scheduled from
 
     @property
     def objects(self) -> list[Any]:
@@ -71,14 +75,20 @@ class OptimizerTuner:
     def catch_up(self) -> str:
         if not self._is_schedule_edited():
             return ""
-        inner = {id(part) for each in self._schedulers.values() for part in _schedulers.parts_of(each)}
-        pairs = [(self._schedulers[path], saved) for path, saved in self._saved.items()]
-        if pairs and all(_schedulers.can_replay(*each) for each in pairs):
-            self._replay([each for each in pairs if id(each[0]) not in inner])
-        else:
-            for path in self._saved:
-                self._merge(path)
-        note = f"the learning rate is now {self._rates()[0]:.4g}"
+        replayed = [
+            path
+            for path, saved in self._saved.items()
+            if _schedulers.can_replay(self._schedulers[path], saved)
+        ]
+        # Beside one that needs a metric, the rate stays in proportion unless the others' course has changed.
+        if len(replayed) < len(self._saved) and not any(edit.keys[0] in replayed for edit in self._edits):
+            replayed = []
+        if replayed:
+            self._replay(replayed)
+        for path in self._saved.keys() - replayed:
+            self._merge(path)
+        rates = list(dict.fromkeys(f"{rate:.4g}" for rate in self._rates()))
+        note = f"the learning rate is now {', '.join(rates[:_MOST_SHOWN])}"
         if "initial_lr" in self._built[0] and not self._schedulers:
             note += ", until its scheduler, which the state lacks, sets another"
         return note
@@ -89,6 +99,7 @@ class OptimizerTuner:
 
     def _revise_groups(self, path: str, saved: Any) -> Any:
         self._saved_rates = [_schedulers.plain(group.get("lr")) for group in saved["param_groups"]]
+        self._saved_bases = [_schedulers.plain(group.get("initial_lr", 0)) for group in saved["param_groups"]]
         groups = list(zip(saved["param_groups"], copy.deepcopy(self._built), strict=False))
         for group, built in groups:
             group |= {name: value for name, value in built.items() if name not in group}
@@ -103,8 +114,11 @@ class OptimizerTuner:
         self._saved[path] = saved
         return self._schedulers[path].state_dict()
 
-    def _replay(self, pairs: list[tuple[Any, Any]]) -> None:
-        groups = self.optimizer.param_groups
+    def _replay(self, paths: list[str]) -> None:
+        inner = {id(part) for each in self._schedulers.values() for part in _schedulers.parts_of(each)}
+        pairs = [(self._schedulers[path], self._saved[path]) for path in paths]
+        pairs = [each for each in pairs if id(each[0]) not in inner]
+        groups, reductions = self.optimizer.param_groups, self._reductions(pairs)
         for group, built in zip(groups, self._built, strict=False):
             for name in ("lr", *_cycled(built)):
                 _assign(group, name, built[name])
@@ -115,12 +129,42 @@ class OptimizerTuner:
             _schedulers.replay(pairs, self._saved_rates)
         finally:
             groups += added
-        for scheduler, saved in pairs if added else ():
+        for group, reduction in zip(groups[: len(self._built)], reductions, strict=False):
+            if not math.isclose(reduction, 1, rel_tol=1e-4):
+                _assign(group, "lr", float(group["lr"]) * reduction)
+        for group in added:
+            self._follow_first_group(group)
+        for scheduler, saved in pairs:
             state = scheduler.state_dict()
-            for name, value in state.items():
+            for name, value in state.items() if added else ():
                 if isinstance(value, list) and len(saved.get(name) or ()) == len(groups):
                     state[name] = value + saved[name][len(value) :]
-            scheduler.load_state_dict(state)
+            scheduler.load_state_dict(state | self._last_rates(state))
+
+    def _reductions(self, pairs: list[tuple[Any, Any]]) -> list[float]:
+        """What the loop or a plateau had made of each scheduled rate, as far as that can be worked out."""
+        expected = list(self._saved_bases)
+        for scheduler, saved in pairs:
+            if (factors := _schedulers.factors_at(scheduler, saved)) is None:
+                return []
+            expected = [rate * factor for rate, factor in zip(expected, factors, strict=False)]
+        rates = zip(self._saved_rates, expected, self._saved_bases, strict=False)
+        return [saved / rate if rate > _NEGLIGIBLE * base else 1 for saved, rate, base in rates]
+
+    def _follow_first_group(self, group: dict[str, Any]) -> None:
+        """A group that training has added moves by as much as the schedule has moved the first."""
+        first = self.optimizer.param_groups[0]
+        if not (self._saved_bases and self._saved_bases[0] and first["initial_lr"]):
+            return
+        before, now = self._saved_rates[0] / self._saved_bases[0], float(first["lr"] / first["initial_lr"])
+        if before <= _NEGLIGIBLE:
+            _assign(group, "lr", float(group.get("initial_lr", first["initial_lr"])) * now)
+        elif not math.isclose(before, now):
+            _assign(group, "lr", float(group["lr"]) * now / before)
+
+    def _last_rates(self, state: dict[str, Any]) -> dict[str, Any]:
+        rates = copy.deepcopy([group["lr"] for group in self.optimizer.param_groups])
+        return {"_last_lr": rates} if "_last_lr" in state else {}
 
     def _merge(self, path: str) -> None:
         """Go on from the saved progress, with the edited settings."""
@@ -130,9 +174,7 @@ class OptimizerTuner:
         kept = {"last_epoch"} if "class" in edited else self._saved[path].keys() - edited
         state = scheduler.state_dict()
         state |= {name: value for name, value in self._saved[path].items() if name in kept and name in state}
-        if "_last_lr" in state:
-            state["_last_lr"] = copy.deepcopy([group["lr"] for group in self.optimizer.param_groups])
-        scheduler.load_state_dict(state)
+        scheduler.load_state_dict(state | self._last_rates(state))
 
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]

@@ -4,7 +4,7 @@ import collections
 import copy
 import enum
 import functools
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
 from typing import Any, ClassVar
 
 from stepkeeper._base import describe
@@ -41,15 +41,17 @@ def plan_restore(
     state: MutableMapping[str, Any],
     rebuilt: Mapping[str, bool] | None = None,
     revisions: Revisions | None = None,
+    added_keys: Container[tuple[int, Any]] = (),
 ) -> Callable[[], None]:
     """Read and check all that `state` names, and return the function that puts it in place.
 
     The names in `rebuilt` get new values. It says of each whether that must still fit the live one.
+    `added_keys` are those of a dict, given by its id, that the checkpoint need not have.
     """
     rebuilt = rebuilt or {}
     homes: dict[Hashable, Any] = {}
     for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
-        plan = Plan(revisions)
+        plan = Plan(revisions, added_keys)
         arrays = ArrayDecoder(plan, homes)
         decoder = _Decoder(reader, plan, arrays, state)
         values = {}
@@ -115,7 +117,7 @@ class _Decoder:
         return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
 
     def _children(self, nodes: Mapping[Any, Any], live: Mapping[Any, Any], path: KeyPath) -> dict[Any, Any]:
-        for key in [key for key in live if key not in nodes]:
+        for key in [key for key in live if key not in nodes and (id(live), key) not in self._plan.added_keys]:
             # A key with a NaN in it equals no other, so its twin is known by its spelling.
             twins = (each for each in nodes if each not in live and repr(each) == repr(key))
             if "nan" in repr(key).lower() and (twin := next(twins, None)) is not None:

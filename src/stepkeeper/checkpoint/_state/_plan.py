@@ -1,7 +1,7 @@
 """What a restore would change, array by array, and the differences that forbid it."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from stepkeeper._frameworks import (
@@ -38,8 +38,10 @@ class StoredState(Protocol):
 
 
 class Plan:
-    def __init__(self, revisions: Revisions | None = None) -> None:
-        self.revisions = revisions or {}
+    def __init__(
+        self, revisions: Revisions | None = None, added_keys: Container[tuple[int, Any]] = ()
+    ) -> None:
+        self.revisions, self.added_keys = revisions or {}, added_keys
         self.is_strict = True  # the stored values must have the live ones' structure, dtypes and shapes
         self.differences: list[str] = []
         self.changes: list[Callable[[], object]] = []
