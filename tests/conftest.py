@@ -33,6 +33,9 @@ for environment in (os.environ, crash_support.ENVIRONMENT):
         del environment[name]
     environment.update(bucket_servers.isolation() | bucket_servers.nowhere())
 
+# The tests' tensors are tiny, and threads that spin while they wait for more take the other tests' cores.
+os.environ["OMP_NUM_THREADS"] = crash_support.ENVIRONMENT["OMP_NUM_THREADS"] = "1"
+
 # Datasets that are defined inside a test cannot be pickled for a fork server.
 multiprocessing.set_start_method("fork")
 
