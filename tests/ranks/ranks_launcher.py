@@ -6,6 +6,7 @@ imported it, and forks its workers in turn. `plain=True` runs the command as a u
 """
 
 import contextlib
+import gc
 import json
 import multiprocessing.forkserver
 import os
@@ -30,9 +31,17 @@ _context.set_forkserver_preload(
         "torchdata.stateful_dataloader",
         "torch.distributed.pipelining",
         "accelerate",
+        "datasets",  # which accelerate looks into
+        "sklearn.datasets",
         "hypothesis",
         "pytest",
         "stepkeeper",
+        # What a run imports late.
+        "filelock",
+        "numpy.ma",
+        "psutil",
+        "tensorboard.compat.proto.event_pb2",
+        "tensorboard.summary.writer.record_writer",
     ]
 )
 
@@ -52,6 +61,7 @@ def _torchrun(arguments, log, environment, plain):
         os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
     from torch.distributed.run import main
 
+    gc.freeze()  # entering a Run looks through the heap, and a collection would copy every page of it
     main(["--start-method=fork", "--run-path", *arguments])
 
 
