@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import json
 import struct
-import tempfile
 import types
 
 import numpy as np
 import xxhash
+from memory_support import folder_in_memory
 
 from stepkeeper.checkpoint import Checkpointer
 
@@ -43,7 +43,7 @@ def exact(value):
 
 def round_trip(value, into=None):
     """What comes back when `value` is saved, and restored in the place of `into`."""
-    with tempfile.TemporaryDirectory() as folder:
+    with folder_in_memory() as folder:
         save(folder, {"value": value})
         state = {"value": into}
         assert Checkpointer(folder).restore(state) == 1

@@ -19,6 +19,7 @@ import pytest
 from bucket_support import Store
 from hypothesis import settings
 from launch_support import Launches, marked
+from memory_support import folder_in_memory
 
 from stepkeeper._loop import SnapshotInterval
 from stepkeeper.checkpoint import _retry
@@ -49,6 +50,19 @@ def small_heap():
     import exact_support
 
     exact_support.freeze_heap()
+
+
+# The tests in these folders start thousands of small runs, and none is about the disk that they would await.
+IN_MEMORY = {"data_position", "exact", "loop"}
+
+
+@pytest.fixture
+def tmp_path(tmp_path, request):
+    if request.path.parent.name not in IN_MEMORY:
+        yield tmp_path
+        return
+    with folder_in_memory() as folder:
+        yield folder
 
 
 @pytest.fixture
@@ -220,10 +234,24 @@ def server_for(tmp_path_factory):
         yield server_for
 
 
+@pytest.fixture(scope="session")
+def one_authority(tmp_path_factory):
+    """Each of obstore's clients reads every certificate authority, even for plain HTTP, and wants one."""
+    first, end, _ = pytest.importorskip("certifi").contents().partition("-----END CERTIFICATE-----")
+    (path := tmp_path_factory.mktemp("authorities") / "one.pem").write_text(f"{first}{end}\n")
+    return {"SSL_CERT_FILE": str(path), "SSL_CERT_DIR": ""}
+
+
 @pytest.fixture
-def store_for(server_for, monkeypatch):
+def store_for(server_for, monkeypatch, request):
     with contextlib.ExitStack() as stack:
-        yield lambda scheme: stack.enter_context(Store(server_for(scheme), monkeypatch))
+
+        def store_for(scheme):
+            store = stack.enter_context(Store(server_for(scheme), monkeypatch))
+            store.use(request.getfixturevalue("one_authority"))
+            return store
+
+        yield store_for
 
 
 @pytest.fixture

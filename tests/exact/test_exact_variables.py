@@ -20,6 +20,7 @@ import pytest
 from exact_support import Warnings, assert_exact, through_stops, warning_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from memory_support import folder_in_memory
 from tqdm import tqdm
 
 from stepkeeper import Checkpointer, Pickled, Run, UnstorableError
@@ -733,9 +734,7 @@ BLOCKS = st.lists(STATEMENTS, max_size=2).map(lambda blocks: [line for block in 
 
 @settings(max_examples=20)
 @given(BLOCKS, BLOCKS, BLOCKS)
-def test_any_assignments_of_arrays_above_in_and_below_the_batch_loop_resume_exactly(
-    tmp_path_factory, above, inside, below
-):
+def test_any_assignments_of_arrays_above_in_and_below_the_batch_loop_resume_exactly(above, inside, below):
     lines = [
         "a, b, c, total = np.ones((4, 1))",
         "with Run(directory) as run:",
@@ -745,12 +744,12 @@ def test_any_assignments_of_arrays_above_in_and_below_the_batch_loop_resume_exac
         *(f"            {line}" for line in inside or ["pass"]),
         *(f"        {line}" for line in below),
     ]
-    folder = tmp_path_factory.mktemp("program")
-    (script := folder / "train.py").write_text("\n".join([*lines, "result = total.tolist()"]))
-    code = compile(script.read_text(), str(script), "exec")
 
     def train(directory):
         exec(code, variables := {"__name__": "__main__", "np": np, "Run": Run, "directory": directory})
         return variables["result"]
 
-    assert_exact(folder, train, strides=[2])
+    with folder_in_memory() as folder:
+        (script := folder / "train.py").write_text("\n".join([*lines, "result = total.tolist()"]))
+        code = compile(script.read_text(), str(script), "exec")
+        assert_exact(folder, train, strides=[2])
