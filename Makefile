@@ -5,7 +5,9 @@ BIN := .venv/bin
 # Hundreds of tests start a process, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 # Most of what the frameworks install is never imported, so it is not compiled ahead.
-INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
+PIP_INSTALL := $(BIN)/python -m pip install --no-compile --quiet --disable-pip-version-check
+# uv takes a quarter of pip's time, but does not know of a mirror that only pip was told about.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python $(1) || $(PIP_INSTALL) $(1)
 
 # The object stores that the tests run against. A new version is a new stamp.
 SEAWEEDFS := 4.18
@@ -29,7 +31,7 @@ demo: .venv/demo.stamp
 
 # Many tests wait on other processes, so there are more workers than the two cores of CI.
 test: .venv/test.stamp servers
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal
 
 # The frameworks that need newer versions are left out, and their tests skip.
 test-oldest: .venv-oldest/stamp
@@ -56,14 +58,17 @@ proto: .venv-proto/stamp
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.stamp: pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable '.[$*]'
+$(BIN)/uv: | $(BIN)/python
+	$(PIP_INSTALL) uv
+
+.venv/%.stamp: pyproject.toml | $(BIN)/uv
+	$(call install,--editable '.[$*]')
 	@touch $@
 
 # The tested torch goes in first, or the extras would pull in the newest.
 .venv/test.stamp .venv/bench.stamp: .venv/torch.stamp
-.venv/torch.stamp: | $(BIN)/python
-	$(INSTALL) 'torch==2.13.0; python_version < "3.15"'
+.venv/torch.stamp: | $(BIN)/uv
+	$(call install,'torch==2.13.0; python_version < "3.15"')
 	@touch $@
 
 .venv-servers/seaweedfs-%.stamp:

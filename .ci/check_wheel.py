@@ -49,9 +49,10 @@ def main(scratch: Path) -> None:
         if missing := sources - set(archive.namelist()):
             sys.exit(f"{wheel.name} lacks: {', '.join(sorted(missing))}")
 
-    venv.create(scratch / "venv", with_pip=True)
+    venv.create(scratch / "venv")
     python = scratch / "venv/bin/python"
-    subprocess.run([python, "-m", "pip", "install", "-q", "--disable-pip-version-check", wheel], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", python, "--disable-pip-version-check"]
+    subprocess.run([*pip, "install", "-q", "--no-compile", wheel], check=True)
     subprocess.run([python, "-I", "-c", PROGRAM], cwd=scratch, check=True, timeout=120)
     subprocess.run([scratch / "venv/bin/stepkeeper", "report", "run"], cwd=scratch, check=True, timeout=120)
     print(f"{wheel.name} holds all {len(sources)} source files, and runs")
