@@ -65,10 +65,10 @@ $(BIN)/uv: | $(BIN)/python
 	$(call install,--editable '.[$*]')
 	@touch $@
 
-# The tested torch goes in first, or the extras would pull in the newest.
+# The tested torch goes in first and with pip, or gigabytes of CUDA would come with it.
 .venv/test.stamp .venv/bench.stamp: .venv/torch.stamp
-.venv/torch.stamp: | $(BIN)/uv
-	$(call install,'torch==2.13.0; python_version < "3.15"')
+.venv/torch.stamp: | $(BIN)/python
+	$(PIP_INSTALL) 'torch==2.13.0; python_version < "3.15"'
 	@touch $@
 
 .venv-servers/seaweedfs-%.stamp:

@@ -25,7 +25,7 @@ from harness import finish, interleave, report
 
 from stepkeeper import Run, integrations
 
-STEPS = 2000
+STEPS = 1000
 ALLOWED_SECS = 10e-6
 
 
@@ -117,7 +117,7 @@ def secs_per_step(train: Callable, make: Callable[[str], list]) -> float:
 def callback(name: str, train: Callable, idle: type, ours: type) -> None:
     makers = {"none": lambda _: [], "idle": lambda _: [idle()], "ours": lambda folder: [ours(folder)]}
     times = interleave(
-        {key: functools.partial(secs_per_step, train, make) for key, make in makers.items()}, 5
+        {key: functools.partial(secs_per_step, train, make) for key, make in makers.items()}, 21
     )
     print(
         f"{name} spends {(times['idle'] - times['none']) * 1e6:.1f} us a step on a callback that does nothing"

@@ -180,7 +180,11 @@ def test_a_fork_refuses_to_replace_a_run(tmp_path):
         assert files_of(tmp_path) == before
 
 
-def test_a_run_of_release_0_1_can_be_forked_and_exported(tmp_path):
-    old = shutil.copytree(next(DATA.glob("run-v1/**/checkpoints")).parent, tmp_path / "old")
-    assert command("fork", old, tmp_path / "new").exit_code == 0
-    assert exported(tmp_path / "new", tmp_path / "a") == exported(old, tmp_path / "b")
+def test_a_checkpoint_of_release_0_1_can_be_exported(tmp_path):
+    pytest.importorskip("torch")
+    from safetensors.torch import load_file
+
+    command("export", DATA / "checkpoint-v1", "-o", tmp_path / "out")
+    assert exact(load_file(tmp_path / "out")) == exact(
+        load_file(DATA / "checkpoint-v1/step-7/model.safetensors")
+    )

@@ -124,3 +124,24 @@ def test_a_keras_model_of_another_shape_is_refused_untouched(tmp_path, tf):
             SignatureMismatchError, match=r"variable 0 is \[3, 4\], and the saved one \[3, 2\]"
         ):
             checkpoints.restore({"model": model(4)})
+
+
+def test_a_keras_optimizer_takes_momentum_and_a_schedule_of_the_users_but_no_other_kinds_moments(
+    tmp_path, tf
+):
+    class Halving(tf.keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.5 ** tf.cast(step, "float32")
+
+    def train(optimizer, total):
+        with Run(tmp_path, {"w": (w := tf.Variable([0.0])), "optimizer": optimizer}) as run:
+            for _ in run.steps(total):
+                optimizer.apply([tf.ones(1)], [w])
+        return w.numpy().item()
+
+    optimizers = tf.keras.optimizers
+    assert train(optimizers.SGD(1.0), 1) == -1
+    assert train(optimizers.SGD(1.0, momentum=0.5), 2) == -2
+    assert train(optimizers.SGD(Halving(), momentum=0.5), 3) == -2 - 0.5 - 0.25
+    with pytest.raises(SignatureMismatchError, match="another kind of optimizer, SGD"):
+        train(optimizers.RMSprop(), 4)

@@ -100,3 +100,24 @@ def test_settings_that_the_loop_only_reads_need_not_be_in_the_state(tmp_path):
             weights += config.optimizer.lr + settings.lr
     assert said == []
     assert Checkpointer(tmp_path / "checkpoints").steps() == [5]
+
+
+def test_an_interpolation_in_a_list_that_training_has_changed_stays_one(tmp_path):
+    for total in (1, 2):
+        config = OmegaConf.create({"n": 1, "items": [0, "${n}"]})
+        with Run(tmp_path, {"config": config}) as run:
+            for _ in run.steps(total):
+                config["items"][0] += 1
+                config["items"].append(7)
+    assert OmegaConf.to_container(config)["items"] == [2, "${n}", 7, 7]
+
+
+def test_a_secret_that_is_given_later_or_lies_in_a_dict_stays_the_programs(tmp_path):
+    class Access(pydantic.BaseModel):
+        token: pydantic.SecretStr | None = None
+        keys: dict[str, pydantic.SecretStr]
+
+    for access in Access(keys={"a": "old"}), Access(token="given", keys={"a": "new"}):
+        with Run(tmp_path, {"access": access}) as run:
+            list(run.steps(1))
+    assert (access.token.get_secret_value(), access.keys["a"].get_secret_value()) == ("given", "new")

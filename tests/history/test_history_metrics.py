@@ -280,7 +280,7 @@ def test_values_without_names_are_refused(values):
 
 def test_the_best_checkpoint_is_marked_and_a_metric_that_never_came_is_named(tmp_path, caplog):
     train(tmp_path / "right", 3, keep_best=("loss", "min"))
-    assert "1 (best), 3\n" in command("status", tmp_path / "right").stdout
+    assert "1 (best), 3 (" in command("status", tmp_path / "right").stdout
     assert "never logged" not in caplog.text
     train(tmp_path / "wrong", 3, keep_best=("los", "min"))
     assert (

@@ -1,12 +1,18 @@
 """The sinks, each with its real library, offline."""
 
+import http.server
 import importlib.util
 import json
+import random
 import signal
+import threading
 
 import pytest
 from attempts import starter
 from offline_support import offline_variables
+
+from stepkeeper import Run
+from stepkeeper._run import _attempt
 
 EXPECTED = [(step, step / 2) for step in range(12)]
 
@@ -58,3 +64,28 @@ def test_wandb_has_one_run_with_each_step_once(start, tmp_path):
         for each in histories
     ]
     assert [(row["_step"], row["loss"]) for row in rows] == EXPECTED
+
+
+def test_a_tracker_whose_server_fails_leaves_trainings_random_numbers_alone(tmp_path, monkeypatch):
+    """MLflow draws a pause before each retry from the third try on."""
+    pytest.importorskip("mlflow")
+    from stepkeeper.integrations import MlflowSink
+
+    for name, value in (offline_variables(tmp_path) | {"MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(_attempt, "_LAST_WORDS_SECS", 0.1)
+    requests = threading.Semaphore(0)
+
+    class Overloaded(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+            requests.release()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Overloaded) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with Run(sinks=[MlflowSink(tracking_uri=f"http://127.0.0.1:{server.server_port}")]) as run:
+            before = random.getstate()
+            for _ in run.steps(4):
+                assert requests.acquire(timeout=60)
+            assert random.getstate() == before
+        server.shutdown()

@@ -33,6 +33,7 @@ def test_a_trainer_through_every_kind_of_ending(tmp_path, tmp_path_factory, name
     with started(name, tmp_path_factory) as start:
         check_signals_and_kills(start, tmp_path, name)
         check_limits_and_errors(start, tmp_path_factory.mktemp("limits"), name)
+        check_early_stopping(start, tmp_path_factory.mktemp("choosy"), name)
 
 
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
@@ -73,8 +74,12 @@ def check_signals_and_kills(start, folder, name):
         assert [row["step"] for row in rows_of(folder / "run") if "val_loss" in row] == [4, 8, 12]
     assert command("report", folder / "run", "-o", folder / "report.html").exit_code == 0
 
-    ended = start(folder, mishaps={})
+    ended = start(folder, mishaps={}, rate=0.5)
     assert (ended.status, steps_in(folder)) == (0, []), ended.output
+    assert "nothing to do" in ended.output
+    assert "ignores this edit: learning rate" in ended.output
+    assert status_of(folder / "run")["metrics"] == status["metrics"]
+    assert "the trainer's own" in command("export", folder / "run").stderr
 
 
 def check_limits_and_errors(start, folder, name):
@@ -97,3 +102,27 @@ def check_limits_and_errors(start, folder, name):
         ended = start(folder, mishaps={}, resumes=False)
         assert (ended.status, steps_in(folder)) == (1, [])
         assert "=callback.last_checkpoint" in ended.output
+
+
+def check_early_stopping(start, folder, name):
+    """A stop at a step that is validated changes nothing, and neither does a start after the end."""
+    (unbroken := folder / "unbroken").mkdir()
+    start(unbroken, mishaps={}, is_choosy=True)
+    ended = [start(folder, mishaps=each, is_choosy=True) for each in ({3: "SIGTERM"}, {}, {})]
+    assert [each.status for each in ended] == [128 + signal.SIGTERM, 0, 0], ended
+    assert noted(folder, "result") == noted(unbroken, "result") * 2
+    assert (
+        status_of(folder / "run")["step"]
+        == status_of(unbroken / "run")["step"]
+        == (8 if name == "keras" else 6)
+    )
+
+
+def test_lightning_on_two_ranks_stops_together_when_one_is_signalled(tmp_path, tmp_path_factory):
+    with started("lightning", tmp_path_factory, GLOO_SOCKET_IFNAME="lo") as start:
+        ended = start(tmp_path, mishaps={1: "SIGTERM"}, ranks=2)
+        stopped = status_of(tmp_path / "run")
+        assert [each["ending"]["kind"] for each in stopped["ranks"]] == ["signal"] * 2, ended.output
+        assert start(tmp_path, mishaps={}, ranks=2).status == 0
+    last = status_of(tmp_path / "run")["attempts"][-1]
+    assert (last["first_step"], last["last_step"]) == (stopped["trainer_step"], 12)

@@ -373,3 +373,94 @@ def test_an_empty_state_is_never_called_saved(tmp_path, caplog):
     assert "saved" not in caplog.text.replace(str(tmp_path), "")
     assert "1 (the state is empty" in command("status", tmp_path).stdout
     assert status_of(tmp_path)["step"] == 1
+
+
+def test_beside_a_plateau_a_schedule_takes_its_edit_and_the_reductions_stay(tmp_path):
+    def attempt(folder, total, length):
+        optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
+        warm_up, plateau = (
+            lr.LinearLR(optimizer, 0.1, total_iters=length),
+            lr.ReduceLROnPlateau(optimizer, patience=0),
+        )
+        with Run(folder, {"optimizer": optimizer, "warm_up": warm_up, "plateau": plateau}) as run:
+            for step in run.steps(total):
+                optimizer.step(), warm_up.step(), plateau.step(-step if step != 2 else 9)
+        return optimizer.param_groups[0]["lr"]
+
+    attempt(tmp_path, 5, length=10)
+    assert attempt(tmp_path, 25, length=20) == pytest.approx(0.01)
+
+
+def test_a_group_that_training_has_added_follows_a_longer_schedule_up_from_zero(tmp_path):
+    def attempt(total, last):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([model.weight], 0.1)
+        scheduler = lr.CosineAnnealingLR(optimizer, total)
+        with Run(tmp_path, {"model": model, "optimizer": optimizer, "scheduler": scheduler}) as run:
+            for step in run.steps(last):
+                if step == 2:
+                    optimizer.add_param_group({"params": [model.bias]})
+                optimizer.step(), scheduler.step()
+        return [group["lr"] for group in optimizer.param_groups]
+
+    assert attempt(10, 10) == [0, 0]
+    assert attempt(40, 20) == pytest.approx([0.05, 0.05])
+
+
+def test_what_a_schedules_function_does_not_read_or_has_yet_to_get_is_no_edit(tmp_path):
+    class Trainer:
+        def __init__(self):
+            self.name, self.decay = uuid.uuid4().hex[: random.randrange(5, 30)], 0.5
+
+        def factor(self, step):
+            return self.decay
+
+    def late(optimizer, _):
+        began = time.time()
+        scheduler = lr.LambdaLR(optimizer, lambda step: 1 if began else total)
+        return scheduler
+        total = 1
+
+    for name, schedule in {
+        "method": lambda o, n: lr.MultiplicativeLR(o, Trainer().factor),
+        "late": late,
+    }.items():
+        with Warnings() as said:
+            train(tmp_path / name, 2, schedule), train(tmp_path / name, 4, schedule)
+        assert said == []
+
+
+def test_a_rate_that_is_drawn_at_each_start_stays_and_one_that_is_worked_out_applies(tmp_path):
+    first, second = (10 ** random.Random(seed).uniform(-4, -1) for seed in (1, 2))
+    train(tmp_path, 1, rate=first)
+    with Warnings() as said:
+        assert train(tmp_path, 2, rate=second)[1][0][0] == first
+    assert "looks drawn at random" in said[0]
+    assert train(tmp_path, 3, rate=first * 3**0.5)[2][0][0] == first * 3**0.5
+
+
+@pytest.mark.parametrize(
+    ("key", "old", "new"),
+    [
+        ("model_id", "bert", "roberta"),
+        ("max_time", 60, 600),
+        ("tokens", 2**27, 2**28),
+        ("rate", *np.float32([0.1, 0.3])),
+    ],
+)
+def test_everyday_edits_are_not_taken_for_values_that_are_made_anew(tmp_path, key, old, new):
+    count(tmp_path, {key: old}, 1)
+    assert f"state[{key!r}] is " in count(tmp_path, {key: new}, 2)[0]
+
+
+def test_keys_that_are_added_at_any_depth_start_from_the_programs_value(tmp_path):
+    count(tmp_path, {"parts": [{"w": np.ones(1)}]}, 1)
+    count(tmp_path, state := {"parts": [{"w": np.zeros(1), "b": np.full(1, 2), "n": 3}]}, 2)
+    assert state == {"parts": [{"w": 1, "b": 2, "n": 3}]}
+
+
+def test_a_fork_keeps_the_path_that_leads_to_its_own_directory(tmp_path):
+    count(tmp_path / "a", {"args": argparse.Namespace(output=str(tmp_path / "a"))}, 1)
+    command("fork", tmp_path / "a", tmp_path / "b")
+    assert count(tmp_path / "b", {"args": (args := argparse.Namespace(output=str(tmp_path / "b")))}, 2) == []
+    assert args.output == str(tmp_path / "b")

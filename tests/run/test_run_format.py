@@ -35,3 +35,9 @@ def test_a_run_of_format_version_1_resumes_in_mid_epoch_with_its_metrics_and_his
     status = json.loads(CliRunner().invoke(main, ["status", str(old), "--json"]).stdout)
     assert (status["step"], status["checkpoints"]) == (8, [6, 8])
     assert len(json.loads((old / "stats" / "history.json").read_text())["attempts"]) == 1
+
+
+def test_so_does_a_fork_of_it(tmp_path):
+    CliRunner().invoke(main, ["fork", str(shutil.copytree(SAMPLE, tmp_path / "old")), str(tmp_path / "new")])
+    assert (tmp_path / "new" / "checkpoints" / "step-6").exists()
+    assert train(tmp_path / "new") == train(tmp_path / "whole")

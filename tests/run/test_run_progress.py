@@ -50,7 +50,7 @@ TALKATIVE = """
 
     logging.basicConfig(format="%(message)s")
     streams = sys.stdout, sys.stderr
-    with Run("run") as run:
+    with Run("run", {"weight": 0}) as run:
         for step in run.steps(10):
             run.log(**{"loss": step / 4, "\\x1b[2J": 1})
             if step in (2, 7):
@@ -82,7 +82,7 @@ def test_a_log_file_gets_one_line_for_a_stop_and_one_for_a_resume(run_program):
     program = """
         import os, signal
         from stepkeeper import Run
-        with Run("run") as run:
+        with Run("run", {"weight": 0}) as run:
             for step in run.steps(5):
                 if step == 2:
                     os.kill(os.getpid(), signal.SIGTERM)
@@ -138,7 +138,7 @@ def test_a_ctrl_c_in_a_long_step_is_answered_before_the_step_ends(start_program)
     program = """
         import signal, time
         from stepkeeper import Run
-        with Run("run") as run:
+        with Run("run", {"weight": 0}) as run:
             for step in run.steps(5):
                 signal.raise_signal(signal.SIGINT)
                 time.sleep(1000)

@@ -58,9 +58,8 @@ def export_to(
         with replacing(output) as file:
             done = export(reader, name, rank, file)
         size = tqdm.tqdm.format_sizeof(done.nbytes, "B")
-        lines = [
-            f"wrote {done.name!r} of step {done.step:,} to {output}: {done.arrays:,} arrays, {size} of safetensors"
-        ]
+        contents = f"{done.arrays:,} arrays, {size} of safetensors"
+        lines = [f"wrote {done.name!r} of step {done.step:,} to {output}: {contents}"]
         if done.left_out:
             lines.append(f"left out, since they are not arrays: {_some(done.left_out)}")
         if done.differing:

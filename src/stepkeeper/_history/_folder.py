@@ -5,6 +5,7 @@ metrics/                             in a bucket, the segments that stand for me
 stats/history.json                   the attempts before the newest
 stats/closing-row.json               what was logged after the loop, for a run that is extended
 stats/sink-NAME.json                 the run's id for a sink, and the first step that it has not had
+stats/trainer-settings.json          those with which a trainer began
 stats/attempt-N/rank-R.json, .binpb  a rank's totals, and its newest records
 stats/attempt-N/.TOKEN               shows each rank that this is still the folder which it entered
 trainer/                             the checkpoints of a trainer that owns the loop

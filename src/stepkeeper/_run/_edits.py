@@ -133,10 +133,11 @@ class Edits:
                 self._added_keys.append((live, key, value))
 
     def _note_own_paths(self, before: Any) -> None:
-        """A run that was forked or moved must not go on writing its results into the directory that it had."""
+        """A run that was forked or moved must not write its results into the directory that it had."""
         for edit in edits_between(before, self._built["values"]):
             with contextlib.suppress(LookupError, AttributeError, TypeError, ValueError):
-                if edit.new and f"{location_of(edit.new)}/".startswith(self._directory):
+                was_own, is_own = (f"{location_of(each)}/".startswith(self._directory) for each in edit[1:])
+                if is_own and not was_own:
                     self._own_paths[edit.keys] = value_at(self._state, edit.keys)
 
     def _overridden_values(self) -> list[tuple[str, Any, Any]]:

@@ -130,7 +130,15 @@ class TrainerRun:
 
     def end_step(self, step: int) -> bool:
         """The trainer has finished `step` steps. Returns whether it owes a save, alike on all ranks."""
-        return self._opened().advance_to(step)
+        # This is the path of every step, so it makes as few calls as it can.
+        opened = self._open or self._opened()
+        counters = opened.counters
+        try:
+            while counters.step < step and opened.interruption is None:
+                opened.end_step()
+        except (Preempted, KeyboardInterrupt) as interruption:
+            opened.hold(interruption)
+        return opened.owes_save and opened.ask_for_save(step)
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record those of `values` that are numbers, for the last step that has ended."""
@@ -200,37 +208,35 @@ class _OpenRun:
 
     def __init__(self, options: Options, on_error: Callable[[BaseException], None], save_secs: float) -> None:
         """`save_secs` is a guess, until a save has been timed."""
-        self._options, self._on_error, self._counters = options, on_error, new_counters()
+        self._options, self._on_error, self.counters = options, on_error, new_counters()
         self._watch: UnwindWatch | None = None
         self._attempt: Attempt | None = None
         self.save_secs, self._longest_save_secs = save_secs, 0.0
         self._save_began_ns: int | None = None
-        self._must_save = False
+        self.owes_save = False
         self.interruption: BaseException | None = None
 
     def enter(self, step: int, total_steps: int | None, save_every_secs: float | None) -> None:
-        self._counters.resume(step, 0)
-        self._counters.total_steps = total_steps
-        self._attempt = Attempt(self._options, self._counters, Coordinator())
+        self.counters.resume(step, 0)
+        self.counters.total_steps = total_steps
+        self._attempt = Attempt(self._options, self.counters, Coordinator())
         self.training = training = self._attempt.open({}, sys._getframe())
         training.boundary.add(SaveRequest(save_every_secs, training.context, self._ask_to_save))
         training.recorder.end_start_up()
         training.driver.begin_step()
+        self.end_step = training.driver.end_step
         self._watch = UnwindWatch(self._on_error)
 
-    def advance_to(self, step: int) -> bool:
-        counters, driver = self._counters, self.training.driver
-        try:
-            while counters.step < step and self.interruption is None:
-                driver.end_step()
-        except (Preempted, KeyboardInterrupt) as interruption:
-            if interruption is not self.training.shutdown.raised:  # a second Ctrl-C
-                raise
-            self.interruption, self._must_save = interruption, True
-        if self._must_save:
-            counters.step = max(step, counters.step)
-            self.begin_save()
-        return self._must_save
+    def hold(self, interruption: BaseException) -> None:
+        if interruption is not self.training.shutdown.raised:  # a second Ctrl-C
+            raise interruption
+        self.interruption, self.owes_save = interruption, True
+
+    def ask_for_save(self, step: int) -> bool:
+        """The trainer may go on for a step or two before it can save, also after a stop."""
+        self.counters.step = max(step, self.counters.step)
+        self.begin_save()
+        return True
 
     def begin_save(self) -> None:
         self._save_began_ns = monotonic_ns()
@@ -241,7 +247,7 @@ class _OpenRun:
             self.training.context.stats.series(CHECKPOINT).record(began, now := monotonic_ns())
             self.save_secs = self._longest_save_secs = max(self._longest_save_secs, (now - began) / 1e9)
             self.training.driver.begin_step()
-        self._must_save = False
+        self.owes_save = False
         self.training.recorder.note_trainer_checkpoint(path)
 
     def close(self, error: BaseException | None) -> None:
@@ -251,4 +257,4 @@ class _OpenRun:
             self._attempt.close(error, lambda: None)
 
     def _ask_to_save(self, step: int) -> None:
-        self._must_save = True
+        self.owes_save = True

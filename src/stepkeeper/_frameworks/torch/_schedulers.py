@@ -115,10 +115,11 @@ def _mentioned(owner: Any, function: Any) -> dict[str, Any]:
     }
 
 
-def _digest(code: bytes, constants: list[Any]) -> str:
+def _digest(code: bytes, constants: list[Any]) -> list[str]:
+    """In a list, or it would pass for an id that is made anew."""
     # A set's order differs from one process to the next.
     texts = [sorted(map(ascii, each)) if type(each) is frozenset else each for each in constants]
-    return xxhash.xxh3_64_hexdigest(code + ascii(texts).encode())
+    return [xxhash.xxh3_64_hexdigest(code + ascii(texts).encode())]
 
 
 def count_in(state: Any) -> int:
