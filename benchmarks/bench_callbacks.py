@@ -122,8 +122,7 @@ def callback(name: str, train: Callable, idle: type, ours: type) -> None:
     print(
         f"{name} spends {(times['idle'] - times['none']) * 1e6:.1f} us a step on a callback that does nothing"
     )
-    report(f"{name}, our callback", times["ours"] - times["none"], "allowed", ALLOWED_SECS, None)
-    report(f"{name}, ours beyond an idle one", times["ours"] - times["idle"], "allowed", ALLOWED_SECS, 1)
+    report(f"{name}, our callback", times["ours"] - times["none"], "allowed", ALLOWED_SECS, 1)
 
 
 def logging_step_secs(sinks: list) -> float:

@@ -30,10 +30,14 @@ class LightningCallback(Callback):  # type: ignore[misc]
         options: those of `TrainerRun`, such as `time_limit_secs` and `sinks`.
     """
 
+    # Lightning spends about 5 microseconds on each hook that it calls, and passes over one that is None.
+    on_before_backward = on_after_backward = on_before_zero_grad = on_before_optimizer_step = None
+    on_train_batch_start: Any = None  # `_save_before_batch`, while a save is owed
+
     def __init__(self, directory: str | os.PathLike[str], **options: Any) -> None:
         self._run = TrainerRun(directory, **options)
         self._first_step = self._step = self._log_at = 0
-        self._has_begun = self._owes_save = False
+        self._has_begun = False
         self._metrics: dict[str, Any] = {}
 
     @property
@@ -58,31 +62,25 @@ class LightningCallback(Callback):  # type: ignore[misc]
         if any(each.wait_count >= max(each.patience, 1) for each in trainer.early_stopping_callbacks):
             trainer.should_stop = True
         nbytes = 3 * sum(each.nbytes for each in module.parameters())  # with two moments for each
-        self._has_begun, self._owes_save = True, False
+        self._has_begun, self.on_train_batch_start = True, None
         self._metrics = dict(trainer.callback_metrics)  # of the sanity check
         self._run.begin(step, _total_steps(trainer, module), nbytes, trainer.ckpt_path, self._built)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        if index == 0:
-            self._log(trainer)  # the last epoch's metrics are complete only now
-        if self._owes_save and index % trainer.accumulate_grad_batches == 0:
-            # A loader that has a state has moved past this batch, so then the step goes first.
-            is_stateful = hasattr(trainer.train_dataloader, "state_dict")
-            if not is_stateful or _validates_or_ends_after(
-                trainer, index + trainer.accumulate_grad_batches - 1
-            ):
-                self._save(trainer)
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self._log(trainer)  # the last epoch's metrics are complete only now
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, index: int) -> None:
         # Gradients that wait for an update are in no checkpoint, so only a batch that made one ends a step.
         if (step := trainer.global_step) == self._step:
             return
-        self._step, self._owes_save = step, self._run.end_step(step)
+        self._step, owes_save = step, self._run.end_step(step)
         if step >= self._log_at:
             self._log_at = step + (trainer.log_every_n_steps or sys.maxsize)
             self._log(trainer)
-        # Resumed from here, Lightning would skip that validation, or miscount the epochs.
-        if self._owes_save and not (trainer.is_last_batch or _validates_or_ends_after(trainer, index)):
+        if owes_save and (trainer.is_last_batch or _validates_or_ends_after(trainer, index)):
+            # Resumed from here, Lightning would skip that validation, or miscount the epochs.
+            self.on_train_batch_start = self._save_before_batch
+        elif owes_save:
             self._save(trainer)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
@@ -104,8 +102,14 @@ class LightningCallback(Callback):  # type: ignore[misc]
         before, self._metrics = self._metrics, dict(trainer.callback_metrics)
         self._run.log({name: each for name, each in self._metrics.items() if each is not before.get(name)})
 
+    def _save_before_batch(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
+        self.on_train_batch_start = None
+        # A loader that has a state has moved past this batch, so then the step goes first, if that will do.
+        is_stateful = hasattr(trainer.train_dataloader, "state_dict")
+        if not is_stateful or _validates_or_ends_after(trainer, index + trainer.accumulate_grad_batches - 1):
+            self._save(trainer)
+
     def _save(self, trainer: Any) -> None:
-        self._owes_save = False
         try:
             self._run.save(functools.partial(_write, trainer), ".ckpt")
         except KeyboardInterrupt:  # which Lightning would turn into status 1
