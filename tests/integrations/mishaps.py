@@ -1,10 +1,13 @@
 """What befalls the programs of these tests, from inside their steps."""
 
+import gc
 import os
 import signal
 import time
 
-from cli_support import command
+from cli_support import command, until
+
+from stepkeeper._loop import RunContext
 
 
 def befall(mishap):
@@ -12,9 +15,9 @@ def befall(mishap):
         raise ZeroDivisionError
     if mishap == "slow":
         time.sleep(0.3)
-    elif mishap in ("save", "stop"):
+    elif mishap == "save":
         command(mishap, "run")
-        time.sleep(0.7)  # the run looks for requests twice a second
+        until(lambda: any(each.requests for each in gc.get_objects() if type(each) is RunContext))
     elif mishap:
         os.kill(os.getpid(), getattr(signal, mishap))
 

@@ -28,12 +28,15 @@ def steps_in(folder):
     return list(map(int, noted(folder, "steps")))
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize("name", TRAINERS)
 def test_a_trainer_through_every_kind_of_ending(tmp_path, tmp_path_factory, name):
-    with started(name, tmp_path_factory) as start:
+    with started(name, tmp_path_factory, GLOO_SOCKET_IFNAME="lo") as start:
         check_signals_and_kills(start, tmp_path, name)
         check_limits_and_errors(start, tmp_path_factory.mktemp("limits"), name)
         check_early_stopping(start, tmp_path_factory.mktemp("choosy"), name)
+        if name == "lightning":
+            check_two_ranks_stop_together(start, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
@@ -118,11 +121,10 @@ def check_early_stopping(start, folder, name):
     )
 
 
-def test_lightning_on_two_ranks_stops_together_when_one_is_signalled(tmp_path, tmp_path_factory):
-    with started("lightning", tmp_path_factory, GLOO_SOCKET_IFNAME="lo") as start:
-        ended = start(tmp_path, mishaps={1: "SIGTERM"}, ranks=2)
-        stopped = status_of(tmp_path / "run")
-        assert [each["ending"]["kind"] for each in stopped["ranks"]] == ["signal"] * 2, ended.output
-        assert start(tmp_path, mishaps={}, ranks=2).status == 0
-    last = status_of(tmp_path / "run")["attempts"][-1]
+def check_two_ranks_stop_together(start, folder):
+    ended = start(folder, mishaps={1: "SIGTERM"}, ranks=2)
+    stopped = status_of(folder / "run")
+    assert [each["ending"]["kind"] for each in stopped["ranks"]] == ["signal"] * 2, ended.output
+    assert start(folder, mishaps={}, ranks=2).status == 0
+    last = status_of(folder / "run")["attempts"][-1]
     assert (last["first_step"], last["last_step"]) == (stopped["trainer_step"], 12)

@@ -464,3 +464,13 @@ def test_a_fork_keeps_the_path_that_leads_to_its_own_directory(tmp_path):
     command("fork", tmp_path / "a", tmp_path / "b")
     assert count(tmp_path / "b", {"args": (args := argparse.Namespace(output=str(tmp_path / "b")))}, 2) == []
     assert args.output == str(tmp_path / "b")
+
+
+def test_a_hyperparameter_in_optaxs_state_is_named_beside_a_random_key(tmp_path):
+    jax, optax = pytest.importorskip("jax"), pytest.importorskip("optax")
+
+    def state(rate):
+        return {"key": jax.random.key(0), "moments": optax.inject_hyperparams(optax.sgd)(rate).init(1.0)}
+
+    count(tmp_path, state(0.1), 1)
+    assert "['learning_rate'] is 0.1, not 0.001" in count(tmp_path, state(0.001), 2)[0]

@@ -63,7 +63,7 @@ def _number_in(array: Any) -> float | None:
     """As it was typed, such as a hyperparameter that optax keeps in its state."""
     try:
         number = float(capture_scalar("", array))
-    except TypeError, RuntimeError:
+    except Exception:  # it is no number, as a random key is not
         return None
     with np.errstate(over="ignore"):
         single = np.float32(number)

@@ -77,7 +77,7 @@ def _gather(name: str, part: str, views: list[Reader]) -> tuple[dict[str, Stored
             if key in arrays and arrays[key].is_sharded and not view.manifest.meshes:
                 continue  # every rank would give the same, and each would search all shards for it
             array = view.array(node.get("of", name), node["key"])
-            if arrays.setdefault(key, array).files() != array.files():
+            if _holders(arrays.setdefault(key, array)) != _holders(array):
                 differing[key] = None
     # Replicas may differ in small buffers, such as the statistics of a batch norm.
     largest = max(arrays, key=lambda key: math.prod(arrays[key].shape), default=None)
@@ -87,6 +87,11 @@ def _gather(name: str, part: str, views: list[Reader]) -> tuple[dict[str, Stored
         )
         raise CheckpointError(f"{why}: export each with --rank")
     return arrays, list(left_out), list(differing)
+
+
+def _holders(array: StoredArray) -> set[int]:
+    """The files with any of its elements. Equal contents are stored once."""
+    return {id(each.file) for each in array.listings if math.prod(each.row[2])}
 
 
 def _array_nodes(name: str, part: str, tree: Any, left_out: dict[str, None]) -> dict[str, Node]:

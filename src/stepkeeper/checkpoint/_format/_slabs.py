@@ -28,7 +28,7 @@ class SlabReader:
 
     def slabs(self, array: StoredArray) -> Iterator[NDArray[Any]]:
         """Their bytes make up the whole array's. Raises LookupError if shards are missing."""
-        file, row = array.listings[-1]
+        file = array.listings[-1].file
         if not array.is_sharded:
             start = self._starts(file)[array.key]
             end = start + nbytes_of(array.dtype, array.shape)
@@ -36,7 +36,8 @@ class SlabReader:
                 self._read(file, at, min(at + SLAB_BYTES, end)) for at in range(start, end, SLAB_BYTES)
             )
         elif not array.shape:
-            yield self._rows(file, row, 0, 1)
+            holders = [each for each in array.listings if not each.row[2]]  # a rank outside the mesh has none
+            yield self._rows(*holders[-1], 0, 1)
         elif math.prod(array.shape):
             yield from self._joined(array)
 
