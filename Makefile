@@ -31,7 +31,7 @@ demo: .venv/demo.stamp
 
 # Many tests wait on other processes, so there are more workers than the two cores of CI.
 test: .venv/test.stamp servers
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 3 --dist worksteal
 
 # The frameworks that need newer versions are left out, and their tests skip.
 test-oldest: .venv-oldest/stamp

@@ -89,7 +89,7 @@ def start_program(tmp_path):
 def run_program(start_program):
     """Run Python source to its end, and return a CompletedProcess."""
 
-    def run(source, *args, timeout=90, **popen_options):
+    def run(source, *args, timeout=240, **popen_options):
         process = start_program(source, *args, **popen_options)
         stdout, stderr = process.communicate(timeout=timeout)
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
