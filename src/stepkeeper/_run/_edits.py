@@ -142,10 +142,12 @@ class Edits:
 
     def _overridden_values(self) -> list[tuple[str, Any, Any]]:
         built = self._built["values"]
-        differing = list(edits_between(self._values(), built))
         edited = (
             {each.keys: each for each in edits_between(self._before["values"], built)} if self._before else {}
         )
+        if not edited:
+            return []
+        differing = edits_between(self._values(), built)
         overridden = [
             each for each in differing if each.keys in edited and not is_made_anew(edited[each.keys])
         ]
