@@ -168,7 +168,8 @@ def generators_of_all_loaders() -> dict[str, Any]:
 def fingerprint(batch: Any) -> str | None:
     """A hash of a batch's values, or None for a batch that a checkpoint could not describe."""
     try:
-        entries = encode({"batch": dict(batch) if isinstance(batch, Mapping) else batch})
+        # With no tables, since the hash is compared with one that an earlier release may have stored.
+        entries = encode({"batch": dict(batch) if isinstance(batch, Mapping) else batch}, makes_tables=False)
     except UnstorableError, RuntimeError:
         return None
     digest = xxhash.xxh3_64()

@@ -228,6 +228,22 @@ class Adapter:
     def write(self, array: Any, value: Any) -> None:
         raise NotImplementedError
 
+    # Many small arrays as one
+
+    def form_of(self, array: Any, /) -> Hashable | None:
+        """Equal for arrays that differ only in their values. None for one that cannot be stacked."""
+
+    def address_of(self, array: Any, /) -> int:
+        """Of arrays of one form, equal for those that are tied."""
+        raise NotImplementedError
+
+    def stack(self, arrays: list[Any], /) -> Any:
+        raise NotImplementedError
+
+    def unstack(self, stack: Any, node: Node) -> list[Any]:
+        """Each row with memory of its own, so that none keeps the others alive. `node` describes a row."""
+        raise NotImplementedError
+
     # Other values
 
     def stateful(self, value: Any, objects: StateObjects) -> Stateful | None:
@@ -370,3 +386,9 @@ class Leaf(NamedTuple):
     shard: Shard | None
     adapter: Adapter
     element: str | None = None  # the real dtype, also of one stored as bytes; None for plain values
+    is_stack: bool = False  # of a table's many small arrays
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether it stands for many values, so that no live array could take its place."""
+        return self.element is None or self.is_stack

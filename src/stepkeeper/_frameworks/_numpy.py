@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import operator
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -48,8 +49,21 @@ def typed(memory: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return memory if memory.dtype == dtype else np.ndarray(shape, dtype, memory.reshape(-1))
 
 
+def _address_of(array: Any) -> int:
+    """Reading an address is slow, so an id stands for it unless the array is a view of part of another."""
+    if (base := array.base) is None or type(array) is np.void:
+        return id(array)
+    may_be_whole = type(base) is np.ndarray and base.shape == array.shape
+    if may_be_whole and base.__array_interface__ == array.__array_interface__:
+        return id(base)
+    return int(array.ctypes.data)
+
+
 class NumpyAdapter(Adapter):
     library = "numpy"
+
+    form_of = staticmethod(operator.attrgetter("__class__", "dtype", "shape", "strides"))
+    address_of = staticmethod(_address_of)
 
     def is_array(self, kind: type) -> bool:
         return kind in (np.ndarray, np.memmap) or issubclass(kind, np.generic)
@@ -61,13 +75,10 @@ class NumpyAdapter(Adapter):
             return Described(dtype, shape, source, id(source), {**details, "scalar": True})
         if not source.flags.c_contiguous and (order := dense_order(source.shape, source.strides)):
             details["order"] = order
-        # Reading an address is slow, and only a view can share one under another id.
-        identity: Any = id(source)
-        if source.base is not None:
-            base = source.base
-            same = type(base) is np.ndarray and base.__array_interface__ == source.__array_interface__
-            identity = id(base) if same else (source.ctypes.data, source.dtype, source.shape, source.strides)
-        return Described(dtype, shape, source, identity if source.size else id(source), details)
+        identity: Any = _address_of(source) if source.size else id(source)
+        if identity not in (id(source), id(source.base)):
+            identity = identity, source.dtype, source.shape, source.strides
+        return Described(dtype, shape, source, identity, details)
 
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
         pieces: list[tuple[Any, Any]] = []
@@ -103,6 +114,17 @@ class NumpyAdapter(Adapter):
 
     def write(self, array: Any, value: Any) -> None:
         array[...] = value
+
+    def stack(self, arrays: list[Any]) -> Any:
+        return np.array(arrays, arrays[0].dtype)
+
+    def unstack(self, stack: Any, node: Node) -> list[Any]:
+        if node.get("scalar") and stack.dtype.kind != "V":  # a record would be a view of the stack
+            return list(stack)
+        if stack.ndim > 1:
+            return list(map(np.array, stack))
+        rows = [np.array(stack[at, ...]) for at in range(len(stack))]
+        return [row[()] for row in rows] if node.get("scalar") else rows
 
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator)

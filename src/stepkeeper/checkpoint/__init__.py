@@ -29,6 +29,7 @@ from ._state import (
     Pickled,
     check_names,
     contents_of,
+    data_in,
     digest_of_all,
     encode,
     encode_apart,

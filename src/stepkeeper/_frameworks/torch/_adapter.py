@@ -1,7 +1,7 @@
 """PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, SupportsFloat
 
 import torch
@@ -94,6 +94,8 @@ class TorchAdapter(Adapter):
     indexed_pass = staticmethod(indexed_pass)
     split_of = staticmethod(split_of)
     spy_on_loads = staticmethod(spy_on_loads)
+    address_of = staticmethod(torch.Tensor.data_ptr)
+    stack = staticmethod(torch.stack)
     hidden_state = ParameterState
 
     def is_array(self, kind: type) -> bool:
@@ -106,7 +108,7 @@ class TorchAdapter(Adapter):
             if isinstance(array, torch.nn.Parameter):
                 details["parameter"] = True
             array, shard = _plain(array, details)
-        if array.layout is not torch.strided or array.is_quantized or array.is_nested:
+        if not _is_dense(array):
             raise TypeError("it is a sparse, quantized or nested tensor; store its dense parts")
         if not array.is_cpu:
             details["device"] = _device_name(array.device)
@@ -192,6 +194,15 @@ class TorchAdapter(Adapter):
             elif value._local_tensor.numel():
                 array._local_tensor.copy_(value._local_tensor)
 
+    def form_of(self, array: Any) -> Hashable | None:
+        is_special = type(array) is not torch.Tensor or array.requires_grad or not _is_dense(array)
+        if is_special or array.dtype not in _NAMES or array.is_conj() or array.is_neg():
+            return None
+        return array.dtype, array.shape, array.stride(), array.device
+
+    def unstack(self, stack: Any, node: Node) -> list[Any]:
+        return list(torch.unbind_copy(stack)) if "order" not in node else [row.clone() for row in stack]
+
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, torch.Generator)
 
@@ -233,6 +244,10 @@ class TorchAdapter(Adapter):
         if not all(type(part) in (str, list) for part in parts.values()):  # a vast range, say
             raise LookupError(f"the checkpoint's torch.{kind} is malformed")
         return {"dtype": _named_dtype, "device": torch.device, "Size": torch.Size}[kind](*parts.values())
+
+
+def _is_dense(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
 def _plain(array: Any, details: Node) -> tuple[Any, Any]:

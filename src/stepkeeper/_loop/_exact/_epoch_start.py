@@ -141,7 +141,7 @@ class EpochStart:
         if nbytes_in(entry._replace(leaves=wholes)) <= MOST_BYTES:
             return Copy(value=freeze(entry), is_whole=True)
         # A pickle or a long list cannot be copied in part.
-        if nbytes_in(entry._replace(leaves=[each for each in entry.leaves if not each.element])) > MOST_BYTES:
+        if nbytes_in(entry._replace(leaves=[each for each in entry.leaves if each.is_packed])) > MOST_BYTES:
             self._too_large.add(name)
         return Copy(value=None if name in self._too_large else freeze(entry, _FEW_ELEMENTS), is_whole=False)
 

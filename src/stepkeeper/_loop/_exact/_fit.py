@@ -5,7 +5,7 @@ from typing import Any
 
 from stepkeeper._base import log
 from stepkeeper._frameworks import array_adapter, parts_of, stateful
-from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, objects_of
+from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, data_in, objects_of
 
 _MOST_SHOWN = 4
 
@@ -50,7 +50,8 @@ class Fit:
 
     def _differences(self, name: str) -> list[str]:
         built, now = self._at_entry.get(name, {}), _outline(name, self._state[name])
-        found = [f"{key} is gone" for key in built if key not in now]
+        unseen = tuple(f"{path}/" for path in data_in({name: self._state[name]}))
+        found = [f"{key} is gone" for key in built if key not in now and not key.startswith(unseen)]
         for key, (form, is_needed) in now.items():
             if key not in built and is_needed:
                 found.append(f"{key} is new")

@@ -8,4 +8,4 @@ from ._freezing import freeze, nbytes_in, thaw
 from ._frozen import Entry, Frozen
 from ._pickled import Pickled
 from ._trees import is_array, leaves_of, with_item
-from ._walk import PLAIN_TYPES, contents_of, is_record, objects_of, walk
+from ._walk import PLAIN_TYPES, contents_of, data_in, is_record, objects_of, walk

@@ -4,8 +4,10 @@ import collections
 import copy
 import enum
 import functools
-from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar
+
+from numpy.typing import NDArray
 
 from stepkeeper._base import describe
 from stepkeeper._frameworks import (
@@ -27,8 +29,10 @@ from ._frozen import ArrayCopy, Frozen
 from ._pickled import Pickled, plan_load
 from ._plain import CODECS
 from ._plan import ArrayDecoder, Mode, Plan, StoredState
+from ._table_reading import TableTrees, TableValues
 from ._walk import (
     ClassFinder,
+    are_plain,
     class_name,
     fields_of,
     is_record,
@@ -100,9 +104,9 @@ class _Decoder:
         if name not in self._reader.trees:
             names = list(self._reader.trees)
             return self._plan.differ((name,), f"not in the checkpoint, which has {names!s:.500}")
-        return self._value(self._reader.trees[name], live, (name,))
+        return self.value(self._reader.trees[name], live, (name,))
 
-    def _value(self, node: Any, live: Any, path: KeyPath) -> Any:
+    def value(self, node: Any, live: Any, path: KeyPath) -> Any:
         if len(path) > MAX_DEPTH + 1:
             raise ValueError("its tree nests too deeply")
         if type(node) is list:
@@ -111,6 +115,7 @@ class _Decoder:
             return self._BY_TYPE[node["type"]](self, node, live, path)
         if type(node) is dict and node["type"] not in CODECS:  # it is the name of an array's library
             if stored := self._reader.array(node.get("of", self._name), node["key"]):
+                stored = self._arrays.row(stored, node["row"]) if "row" in node else stored
                 return self._arrays.decode(stored, node, live, path, self._mode)
             return live if array_adapter(type(live)) else None
         self._plan.lacks(live, path, "a plain value")
@@ -124,7 +129,7 @@ class _Decoder:
                 live = {**live, twin: live[key]}
             else:
                 self._plan.lacks(live[key], (*path, key), "nothing")
-        return {key: self._value(node, _guide(live, key, node), (*path, key)) for key, node in nodes.items()}
+        return {key: self.value(node, _guide(live, key, node), (*path, key)) for key, node in nodes.items()}
 
     def _stored(self, node: Node) -> Stored:
         stored = self._reader.array(node.get("of", self._name), node["key"])
@@ -175,14 +180,17 @@ class _Decoder:
         return live
 
     def _mapping(self, node: Node, live: Any, path: KeyPath) -> Any:
-        nodes = self._item_nodes(node, live, path)
         guide = live if isinstance(live, Mapping) else {}
         if type(live) is ShardedLike:
-            guide = dict.fromkeys(nodes, live)
+            guide = dict.fromkeys(self._item_nodes(node, live, path), live)
         elif guide is not live:
             self._plan.lacks(live, path, "a dict")
         mapping: Any = MAPPINGS[node["type"]]()
-        mapping.update(self._children(nodes, guide, path))
+        values = self._unguided(node["values"], path) if are_plain(guide.values()) else None
+        if values is None:
+            mapping.update(self._children(self._item_nodes(node, live, path), guide, path))
+        else:
+            mapping.update(dict(zip(self._keys(node, path), values, strict=True)))
         if "spread" in node:
             self._gather(mapping, node, guide, path)
         if "factory" in node:
@@ -190,13 +198,16 @@ class _Decoder:
             if mapping.default_factory is None:
                 self._plan.differ(path, "needs a defaultdict's factory: put such a dict here in the state")
         if "metadata" in node:
-            setattr(mapping, METADATA, self._value(node["metadata"], None, (*path, METADATA)))
+            setattr(mapping, METADATA, self.value(node["metadata"], None, (*path, METADATA)))
         return self._refill(live, node, mapping)
 
     def _item_nodes(self, node: Node, live: Any, path: KeyPath) -> dict[Any, Any]:
-        keys = [key if type(key) is str else self._value(key, None, (*path, "key")) for key in node["keys"]]
+        items = zip(self._keys(node, path), TableTrees(self, path).column(node["values"]), strict=True)
         others = live.others if type(live) is Spread else ()
-        return {key: item for key, item in zip(keys, node["values"], strict=True) if key not in others}
+        return {key: item for key, item in items if key not in others}
+
+    def _keys(self, node: Node, path: KeyPath) -> list[Any]:
+        return TableValues(self, (*path, "key")).column(node["keys"])
 
     def _gather(self, mapping: Any, node: Node, guide: Mapping[Any, Any], path: KeyPath) -> None:
         """Add the items that other ranks have saved of a dict that is spread."""
@@ -205,26 +216,56 @@ class _Decoder:
             self._reader = reader
             for key, item in self._item_nodes(other, guide, path).items():
                 if key not in mapping:
-                    mapping[key] = self._value(item, guide.get(key), (*path, key))
+                    mapping[key] = self.value(item, guide.get(key), (*path, key))
         self._reader = own
 
     def _sequence(self, node: Any, live: Any, path: KeyPath) -> Any:
-        kind: type = list if type(node) is list else COLLECTIONS[node["type"]]
-        nodes: Any = node if type(node) is list else node["items"]
+        is_list = type(node) is list or node["type"] == "table"
+        kind: type = list if is_list else COLLECTIONS[node["type"]]
+        nodes: Any = node if is_list else node["items"]
         guide = live if isinstance(live, list | tuple | collections.deque) else ()
         if guide is not live:
             self._plan.lacks(live, path, f"a {kind.__name__}")
-        if type(nodes) is list:
-            items = list(self._children(dict(enumerate(nodes)), dict(enumerate(guide)), path).values())
-        else:
+        if type(nodes) is dict and nodes["type"] == "buffer":
             self._plan.lacks(guide, path, "numbers")
             items = self._buffer(nodes, None, path)
+        else:
+            items = self._items(nodes, guide, path)
         value = collections.deque(items, node["maxlen"]) if kind is collections.deque else kind(items)
         return self._refill(live, node, value)
 
+    def _items(self, nodes: Any, guide: Sequence[Any], path: KeyPath) -> list[Any]:
+        is_replaced = are_plain(guide) or (type(nodes) is dict and self._is_data(nodes, guide))
+        if is_replaced and (items := self._unguided(nodes, path)) is not None:
+            return items
+        trees = TableTrees(self, path).column(nodes)
+        return list(self._children(dict(enumerate(trees)), dict(enumerate(guide)), path).values())
+
+    def _is_data(self, table: Node, guide: Sequence[Any]) -> bool:
+        """In a deque, or a list that has grown, a live item has nothing to do with the one in its place."""
+        has_grown = len(guide) < self._stored(table["which"]).shape[0]
+        return has_grown or type(guide) is collections.deque
+
+    def _unguided(self, nodes: Any, path: KeyPath) -> list[Any] | None:
+        """The items, if they can be built much sooner than one by one, and with no help from live ones."""
+        if type(nodes) is list:
+            return list(nodes) if are_plain(nodes) else None
+        known = len(self._plan.differences)
+        items = TableValues(self, path).column(nodes)
+        if len(self._plan.differences) == known:
+            return items
+        del self._plan.differences[known:]
+        return None
+
+    def numbers(self, node: Node) -> NDArray[Any]:
+        return self._stored(node).whole().reshape(-1)
+
+    def rows_of(self, stack: Node, path: KeyPath) -> list[Any] | None:
+        return self._arrays.rows(self._stored(stack), stack, path, self._mode)
+
     def _buffer(self, node: Node, live: Any, path: KeyPath) -> Any:
         self._plan.lacks(live, path, "a plain value")
-        data = self._stored(node["data"]).whole().reshape(-1)
+        data = self.numbers(node["data"])
         convert: Any = {"list": type(data).tolist, "bytes": bytes, "bytearray": bytearray}[node["as"]]
         return self._refill(live, node, convert(data))
 
@@ -278,27 +319,23 @@ class _Decoder:
 
     def _in_mode(self, mode: Mode, node: Any, live: Any, path: KeyPath) -> Any:
         outer, self._mode = self._mode, mode
-        value = self._value(node, live, path)
+        value = self.value(node, live, path)
         self._mode = outer
         return value
 
     def _enum(self, node: Node, live: Any, path: KeyPath) -> Any:
-        name = node["name"]
         self._plan.lacks(live, path, "a plain value")
-        kind = self._class(node, live, path, lambda it: issubclass(it, enum.Enum) and name in it.__members__)
-        return None if kind is None else kind[name]
+        kind = self.class_of(node, live, path)
+        return None if kind is None else kind[node["name"]]
 
     def _namedtuple(self, node: Node, live: Any, path: KeyPath) -> Any:
-        names = tuple(node["fields"])
-        kind = self._class(
-            node, live, path, lambda it: issubclass(it, tuple) and getattr(it, "_fields", None) == names
-        )
+        kind = self.class_of(node, live, path)
         guide = live._asdict() if isinstance(live, tuple) and hasattr(live, "_asdict") else None
         fields = self._fields(node, guide, live, path)
         return None if kind is None else tuple.__new__(kind, fields.values())
 
     def _record(self, node: Node, live: Any, path: KeyPath) -> Any:
-        kind = self._class(node, live, path, is_record)
+        kind = self.class_of(node, live, path)
         fields = self._fields(node, fields_of(live), live, path)
         if kind is None or (handler := records(kind)) is None:
             return None
@@ -314,8 +351,8 @@ class _Decoder:
             self._plan.lacks(live, path, f"a {node['class']}")
         return self._children(node["fields"], guide or {}, path)
 
-    def _class(self, node: Node, live: Any, path: KeyPath, fits: Callable[[type], bool]) -> Any:
-        kind = self._classes.find(node["class"], live, fits)
+    def class_of(self, node: Node, live: Any, path: KeyPath) -> Any:
+        kind = self._classes.find(node["class"], live, functools.partial(_can_stand_for, node))
         if kind is None:
             members = list(node["fields"]) if "fields" in node else node["name"]
             advice = "import it, or put one here in the state"
@@ -325,6 +362,7 @@ class _Decoder:
     _BY_TYPE: ClassVar[dict[str, Callable[..., Any]]] = {
         **dict.fromkeys(MAPPINGS, _mapping),
         **dict.fromkeys(COLLECTIONS, _sequence),
+        "table": _sequence,
         "stateful": _stateful,
         "frozen": _frozen,
         "pickled": _pickled,
@@ -335,6 +373,14 @@ class _Decoder:
         "namedtuple": _namedtuple,
         "record": _record,
     }
+
+
+def _can_stand_for(node: Node, kind: type) -> bool:
+    if node["type"] == "enum":
+        return issubclass(kind, enum.Enum) and node["name"] in kind.__members__
+    if node["type"] == "namedtuple":
+        return issubclass(kind, tuple) and getattr(kind, "_fields", None) == tuple(node["fields"])
+    return is_record(kind)
 
 
 def _guide(live: Mapping[Any, Any], key: Any, node: Any) -> Any:

@@ -6,7 +6,7 @@ import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,9 @@ from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 from ._frozen import Entry, Frozen
 from ._pickled import Pickled, dump
 from ._plain import CODEC_NAMES, CODECS
-from ._walk import class_name, fields_of, objects_of
+from ._stacks import STACK_COPIER, Rows, number_rows
+from ._tables import Column, numbers_of, table_of
+from ._walk import MOST_OBJECTS, are_plain, class_name, fields_of, objects_of
 
 # The name under which a checkpoint of a Run holds the run's own state.
 RUN_STATE_NAME = "stepkeeper"
@@ -39,27 +41,32 @@ _MANY = 16
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
-def encode(state: Mapping[str, Any], is_alone: bool = False) -> dict[str, Entry]:
+def encode(state: Mapping[str, Any], is_alone: bool = False, makes_tables: bool = True) -> dict[str, Entry]:
     """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go.
 
     A process that `is_alone` saves with no other rank to store the rest of a dict that is spread.
     """
     check_names(state)
-    encoder = _Encoder(state, is_alone)
+    encoder = _Encoder(state, is_alone, makes_tables)
     arrays = {name: value for name, value in state.items() if array_adapter(type(value))}
     bare = {name: value for name, value in arrays.items() if not registered(type(value))}
-    if len(bare) <= _MANY:
-        return {name: encoder.entry(name, value) for name, value in state.items()}
-    entries = {name: encoder.entry(name, value) for name, value in state.items() if name not in bare}
-    pool = "arrays"
-    while pool in state:
-        pool += "_"
-    return entries | encoder.pool(pool, bare)
+    pooled = bare if len(bare) > _MANY else {}
+    entries = {name: encoder.entry(name, value) for name, value in state.items() if name not in pooled}
+    if pooled:
+        pool = "arrays"
+        while pool in state:
+            pool += "_"
+        entries |= encoder.pool(pool, pooled)
+    encoder.finish()
+    return entries
 
 
 def encode_apart(name: str, value: Any, state: Mapping[str, Any]) -> Entry:
     """One value that belongs with `state`. Put into a state, the result is restored as a `Frozen`."""
-    return _Encoder(state).entry(name, value)
+    encoder = _Encoder(state)
+    entry = encoder.entry(name, value)
+    encoder.finish()
+    return entry
 
 
 def is_storable(value: Any) -> bool:
@@ -79,32 +86,99 @@ def check_names(state: object) -> None:
             raise UnstorableError(f"the names in a state must be strings; got {name!r}")
 
 
+class _File:
+    """The arrays of one name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.leaves: list[Leaf] = []
+        self.sources: list[Any] = []
+        self._keys = {"__metadata__"}  # safetensors keeps this one for itself
+
+    def new_key(self, path: KeyPath) -> str:
+        """A readable name in the safetensors file. The tree refers to it, so it need only be unique."""
+        key = str(path[1]) if len(path) == 2 else "/".join(map(str, path[1:] or path))
+        if not key.isascii():
+            key = storable(key)
+        if key in self._keys:
+            key = f"{key}#{len(self.leaves)}"
+            while key in self._keys:
+                key += "#"
+        self._keys.add(key)
+        return key
+
+
+class _Unstacked(NamedTuple):
+    """A column of arrays, and its node, which is filled in when the walk has ended."""
+
+    file: _File
+    column: Column
+    node: Node
+
+
 class _Encoder:
-    def __init__(self, state: Mapping[str, Any], is_alone: bool = False) -> None:
-        self._is_alone = is_alone
+    def __init__(self, state: Mapping[str, Any], is_alone: bool = False, makes_tables: bool = True) -> None:
+        self._is_alone, self._makes_tables = is_alone, makes_tables
         users = {name: value for name, value in state.items() if name != RUN_STATE_NAME}
         self._objects = functools.cache(functools.partial(objects_of, users))
-        # Each array is kept, so that no other can come to have its address.
+        # Each array is kept with its name and key, so that no other can come to have its address.
         self._tied: dict[Hashable, tuple[str, str, Any]] = {}
+        self._files: list[_File] = []
         self._rebuilding = 0  # how many `from_state` adapters the walk is inside
+        self._unstacked: dict[tuple[Adapter, Hashable], list[_Unstacked]] = defaultdict(list)
 
     def entry(self, name: str, value: Any) -> Entry:
-        self._begin(name)
-        return Entry(self._node(value, (name,)), self._leaves, self._sources)
+        file = self._begin(name)
+        return Entry(self.node(value, (name,)), file.leaves, file.sources)
 
     def pool(self, pool: str, arrays: dict[str, Any]) -> dict[str, Entry]:
-        self._begin(pool)
-        trees = {name: {"of": pool} | self._node(array, (name,)) for name, array in arrays.items()}
+        file = self._begin(pool)
+        trees = {name: {"of": pool} | self.node(array, (name,)) for name, array in arrays.items()}
         entries = {name: Entry(tree, [], []) for name, tree in trees.items()}
-        return entries | {pool: Entry(None, self._leaves, self._sources)}
+        return entries | {pool: Entry(None, file.leaves, file.sources)}
 
-    def _begin(self, name: str) -> None:
-        self._name = name
-        self._keys = {"__metadata__"}  # safetensors keeps this one for itself
-        self._leaves: list[Leaf] = []
-        self._sources: list[Any] = []
+    def _begin(self, name: str) -> _File:
+        self._file = _File(name)
+        self._files.append(self._file)
+        return self._file
 
-    def _node(self, value: Any, path: KeyPath) -> Any:
+    def finish(self) -> None:
+        """Stack the tables' arrays. They come last, so that one which is also elsewhere is stored there."""
+        alone: dict[tuple[Adapter, Hashable], list[Any]] = defaultdict(list)
+        for file in self._files if self._unstacked else ():
+            for leaf, source in zip(file.leaves, file.sources, strict=True):
+                alone[leaf.adapter, leaf.adapter.form_of(source)].append(source)
+        for (adapter, form), columns in self._unstacked.items():
+            self._stack(adapter, columns, alone[adapter, form])
+
+    def stacked(self, adapter: Adapter, column: Column) -> Node:
+        try:
+            adapter.describe(column.values[0])
+        except TypeError as error:
+            raise UnstorableError(f"{spell(column.path_of(0))} cannot be stored: {error}") from None
+        node = {"type": "rows"}
+        self._unstacked[adapter, adapter.form_of(column.values[0])].append(
+            _Unstacked(self._file, column, node)
+        )
+        return node
+
+    def _stack(self, adapter: Adapter, columns: list[_Unstacked], alone: list[Any]) -> None:
+        rows, numbers = number_rows(adapter, [each.column.values for each in columns], alone)
+        home, first, _ = columns[0]
+        dtype, shape, _, _, details, _ = adapter.describe(first.values[0])
+        # With its length in the key, a stack that grows is new, and so has not diverged if it gains a NaN.
+        key = home.new_key((*first.path, f"({len(rows)} rows)"))
+        element = (details or {}).get("dtype", dtype)
+        home.leaves.append(Leaf(key, dtype, (len(rows), *shape), None, STACK_COPIER, element, is_stack=True))
+        home.sources.append(Rows(adapter, rows))
+        stack = {"type": adapter.library, "key": key, **(details or {})}
+        for (self._file, column, node), own in zip(columns, numbers, strict=True):
+            tied = np.flatnonzero(own < 0).tolist()
+            node["stack"] = stack if self._file is home else stack | {"of": home.name}
+            node["rows"] = self.packed(own, (*column.path, "(row)"))
+            node["tied"] = [[at, self.node(column.values[at], column.path_of(at))] for at in tied]
+
+    def node(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
         if kind is bool or value is None:
             return value
@@ -135,7 +209,7 @@ class _Encoder:
                 node["maxlen"] = value.maxlen
             return node
         if kind is bytearray or (kind is bytes and len(value) > _LONG):
-            return {"type": "buffer", "as": name, "data": self._packed(np.frombuffer(value, np.uint8), path)}
+            return {"type": "buffer", "as": name, "data": self.packed(np.frombuffer(value, np.uint8), path)}
         if kind in CODEC_NAMES:
             return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
         return None
@@ -149,14 +223,14 @@ class _Encoder:
         if registration.set_state:
             return self._stateful(kind, "state_dict", state, path)
         self._rebuilding += 1
-        tree = self._node(state, path)
+        tree = self.node(state, path)
         self._rebuilding -= 1
         return {"type": "registered", "class": class_name(kind), "state": tree}
 
     def _stateful(self, kind: type, stored_kind: str, state: Any, path: KeyPath) -> Node:
         if self._rebuilding:
             raise _Refusal(f"a {kind.__name__} is restored in place, so the adapter needs set_state=")
-        return {"type": "stateful", "kind": stored_kind, "state": self._node(state, path)}
+        return {"type": "stateful", "kind": stored_kind, "state": self.node(state, path)}
 
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if kind is Entry or kind is Frozen:
@@ -164,13 +238,20 @@ class _Encoder:
         if kind is Spread and self._is_alone and value.gathered:
             return self._mapping(value.gathered(), path)
         if kind is Spread:
-            return self._mapping(dict(value), path) | {"spread": spell(path), "among": value.ranks}
+            return self._mapping(dict(value), path, may_be_table=False) | {
+                "spread": spell(path),
+                "among": value.ranks,
+            }
         if kind is Pickled:
             buffers = _refusing(functools.partial(dump, shared=self._objects()), value.value)
-            data = [self._packed(np.frombuffer(each, np.uint8), path) for each in buffers]
+            data = [self.packed(np.frombuffer(each, np.uint8), path) for each in buffers]
             return {"type": "pickled", "class": class_name(type(value.value)), "data": data}
         if found := stateful(value, self._objects):
-            return self._stateful(kind, found.kind, found.get(), path)
+            # What an adapter checks against a template, such as a model's weights, stays under its own keys.
+            outer, self._makes_tables = self._makes_tables, self._makes_tables and not found.template
+            node = self._stateful(kind, found.kind, found.get(), path)
+            self._makes_tables = outer
+            return node
         if isinstance(value, enum.Enum) and value.name in type(value).__members__:
             return {"type": "enum", "class": class_name(kind), "name": value.name}
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -188,35 +269,43 @@ class _Encoder:
         )
 
     def _frozen(self, entry: Entry, path: KeyPath) -> Node:
-        keys = {leaf.key: self._new_key((*path, leaf.key)) for leaf in entry.leaves}
-        self._leaves += [leaf._replace(key=keys[leaf.key]) for leaf in entry.leaves]
-        self._sources += entry.sources
+        keys = {leaf.key: self._file.new_key((*path, leaf.key)) for leaf in entry.leaves}
+        self._file.leaves += [leaf._replace(key=keys[leaf.key]) for leaf in entry.leaves]
+        self._file.sources += entry.sources
         return {"type": "frozen", "tree": entry.tree, "keys": keys}
 
     def _fields(self, fields: dict[str, Any], path: KeyPath) -> Node:
-        return {name: self._node(field, (*path, name)) for name, field in fields.items()}
+        return {name: self.node(field, (*path, name)) for name, field in fields.items()}
 
     def _items(self, items: list[Any], path: KeyPath) -> Any:
         kinds = set(map(type, items)) if len(items) > _LONG else None
-        if kinds == {float} or (kinds == {int} and -(2**63) <= min(items) <= max(items) < 2**63):
-            numbers = np.array(items, np.float64 if kinds == {float} else np.int64)
-            return {"type": "buffer", "as": "list", "data": self._packed(numbers, path)}
-        return [self._node(item, (*path, index)) for index, item in enumerate(items)]
+        if kinds in ({float}, {int}) and (numbers := numbers_of(items, *kinds)) is not None:
+            return {"type": "buffer", "as": "list", "data": self.packed(numbers, path)}
+        if len(items) > MOST_OBJECTS and self._makes_tables:
+            return table_of(self, Column.of(list(items), range(len(items)), path))
+        return [self.node(item, (*path, index)) for index, item in enumerate(items)]
 
-    def _packed(self, values: Any, path: KeyPath) -> Any:
+    def packed(self, values: Any, path: KeyPath) -> Any:
         """Plain values that are an array only because they are many. A NaN among them is no divergence."""
-        node = self._node(values, path)
-        self._leaves[-1] = self._leaves[-1]._replace(element=None)
+        node = self.node(values, path)
+        self._file.leaves[-1] = self._file.leaves[-1]._replace(element=None)
         return node
 
-    def _mapping(self, items: Any, path: KeyPath) -> Node:
-        keys = [key if type(key) is str and key.isascii() else self._node(key, (*path, key)) for key in items]
-        values = [self._node(value, (*path, key)) for key, value in items.items()]
+    def _mapping(self, items: Any, path: KeyPath, may_be_table: bool = True) -> Node:
+        if len(items) > MOST_OBJECTS and may_be_table and self._makes_tables and _is_data(items):
+            names = list(items)
+            keys = table_of(self, Column.of(names, names, path, "(key)"))
+            values = table_of(self, Column.of(list(items.values()), names, path))
+        else:
+            keys = [
+                key if type(key) is str and key.isascii() else self.node(key, (*path, key)) for key in items
+            ]
+            values = [self.node(value, (*path, key)) for key, value in items.items()]
         node: Node = {"type": type(items).__name__, "keys": keys, "values": values}
         if factory := getattr(items, "default_factory", None):
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is factory), "other")
         if metadata := getattr(items, METADATA, None):
-            node["metadata"] = self._node(metadata, (*path, METADATA))
+            node["metadata"] = self.node(metadata, (*path, METADATA))
         return node
 
     def _array(self, adapter: Adapter, array: Any, path: KeyPath) -> Node:
@@ -224,26 +313,19 @@ class _Encoder:
         # Whether an empty shard is tied cannot be told, and every rank must give the same answer.
         tied = self._tied.get(identity) if shard is None else None
         if tied is None:
-            tied = self._tied[identity] = self._name, self._new_key(path), array
+            tied = self._tied[identity] = self._file.name, self._file.new_key(path), array
             element = details.get("dtype", dtype) if details else dtype
-            self._leaves.append(Leaf(tied[1], dtype, shape, shard, adapter, element))
-            self._sources.append(source)
+            self._file.leaves.append(Leaf(tied[1], dtype, shape, shard, adapter, element))
+            self._file.sources.append(source)
         node = {"type": adapter.library, "key": tied[1]}
-        if tied[0] != self._name:
+        if tied[0] != self._file.name:
             node["of"] = tied[0]
         return node | details if details else node
 
-    def _new_key(self, path: KeyPath) -> str:
-        """A readable name in the safetensors file. The tree refers to it, so it need only be unique."""
-        key = str(path[1]) if len(path) == 2 else "/".join(map(str, path[1:] or path))
-        if not key.isascii():
-            key = storable(key)
-        if key in self._keys:
-            key = f"{key}#{len(self._leaves)}"
-            while key in self._keys:
-                key += "#"
-        self._keys.add(key)
-        return key
+
+def _is_data(items: dict[Any, Any]) -> bool:
+    """As opposed to named weights, each of which should be under its own key in the file."""
+    return are_plain(items.values()) or any(type(key) is not str for key in items)
 
 
 class _Refusal(Exception):

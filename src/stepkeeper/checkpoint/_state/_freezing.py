@@ -22,7 +22,7 @@ def freeze(entry: Entry, most_elements: float = math.inf) -> Frozen:
     copies: dict[Adapter, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
     for leaf, source in zip(entry.leaves, entry.sources, strict=True):
         shape = leaf.shard.whole if leaf.shard else leaf.shape
-        if leaf.element is None or math.prod(shape) <= most_elements:
+        if leaf.is_packed or math.prod(shape) <= most_elements:
             memory = aligned_array(leaf.shape, DTYPES[leaf.dtype].carrier)
             arrays[leaf.key] = ArrayCopy(leaf.dtype, memory, leaf.shard, meshes=meshes)
             sources, targets = copies[leaf.adapter]

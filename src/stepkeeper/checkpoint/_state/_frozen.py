@@ -50,6 +50,20 @@ class ArrayCopy:
         return [*others, Part(offsets, self.memory.shape, functools.partial(_copy, self.memory))]
 
 
+class StackRow(ArrayCopy):
+    """One row of a stored stack, whose `memory` has been read."""
+
+    def __init__(self, stack: Stored, number: int, memory: NDArray[Any]) -> None:
+        super().__init__(stack.dtype, memory[number, ...])
+        self.stack, self.number = stack, number
+
+    def __hash__(self) -> int:
+        return hash((self.stack, self.number))
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is StackRow and (other.stack, other.number) == (self.stack, self.number)
+
+
 def _read_a_copy(part: Part) -> NDArray[Any]:
     return _copy(part.read())
 

@@ -16,6 +16,7 @@ from stepkeeper._frameworks import (
 )
 from stepkeeper.checkpoint._errors import KeyPath, SignatureMismatchError, spell
 
+from ._frozen import StackRow
 from ._pickled import Pickled
 from ._walk import PLAIN_TYPES, items_of, walk
 
@@ -86,13 +87,31 @@ class Mode(NamedTuple):
 
 
 class ArrayDecoder:
-    def __init__(self, plan: Plan, homes: dict[Hashable, Any]) -> None:
+    def __init__(self, plan: Plan, homes: dict[Any, Any]) -> None:
         """`homes` gathers the live arrays that are written in place, for all that is tied to them."""
         self._plan = plan
         self._homes = homes
         self.missed_a_home = False  # a tied array was built anew before its live one was met
         self._built: dict[Hashable, Any] = dict(homes)
         self._ties: dict[Hashable, tuple[Stored, KeyPath, Any]] = {}
+        self._unstacked: dict[tuple[Stored, bool], list[Any]] = {}
+        self._read_stack = functools.cache(lambda stack: stack.whole())
+
+    def row(self, stack: Stored, number: int) -> Stored:
+        return StackRow(stack, number, self._read_stack(stack))
+
+    def rows(self, stack: Stored, node: Node, path: KeyPath, mode: Mode) -> list[Any] | None:
+        """Each row of a stack as a new array, unless it is tied to a live one. `node` describes a row."""
+        key = stack, mode.places_arrays
+        if key not in self._unstacked:
+            order = {"order": [0, *(axis + 1 for axis in node["order"])]} if "order" in node else {}
+            if (whole := self.decode(stack, node | order, None, path, mode)) is None:
+                return None
+            rows = self._unstacked[key] = adapter(node["type"]).unstack(whole, node)
+            for (stored, *_), home in self._homes.items():
+                if type(stored) is StackRow and stored.stack is stack:
+                    rows[stored.number] = home
+        return self._unstacked[key]
 
     def decode(self, stored: Stored, node: Node, live: Any, path: KeyPath, mode: Mode) -> Any:
         library = adapter(node["type"])
@@ -121,7 +140,8 @@ class ArrayDecoder:
             return self._built[key]
         self._plan.changes.append(functools.partial(library.write, live, self._built[key]))
         home = stored, node.get("parameter"), True
-        if home in self._built and home not in self._homes:
+        is_unstacked = type(stored) is StackRow and (stored.stack, True) in self._unstacked
+        if (is_unstacked or home in self._built) and home not in self._homes:
             self.missed_a_home = True
         self._built[home] = self._homes.setdefault(home, live)
         return live
@@ -149,6 +169,6 @@ class ArrayDecoder:
         if shard is None and (mode.in_place or not mode.places_arrays):
             # `live` is kept, so that no other array can come to have its address.
             first, first_path, _ = self._ties.setdefault(identity, (stored, path, live))
-            if first is not stored:
+            if first != stored:
                 return f"tied to {spell(first_path)} in the state but not in the checkpoint"
         return None

@@ -12,12 +12,12 @@ Keys = tuple[str, ...]
 
 
 def children_of(node: Any) -> dict[str, Any] | None:
-    """By their keys, as text. None for an array, a plain value or a pickle."""
+    """By their keys, as text. None for an array, a plain value, a pickle or a table."""
     if type(node) is list:
         return {str(at): each for at, each in enumerate(node)}
     if type(node) is not dict:
         return None
-    if node["type"] in MAPPINGS:
+    if node["type"] in MAPPINGS and type(node["keys"]) is type(node["values"]) is list:
         return dict(zip(map(_spelled, node["keys"]), node["values"], strict=True))
     if node["type"] in COLLECTIONS:
         return children_of(node["items"])

@@ -13,7 +13,11 @@ Children = Callable[[Any], Iterable[tuple[Any, Any]]]  # gives each key, and the
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str})
 
 # A container with more items than this is taken for data, among which there is no model or optimizer.
-_MOST_OBJECTS = 1000
+MOST_OBJECTS = 1000
+
+
+def are_plain(values: Iterable[Any]) -> bool:
+    return PLAIN_TYPES.issuperset(map(type, values))
 
 
 def class_name(kind: type) -> str:
@@ -86,12 +90,20 @@ def walk(root: Any, children: Children, breadth_first: bool = False) -> Iterator
 
 def objects_of(state: Mapping[str, Any]) -> dict[str, Any]:
     """The objects and arrays of a state, by their paths. It does not look into a `state_dict`."""
+    return {path: value for path, value in _found_in(state) if type(value) not in (list, tuple, dict)}
 
+
+def data_in(state: Mapping[str, Any]) -> list[str]:
+    """The paths of the containers that are too long for `objects_of` to look into."""
+    return [path for path, value in _found_in(state) if _is_data(value) and value is not state]
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict) and len(value) > MOST_OBJECTS
+
+
+def _found_in(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     def children(value: Any) -> Iterable[tuple[Any, Any]]:
-        is_data = isinstance(value, list | tuple | dict) and len(value) > _MOST_OBJECTS
-        return () if is_data and value is not state else contents_of(value)
+        return () if _is_data(value) and value is not state else contents_of(value)
 
-    found = walk(state, children, breadth_first=True)
-    return {
-        "/".join(map(str, path)): value for path, value in found if type(value) not in (list, tuple, dict)
-    }
+    return (("/".join(map(str, path)), value) for path, value in walk(state, children, breadth_first=True))
