@@ -233,6 +233,11 @@ class Adapter:
     def form_of(self, array: Any, /) -> Hashable | None:
         """Equal for arrays that differ only in their values. None for one that cannot be stacked."""
 
+    def forms_of(self, arrays: list[Any]) -> list[Any] | None:
+        """For arrays of one class: equal if each has the form that it had. None if any has none."""
+        forms = list(map(self.form_of, arrays))
+        return None if None in forms else forms
+
     def address_of(self, array: Any, /) -> int:
         """Of arrays of one form, equal for those that are tied."""
         raise NotImplementedError

@@ -1,5 +1,6 @@
 """What the stored checkpoints say of themselves, as far as keeping and deleting them needs."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from stepkeeper._base import in_parallel
@@ -34,12 +35,19 @@ def last_sound_step(checkpoints: Checkpoints) -> int | None:
     return next((step for step in reversed(checkpoints) if not checkpoints[step].diverged), None)
 
 
+def _listings_to_skip(count: int) -> int:
+    """Listing a few checkpoints costs a fraction of a commit. Of many, it is spread over many commits."""
+    return max(count - 50, 0) // 5
+
+
 class Catalog:
     """Reads each manifest once, since an archive may hold thousands. Only a writer may keep it for long."""
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._known: Checkpoints = {}
+        self._deciding: list[int] = []
+        self._listings_to_skip = 0
         self.has_read = False
         # The checkpoints that the last `read` left out. One of a later format is in neither.
         self.damaged: dict[int, tuple[CheckpointFiles, str]] = {}
@@ -66,7 +74,24 @@ class Catalog:
         in_parallel(read_one, unknown, 8 if unknown and folders[unknown[0]].is_remote else 1)
         known = dict(sorted(known.items()))
         self._known, self.has_read = known, True
+        # A bucket must be listed for each commit, and a request for each checkpoint would cost more anyway.
+        is_remote = any(info.folder.is_remote for info in known.values())
+        self._deciding, self._listings_to_skip = [], 0 if is_remote else _listings_to_skip(len(known))
         return known.copy()
+
+    def narrow_to(self, deciding: Iterable[int]) -> None:
+        """Until the next `read`, no other checkpoints bear on what is kept."""
+        self._deciding = sorted(deciding)
+
+    def read_deciding(self, step: int) -> Checkpoints | None:
+        """Those that bear on a commit of `step`, or None if it is time for a `read`."""
+        deciding, self._deciding = self._deciding, []  # a commit that fails leaves them in doubt
+        if not (deciding and self._listings_to_skip) or step <= deciding[-1]:
+            return None
+        if not all(each in self._known and self._known[each].folder.identity() for each in deciding):
+            return None
+        self._listings_to_skip -= 1
+        return {each: self._known[each] for each in deciding}
 
     def read_all(self) -> Checkpoints:
         """`read`, for an answer that a checkpoint which cannot be read might change."""

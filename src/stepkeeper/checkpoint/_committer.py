@@ -50,7 +50,9 @@ class Committer:
         self, staging: CheckpointFiles, draft: Manifest, metrics: dict[str, float] | None, unsynced: list[str]
     ) -> BestSoFar:
         """Complete the manifest `draft`, commit `staging`, and delete what is no longer kept."""
-        step, earlier = draft.step, self._read_earlier()
+        step = draft.step
+        deciding = self._catalog.read_deciding(step)
+        earlier = deciding or self._read_earlier()
         names = {tree.name for tree in draft.state}
         diverged = find_divergence(step, draft.not_finite or [], names, earlier)
         metrics = metrics_of_a_resave(step, metrics, earlier)
@@ -71,14 +73,14 @@ class Committer:
         self._tell_of(diverged, checkpoints)
         # Parts are committed by whoever claims the folder next, who may be about to rewind.
         if not (draft.rescued and draft.ranks > 1):
-            self._prune(checkpoints)
+            self._prune(checkpoints, has_listed=not deciding)
         return self._best_so_far(checkpoints)
 
     def prune_rescued(self) -> None:
         """Make up for the pruning that the commit of several ranks' rescue leaves out."""
         checkpoints = self._catalog.read()
         if checkpoints and checkpoints[max(checkpoints)].rescued:
-            self._prune(checkpoints)
+            self._prune(checkpoints, has_listed=True)
 
     def abandon(self) -> None:
         """Clear away a try that failed. Its own error is the one to report."""
@@ -106,15 +108,18 @@ class Committer:
                 raise error
         return checkpoints
 
-    def _prune(self, checkpoints: Checkpoints) -> None:
-        for step, (folder, error) in self._catalog.damaged.items():
+    def _prune(self, checkpoints: Checkpoints, has_listed: bool) -> None:
+        for step, (folder, error) in self._catalog.damaged.items() if has_listed else ():
             with self._storage.tidying():
                 if step not in checkpoints:  # a damaged one of this step has just been replaced
                     moved = self._storage.set_aside(folder, step, "damaged")
                     log.warning(error, moved_to=moved.name)
-        for step in self._retention.surplus(checkpoints):
-            self._delete(step, checkpoints)
-        self._storage.recover()
+        surplus = self._retention.surplus(checkpoints)
+        are_deleted = [self._delete(step, checkpoints) for step in surplus]
+        if all(are_deleted):
+            self._catalog.narrow_to(self._retention.deciding(checkpoints).difference(surplus))
+        if has_listed or not all(are_deleted):
+            self._storage.recover()
 
     def _delete(self, step: int, checkpoints: Checkpoints) -> bool:
         self._catalog.forget(step)  # the user's files may come back under its name

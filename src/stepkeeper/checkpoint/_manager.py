@@ -18,7 +18,7 @@ from ._retention import Retention
 from ._retry import Retry
 from ._search import Fault, Search
 from ._snapshot import Slots, Snapshot
-from ._state import encode
+from ._state import Encodings, encode
 from ._storage import Storage
 from ._write_queue import WriteQueue
 from ._writer import Writer
@@ -65,6 +65,7 @@ class CheckpointManager:
         self._highest_step = LARGEST_COUNT + 1  # no checkpoint is above it
         self._damaged: dict[int, Fault] = {}  # found by a restore, for the writer to set aside
         self._queue = WriteQueue()
+        self._encodings: Encodings = {}
         self._writer.on_commit.subscribe(self._note_commit)
 
     @property
@@ -143,7 +144,7 @@ class CheckpointManager:
         One that `is_optional` may be refused, as `Slots.start_copy` says.
         """
         self.written.wait()
-        entries = encode(state, is_alone=self._team.size == 1)
+        entries = encode(state, is_alone=self._team.size == 1, last=self._encodings)
         self.claim()
         self._refuse_a_lower(step)
         trees = {name: entries[name].tree for name in state}

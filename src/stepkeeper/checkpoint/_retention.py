@@ -89,6 +89,24 @@ class Retention:
             protected |= {step for step, info in checkpoints.items() if not info.rescued}
         return [step for step in list(checkpoints)[: -self.keep] if step not in protected]
 
+    def deciding(self, checkpoints: Checkpoints) -> set[int]:
+        """The steps that can bear on a later checkpoint, or on what is deleted. The rest stay for good."""
+        if last_sound_step(checkpoints) != max(checkpoints):
+            return set(checkpoints)
+        reasons, contenders = _reasons(checkpoints), _contenders(checkpoints)
+        own = {
+            row for step, info in checkpoints.items() for row in _own_reasons(step, info) if row.step == step
+        }
+        steps = set(checkpoints) - {row.step for row in own if row.why != BEST}
+        steps |= {row.step for row in reasons - own}
+        steps |= {step for step, info in checkpoints.items() if info.diverged}
+        steps.update(list(checkpoints)[-(self.keep or 1) :])
+        for rule, chosen in contenders.items():
+            steps |= {chosen[-1], *_chosen(rule, chosen, checkpoints)}
+        for rule in filter(None, [self.best, *contenders]):
+            steps |= _chosen(rule, list(checkpoints), checkpoints)
+        return steps
+
     def spare(self, checkpoints: Checkpoints, is_lasting: bool) -> list[int]:
         """The steps that may make room on a full disk, the oldest first. The newest is never among them.
 

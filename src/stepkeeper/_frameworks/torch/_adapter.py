@@ -1,6 +1,7 @@
 """PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, SupportsFloat
 
@@ -37,6 +38,12 @@ from ._samplers import split_of
 from ._tuner import tuners
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_TRAITS = (
+    *map(operator.attrgetter, ("dtype", "shape", "device", "requires_grad")),
+    torch.Tensor.stride,
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+)
 
 
 def capture_tensor(tensor: Any) -> SupportsFloat:
@@ -199,6 +206,15 @@ class TorchAdapter(Adapter):
         if is_special or array.dtype not in _NAMES or array.is_conj() or array.is_neg():
             return None
         return array.dtype, array.shape, array.stride(), array.device
+
+    def forms_of(self, arrays: list[Any]) -> list[Any] | None:
+        # One trait at a time, since a call of `form_of` for each tensor takes twice as long.
+        if self.form_of(arrays[0]) is None:
+            return None
+        try:
+            return [list(map(trait, arrays)) for trait in _TRAITS]
+        except RuntimeError:  # a sparse or a nested one
+            return None
 
     def unstack(self, stack: Any, node: Node) -> list[Any]:
         return list(torch.unbind_copy(stack)) if "order" not in node else [row.clone() for row in stack]

@@ -2,10 +2,11 @@
 
 import enum
 import functools
+import itertools
 import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from stepkeeper._frameworks import Adapter, Leaf, Node, Spread, adapters, array_
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 
 from ._frozen import Entry, Frozen
+from ._outlines import Encoding, Encodings, Outline, outline_of
 from ._pickled import Pickled, dump
 from ._plain import CODEC_NAMES, CODECS
 from ._stacks import STACK_COPIER, Rows, number_rows
@@ -37,17 +39,23 @@ _LONG = 256
 # With more bare arrays than this among the names, they share one file, since each file costs a sync.
 _MANY = 16
 
+# A dict with more keys than this is worth comparing with what it was at the last save.
+_MANY_KEYS = 16
+
 # JSON would read these two code points back as one.
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
-def encode(state: Mapping[str, Any], is_alone: bool = False, makes_tables: bool = True) -> dict[str, Entry]:
+def encode(
+    state: Mapping[str, Any], is_alone: bool = False, makes_tables: bool = True, last: Encodings | None = None
+) -> dict[str, Entry]:
     """Walk `state` without copying any array. Raises UnstorableError with the path of what cannot go.
 
     A process that `is_alone` saves with no other rank to store the rest of a dict that is spread.
+    `last` spares work that the last call has done, and is updated for the next.
     """
     check_names(state)
-    encoder = _Encoder(state, is_alone, makes_tables)
+    encoder = _Encoder(state, is_alone, makes_tables, last)
     arrays = {name: value for name, value in state.items() if array_adapter(type(value))}
     bare = {name: value for name, value in arrays.items() if not registered(type(value))}
     pooled = bare if len(bare) > _MANY else {}
@@ -58,6 +66,9 @@ def encode(state: Mapping[str, Any], is_alone: bool = False, makes_tables: bool 
             pool += "_"
         entries |= encoder.pool(pool, pooled)
     encoder.finish()
+    if last is not None:
+        last.clear()
+        last |= encoder.encodings
     return entries
 
 
@@ -95,6 +106,16 @@ class _File:
         self.sources: list[Any] = []
         self._keys = {"__metadata__"}  # safetensors keeps this one for itself
 
+    def take(self, leaves: list[Leaf], sources: Iterable[Any]) -> bool:
+        """Add them, unless one of their keys is taken."""
+        keys = [leaf.key for leaf in leaves]
+        if not self._keys.isdisjoint(keys):
+            return False
+        self._keys.update(keys)
+        self.leaves += leaves
+        self.sources += sources
+        return True
+
     def new_key(self, path: KeyPath) -> str:
         """A readable name in the safetensors file. The tree refers to it, so it need only be unique."""
         key = str(path[1]) if len(path) == 2 else "/".join(map(str, path[1:] or path))
@@ -117,12 +138,21 @@ class _Unstacked(NamedTuple):
 
 
 class _Encoder:
-    def __init__(self, state: Mapping[str, Any], is_alone: bool = False, makes_tables: bool = True) -> None:
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        is_alone: bool = False,
+        makes_tables: bool = True,
+        last: Encodings | None = None,
+    ) -> None:
         self._is_alone, self._makes_tables = is_alone, makes_tables
         users = {name: value for name, value in state.items() if name != RUN_STATE_NAME}
         self._objects = functools.cache(functools.partial(objects_of, users))
-        # Each array is kept with its name and key, so that no other can come to have its address.
-        self._tied: dict[Hashable, tuple[str, str, Any]] = {}
+        self._tied: dict[Hashable, tuple[str, str]] = {}  # the name and the key of each identity
+        # Each array is kept, after its identity, so that no other can come to have its address.
+        self._met: list[tuple[Hashable, Any]] = []
+        self._last = last
+        self.encodings: Encodings = {}
         self._files: list[_File] = []
         self._rebuilding = 0  # how many `from_state` adapters the walk is inside
         self._unstacked: dict[tuple[Adapter, Hashable], list[_Unstacked]] = defaultdict(list)
@@ -296,11 +326,10 @@ class _Encoder:
             names = list(items)
             keys = table_of(self, Column.of(names, names, path, "(key)"))
             values = table_of(self, Column.of(list(items.values()), names, path))
+        elif len(items) > _MANY_KEYS and self._last is not None and (outline := outline_of(items)):
+            keys, values = self._recalled(outline, path) or self._remembered(items, outline, path)
         else:
-            keys = [
-                key if type(key) is str and key.isascii() else self.node(key, (*path, key)) for key in items
-            ]
-            values = [self.node(value, (*path, key)) for key, value in items.items()]
+            keys, values = self._keys_and_values(items, path)
         node: Node = {"type": type(items).__name__, "keys": keys, "values": values}
         if factory := getattr(items, "default_factory", None):
             node["factory"] = next((name for name, kind in FACTORIES.items() if kind is factory), "other")
@@ -308,12 +337,40 @@ class _Encoder:
             node["metadata"] = self.node(metadata, (*path, METADATA))
         return node
 
+    def _keys_and_values(self, items: dict[Any, Any], path: KeyPath) -> tuple[list[Any], list[Any]]:
+        keys = [key if type(key) is str and key.isascii() else self.node(key, (*path, key)) for key in items]
+        return keys, [self.node(value, (*path, key)) for key, value in items.items()]
+
+    def _recalled(self, outline: Outline, path: KeyPath) -> tuple[list[Any], list[Any]] | None:
+        last = self._last.get(path) if self._last else None
+        if not last or last.traits != outline.traits or not last.tied.keys().isdisjoint(self._tied.keys()):
+            return None
+        if not self._file.take(last.leaves, map(outline.arrays.__getitem__, last.positions)):
+            return None
+        self._tied |= last.tied
+        self._met.append((None, outline.arrays))
+        self.encodings[path] = last
+        return last.keys, last.values
+
+    def _remembered(self, items: Any, outline: Outline, path: KeyPath) -> tuple[list[Any], list[Any]]:
+        first_leaf, first_tie, first_met = len(self._file.leaves), len(self._tied), len(self._met)
+        keys, values = self._keys_and_values(items, path)
+        tied = dict(itertools.islice(self._tied.items(), first_tie, None))
+        places = {id(array): at for at, array in enumerate(outline.arrays)}
+        positions = [places.get(id(source), -1) for source in self._file.sources[first_leaf:]]
+        is_self_contained = all(identity in tied for identity, _ in self._met[first_met:])
+        if is_self_contained and -1 not in positions:
+            leaves = self._file.leaves[first_leaf:]
+            self.encodings[path] = Encoding(outline.traits, keys, values, leaves, positions, tied)
+        return keys, values
+
     def _array(self, adapter: Adapter, array: Any, path: KeyPath) -> Node:
         dtype, shape, source, identity, details, shard = _refusing(adapter.describe, array)
         # Whether an empty shard is tied cannot be told, and every rank must give the same answer.
         tied = self._tied.get(identity) if shard is None else None
+        self._met.append((identity, array))
         if tied is None:
-            tied = self._tied[identity] = self._file.name, self._file.new_key(path), array
+            tied = self._tied[identity] = self._file.name, self._file.new_key(path)
             element = details.get("dtype", dtype) if details else dtype
             self._file.leaves.append(Leaf(tied[1], dtype, shape, shard, adapter, element))
             self._file.sources.append(source)
