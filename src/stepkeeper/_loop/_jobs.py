@@ -36,6 +36,10 @@ class Jobs:
             job.timer.bring_forward(monotonic_ns() + self._resumed["timers"][job.name])
         self._counters.alert()
 
+    def functions(self) -> list[object]:
+        """Those of the user's jobs, with None for one that only another rank runs."""
+        return [job.work for job in self.users.values()]
+
     def count(self) -> bool:
         """Let every job look at the counts, and return whether all ranks know that one is to run."""
         are_due = [job.count() for job in self]
