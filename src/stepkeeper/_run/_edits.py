@@ -16,7 +16,15 @@ from stepkeeper._buckets import location_of
 from stepkeeper._frameworks import Edit, Revisions, Tuner, adapters
 from stepkeeper.checkpoint import RUN_SUBFOLDER, CheckpointError, contents_of, objects_of, spell
 
-from ._settings import describe_edit, edits_between, is_made_anew, outline, value_at
+from ._settings import (
+    describe_edit,
+    edits_between,
+    is_made_anew,
+    is_read_by_function,
+    is_scheduler_argument,
+    outline,
+    value_at,
+)
 
 _MOST_SHOWN = 8
 
@@ -60,9 +68,7 @@ class Edits:
             edits = list(edits_between(before["settings"], _settings(tuner)))
             if _are_drawn(edits):
                 self._record_as_before(tuner)
-                self._drawn += [
-                    each for each in edits if len(each.keys) <= 3
-                ]  # but not what a function reads
+                self._drawn += [each for each in edits if not is_read_by_function(each)]
             elif edits:
                 self._edited[tuner] = edits
         return {
@@ -99,7 +105,7 @@ class Edits:
             each.keys
             for tuner in self._edited
             for each in edits_between(self._built["settings"], _settings(tuner))
-            if len(each.keys) > 3
+            if is_read_by_function(each)
         }
         if edits := [each for edits in self._edited.values() for each in edits if each.keys not in undone]:
             changes = _listed([f"{each.keys[0]} {describe_edit(each)}" for each in edits])
@@ -186,8 +192,7 @@ def _settings(tuner: Tuner) -> dict[str, Any]:
 
 def _are_drawn(edits: list[Edit]) -> bool:
     """As by a random search. An argument of a scheduler alone, such as `0.01 ** (1 / epochs)`, is not."""
-    is_argument = [len(each.keys) == 2 and each.keys[1] != "learning_rate" for each in edits]
-    return all(map(is_made_anew, edits)) and not all(is_argument)
+    return all(map(is_made_anew, edits)) and not all(map(is_scheduler_argument, edits))
 
 
 def _catch_up(tuner: Tuner, step: int) -> str:

@@ -91,6 +91,25 @@ def _is_nested(value: Any) -> bool:
     return isinstance(value, list) and any(isinstance(each, dict) for each in value)
 
 
+def is_scheduler_argument(edit: Edit) -> bool:
+    """Of an edit to a tuner's settings. An optimizer's has a group's number too, or is Keras's rate."""
+    keys = _keys_in_innermost_scheduler(edit)
+    return len(keys) == 1 and keys[0] != "learning_rate"
+
+
+def is_read_by_function(edit: Edit) -> bool:
+    """Of an edit to a tuner's settings: one such as ("scheduler", "lr_lambdas", "0", "warmup_steps")."""
+    return len(_keys_in_innermost_scheduler(edit)) > 2
+
+
+def _keys_in_innermost_scheduler(edit: Edit) -> tuple[str, ...]:
+    """Without the object's path, and without the way to a part of a SequentialLR or the like."""
+    keys = edit.keys[1:]
+    while len(keys) > 2 and keys[0] == "_schedulers":
+        keys = keys[2:]
+    return keys
+
+
 def is_made_anew(edit: Edit) -> bool:
     """Whether it looks like an id, a clock reading or a draw, which differ at each start with no edit."""
     old, new = edit.old, edit.new
