@@ -49,6 +49,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+def remove_path(path: Path) -> None:
+    """A file, or as much of a folder as can be removed. A missing one is no error."""
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def sync(*paths: Path) -> None:
     """Make files and folders durable: all at once, so that they can share one flush of the disk."""
     in_parallel(_sync, paths, 8)

@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # What reading a record of the wrong shape raises.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -18,6 +18,14 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def first_few(texts: Sequence[str], most: int, separator: str = ", ") -> str:
+    """As in "a, b, and 3 more"."""
+    shown = separator.join(texts[:most])
+    if len(texts) > most:
+        shown += f", and {len(texts) - most:,} more"
+    return shown
 
 
 def describe(error: BaseException) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from stepkeeper._base import format_secs
 from stepkeeper._history import Overview, Part, by_importance
-from stepkeeper._run import format_metrics, format_rate
+from stepkeeper._run import format_rate, format_step, format_value
 
 TEXT_COLUMNS = 2
 _MOST_METRICS, _STATE_WIDTH = 6, 36
@@ -32,18 +32,29 @@ def table(overviews: Sequence[Overview]) -> list[list[str]]:
     metrics = metrics_of(overviews)[:_MOST_METRICS]
     rows = [["run", "state", "step", "saved", "best", "speed", "wall time", "training", *metrics]]
     for name, overview in zip(names_of(overviews), overviews, strict=True):
-        latest, rate, total = overview.newest.latest, overview.steps_per_sec, overview.newest.total_steps
-        values = [format_metrics({"": latest[each]})[0][1:] if each in latest else "-" for each in metrics]
-        step = f"{overview.step:,}" + (f"/{total:,}" if total else "")
-        saved = max(overview.checkpoints, default=overview.trainer_step)
-        steps = ["-" if each is None else f"{each:,}" for each in (saved, overview.newest.best_step)]
-        training = sum(share for part, _, share in overview.parts() if part == Part.TRAINING)
-        times = format_rate(rate) if rate else "-", format_secs(overview.account.secs), f"{training:.0%}"
-        rows.append([name, _state(overview), step, *steps, *times, *values])
+        latest = overview.newest.latest
+        values = [format_value(latest[each]) if each in latest else "-" for each in metrics]
+        rows.append([name, _state(overview), *_steps(overview), *_times(overview), *values])
     return rows
 
 
 def _state(overview: Overview) -> str:
-    state = str(overview.ending) if overview.state == "ended" else overview.state
-    troubles = ["diverged"] * bool(overview.diverged) + ["disk trouble"] * bool(overview.disk_trouble)
-    return textwrap.shorten(", ".join([*troubles, state]), _STATE_WIDTH, placeholder=" ...")
+    texts = []
+    if overview.diverged:
+        texts.append("diverged")
+    if overview.disk_trouble:
+        texts.append("disk trouble")
+    texts.append(str(overview.ending) if overview.state == "ended" else overview.state)
+    return textwrap.shorten(", ".join(texts), _STATE_WIDTH, placeholder=" ...")
+
+
+def _steps(overview: Overview) -> list[str]:
+    saved, best = max(overview.checkpoints, default=overview.trainer_step), overview.newest.best_step
+    reached = format_step(overview.step, overview.newest.total_steps)
+    return [reached, *("-" if each is None else f"{each:,}" for each in (saved, best))]
+
+
+def _times(overview: Overview) -> list[str]:
+    rate = overview.steps_per_sec
+    training = sum(share for part, _, share in overview.parts() if part == Part.TRAINING)
+    return [format_rate(rate) if rate else "-", format_secs(overview.account.secs), f"{training:.0%}"]

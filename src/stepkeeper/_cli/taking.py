@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import click
 
-from stepkeeper._base import replacing
+from stepkeeper._base import first_few, replacing
 from stepkeeper._buckets import Location, location_of
 from stepkeeper._history import begin_fork, claim_for_fork, run_folder_at
 from stepkeeper._ranks import Team
@@ -48,7 +48,7 @@ def export_to(
     """Returns the lines to print."""
     import tqdm
 
-    storage = directory_at(source) or storage_at(location_of(source))
+    storage = _storage_of(source)
     output = output / "model.safetensors" if output.is_dir() else output
     if _is_in_a_checkpoint(output):
         raise ValueError(f"{str(output)!r} is inside a checkpoint, which must stay as it is: write elsewhere")
@@ -61,9 +61,10 @@ def export_to(
         contents = f"{done.arrays:,} arrays, {size} of safetensors"
         lines = [f"wrote {done.name!r} of step {done.step:,} to {output}: {contents}"]
         if done.left_out:
-            lines.append(f"left out, since they are not arrays: {_some(done.left_out)}")
+            lines.append(f"left out, since they are not arrays: {first_few(done.left_out, _MOST_SHOWN)}")
         if done.differing:
-            lines.append(f"taken from the first rank, since they differ by rank: {_some(done.differing)}")
+            keys = first_few(done.differing, _MOST_SHOWN)
+            lines.append(f"taken from the first rank, since they differ by rank: {keys}")
         return lines + _warnings(reader)
 
     return _use(storage, choice, write)
@@ -72,7 +73,7 @@ def export_to(
 def fork(source: Location, choice: Choice, destination: Location) -> list[str]:
     """Returns the lines to print."""
     run, new = run_folder_at(location_of(source)), run_folder_at(location_of(destination))
-    storage = directory_at(source) or storage_at(location_of(source))
+    storage = _storage_of(source)
 
     def copy(reader: Reader) -> Reader:
         if RUN_STATE_NAME not in reader.trees:
@@ -91,6 +92,11 @@ def fork(source: Location, choice: Choice, destination: Location) -> list[str]:
     finally:
         new.storage.release()
     return [f"forked step {step:,}: a Run in {destination} goes on from there", *_warnings(reader)]
+
+
+def _storage_of(source: Location) -> Storage:
+    """Of a run, of a directory of checkpoints, or of one checkpoint."""
+    return directory_at(source) or storage_at(location_of(source))
 
 
 def _use[T](storage: Storage, choice: Choice, use: Callable[[Reader], T]) -> T:
@@ -114,8 +120,3 @@ def _warnings(reader: Reader) -> list[str]:
     return [
         f"it has diverged, with {diverged.value} in {diverged.array}: --step {diverged.sound_step} is sound"
     ]
-
-
-def _some(keys: list[str]) -> str:
-    more = f", and {len(keys) - _MOST_SHOWN:,} more" if len(keys) > _MOST_SHOWN else ""
-    return ", ".join(keys[:_MOST_SHOWN]) + more

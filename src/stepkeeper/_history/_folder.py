@@ -18,13 +18,12 @@ import json
 import math
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from stepkeeper._base import MALFORMED, too_new, write_atomically
+from stepkeeper._base import MALFORMED, remove_path, too_new, write_atomically
 from stepkeeper.checkpoint import RUN_SUBFOLDER, FolderStorage, Storage, refuse_as_run_folder
 
 FORMAT = "stepkeeper-run"
@@ -100,10 +99,7 @@ class RunFolder:
         return path.exists()
 
     def remove(self, path: Path) -> None:
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)
+        remove_path(path)
 
     def move(self, path: Path, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -11,7 +11,7 @@ from stepkeeper.checkpoint import CheckpointError
 from ._attempts import Account, History
 from ._folder import RunFolder
 from ._metrics import logs_in
-from ._metrics_file import unspelled
+from ._metrics_file import Row, unspelled
 from ._records import AttemptRecord, Ending, TimeSplit
 from ._segments import read_metrics
 
@@ -35,9 +35,9 @@ def begin_fork(source: RunFolder, folder: RunFolder, step: int) -> None:
     for log in logs:
         log.cut(0)
     for rows in itertools.takewhile(lambda rows: not rows or rows[0]["step"] < step, read_metrics(source)):
-        earlier = [{"wall_time": 0} | unspelled(row) for row in rows if row["step"] < step]
-        for log in logs if earlier else ():
-            log.append([{"step": row["step"], **row} for row in earlier])
+        if earlier := [_as_logged(row) for row in rows if row["step"] < step]:
+            for log in logs:
+                log.append(earlier)
     for log in logs:
         log.sync()
     who = uuid.uuid4().hex, socket.gethostname(), os.getpid()
@@ -45,3 +45,8 @@ def begin_fork(source: RunFolder, folder: RunFolder, step: int) -> None:
     attempt.saved_step, attempt.ending = step, Ending("forked", f"{source.location} at step {step:,}")
     History([attempt], Account()).write(folder)
     folder.send()
+
+
+def _as_logged(stored: Row) -> Row:
+    """The step comes first and the time second, even if someone has edited the file."""
+    return {"step": stored["step"], "wall_time": 0, **unspelled(stored)}

@@ -8,12 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from stepkeeper._base import log
+from stepkeeper._base import first_few, log
 from stepkeeper.coordinator import RankError
 
 # torch's TCPStore refuses a value past 8 MiB.
 _PART_BYTES = 4 << 20
 _PATIENCE_SECS = 30
+_MOST_NAMED = 16
 
 
 class Store(Protocol):
@@ -158,7 +159,5 @@ def by_ranks(texts: Mapping[int, str]) -> str:
 
 
 def name_ranks(ranks: list[int]) -> str:
-    shown = ", ".join(map(str, ranks[:16]))
-    if len(ranks) > 16:
-        shown += f" and {len(ranks) - 16} more"
-    return f"rank{'s' * (len(ranks) > 1)} {shown}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {first_few(list(map(str, ranks)), _MOST_NAMED)}"

@@ -11,6 +11,6 @@ from ._launcher import (
     digest_of_environment,
 )
 from ._probe import PLAN_VARIABLE, ProbeNote, ProbePlan
-from ._progress import Progress, format_metrics, format_rate
+from ._progress import Progress, format_metrics, format_rate, format_step, format_value
 from ._run import Run
 from ._trainer_run import TrainerRun

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from stepkeeper._base import describe, log
+from stepkeeper._base import describe, first_few, log
 from stepkeeper._buckets import location_of
 from stepkeeper._frameworks import Edit, Revisions, Tuner, adapters
 from stepkeeper.checkpoint import RUN_SUBFOLDER, CheckpointError, contents_of, objects_of, spell
@@ -48,7 +48,7 @@ class Edits:
             "settings": {path: each for tuner in self._tuners for path, each in _settings(tuner).items()},
             "carried": {},
         }
-        self._before: dict[str, Any] | None = None  # what the checkpoint has of that
+        self._before: dict[str, Any] | None = None  # `_built` as the checkpoint has it
         self._drawn: list[Edit] = []
         self._own_paths: dict[tuple[str, ...], Any] = {}
         self._step: int | None = None
@@ -87,7 +87,7 @@ class Edits:
 
     def apply(self, step: int, compares_values: bool) -> None:
         """After the restore. On other ranks than saved it, values may differ with nobody editing them."""
-        self._step = step  # which the program may copy into a variable
+        self._step = step  # a variable that holds this is the program's copy of `run.step`, and no edit
         for container, key, value in self._added_keys:
             container.setdefault(key, value)
         for (*keys, key), path in self._own_paths.items():
@@ -95,7 +95,7 @@ class Edits:
                 owner = value_at(self._state, tuple(keys))
                 (operator.setitem if isinstance(owner, Mapping) else setattr)(owner, key, path)
         if self._drawn:
-            changes = _listed([f"{each.keys[0]} {describe_edit(each)}" for each in self._drawn])
+            changes = _described(self._drawn)
             self._say(
                 f"the checkpoint wins over what looks drawn at random: {changes}. If it is an edit, round it"
             )
@@ -108,7 +108,7 @@ class Edits:
             if is_read_by_function(each)
         }
         if edits := [each for edits in self._edited.values() for each in edits if each.keys not in undone]:
-            changes = _listed([f"{each.keys[0]} {describe_edit(each)}" for each in edits])
+            changes = _described(edits)
             self._say("; ".join([f"the program's new settings apply from step {step:,}: {changes}", *notes]))
         overridden = self._overridden_values() if compares_values else []
         self._tell_of_overridden([*self._overridden_settings(), *overridden])
@@ -132,7 +132,9 @@ class Edits:
         """A restore gives a dict the checkpoint's keys, so those that the edit has added are put back."""
         if isinstance(before, list):
             before = {str(at): each for at, each in enumerate(before)}
-        for key, value in contents_of(live) if isinstance(before, dict) else ():
+        if not isinstance(before, dict):
+            return
+        for key, value in contents_of(live):
             if str(key) in before:
                 self._note_added_keys(value, before[str(key)])
             elif isinstance(live, dict) and not is_top:
@@ -147,10 +149,10 @@ class Edits:
                     self._own_paths[edit.keys] = value_at(self._state, edit.keys)
 
     def _overridden_values(self) -> list[tuple[str, Any, Any]]:
+        if not self._before:
+            return []
         built = self._built["values"]
-        edited = (
-            {each.keys: each for each in edits_between(self._before["values"], built)} if self._before else {}
-        )
+        edited = {each.keys: each for each in edits_between(self._before["values"], built)}
         if not edited:
             return []
         differing = edits_between(self._values(), built)
@@ -204,6 +206,8 @@ def _catch_up(tuner: Tuner, step: int) -> str:
 
 
 def _listed(texts: list[str]) -> str:
-    distinct = list(dict.fromkeys(texts))
-    more = f", and {len(distinct) - _MOST_SHOWN} more" if len(distinct) > _MOST_SHOWN else ""
-    return "; ".join(distinct[:_MOST_SHOWN]) + more
+    return first_few(list(dict.fromkeys(texts)), _MOST_SHOWN, "; ")
+
+
+def _described(edits: list[Edit]) -> str:
+    return _listed([f"{each.keys[0]} {describe_edit(each)}" for each in edits])

@@ -33,7 +33,7 @@ class Progress(NamedTuple):
         return (self.total_steps - self.step) / self.steps_per_sec
 
     def position(self) -> str:
-        return f"step {self.step:,}" + (f"/{self.total_steps:,}" if self.total_steps else "")
+        return f"step {format_step(self.step, self.total_steps)}"
 
     def details(self) -> list[str]:
         details = [format_rate(self.steps_per_sec)] if self.steps_per_sec else []
@@ -44,6 +44,10 @@ class Progress(NamedTuple):
         return details + format_metrics(self.latest)
 
 
+def format_step(step: int, total_steps: int | None) -> str:
+    return f"{step:,}/{total_steps:,}" if total_steps else f"{step:,}"
+
+
 def format_rate(steps_per_sec: float) -> str:
     if steps_per_sec < 1:
         return f"{format_secs(1 / steps_per_sec)}/step"
@@ -51,8 +55,11 @@ def format_rate(steps_per_sec: float) -> str:
 
 
 def format_metrics(values: Mapping[str, float | str]) -> list[str]:
-    texts = {name: f"{value:.4g}" if isinstance(value, float) else value for name, value in values.items()}
-    return [printable(f"{name}={text}") for name, text in texts.items()]
+    return [f"{printable(name)}={format_value(value)}" for name, value in values.items()]
+
+
+def format_value(value: float | str) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else printable(str(value))
 
 
 class Bar:

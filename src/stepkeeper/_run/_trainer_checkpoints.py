@@ -1,11 +1,10 @@
-"""The checkpoints that a trainer writes at a callback's wish: each is whole or absent, and a few are kept."""
+"""The checkpoints that a trainer writes when a callback asks: each is whole or absent, and two stay."""
 
 import os
 import re
-import shutil
 from pathlib import Path
 
-from stepkeeper._base import log, sync
+from stepkeeper._base import log, remove_path, sync
 
 _KEPT = 2
 _NAME = re.compile(r"step-([0-9]+)(\.\w+)?")
@@ -25,7 +24,7 @@ class TrainerCheckpoints:
     def go_on_from(self, step: int) -> None:
         """Clear away what a kill has left, and set later checkpoints aside."""
         for partial in self._folder.glob(f"{_PARTIAL}step-*"):
-            _remove(partial)
+            remove_path(partial)
         for later, path in self.by_step().items():
             if later > step:
                 aside = path.rename(path.with_name(f"rewound-{path.stat().st_mtime_ns:x}-{path.name}"))
@@ -43,14 +42,7 @@ class TrainerCheckpoints:
             path.rename(replaced)
         os.replace(staged, path)
         sync(self._folder)
-        _remove(replaced)
+        remove_path(replaced)
         for old in list(self.by_step().values())[:-_KEPT]:
-            _remove(old)
+            remove_path(old)
         return path
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)

@@ -3,7 +3,9 @@
 import os
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
+
+from stepkeeper._loop import frames_from
 
 _UNWIND = sys.monitoring.events.PY_UNWIND
 # Those that Python sets aside for no kind of tool come first.
@@ -18,11 +20,7 @@ class UnwindWatch:
 
     def __init__(self, on_error: Callable[[BaseException], object]) -> None:
         self._on_error, self._pid = on_error, os.getpid()
-        self._frames: set[FrameType] = set()
-        frame: FrameType | None = sys._getframe(1)
-        while frame:
-            self._frames.add(frame)
-            frame = frame.f_back
+        self._frames = set(frames_from(sys._getframe(1)))
         self._tool = next((each for each in _TOOL_IDS if sys.monitoring.get_tool(each) is None), None)
         if self._tool is not None:
             sys.monitoring.use_tool_id(self._tool, "stepkeeper")
