@@ -10,7 +10,7 @@ from ._ledger import DATA_SPAN, OWN_RECORDS
 from ._metrics import MetricsState, by_importance
 from ._metrics_file import RESERVED, spelled
 from ._overview import Overview
-from ._recorder import MAX_DETAIL, Recorder
+from ._recorder import MAX_DETAIL, Recorder, Trainer
 from ._records import RANK_ERROR, AttemptRecord, Ending, Part, RankRecord, TimeSplit
 from ._requests import leave_request
 from ._segments import read_metrics

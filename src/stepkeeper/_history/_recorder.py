@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from time import monotonic_ns
 
 from stepkeeper._base import Guard, Hook
@@ -25,6 +26,15 @@ from ._sinks import Sink
 MAX_DETAIL = 500  # characters of why an attempt ended
 
 
+@dataclass
+class Trainer:
+    """What a run knows of the checkpoints of a trainer that saves and restores its state by itself."""
+
+    saved_step: int  # at first the step that it has resumed from, or 0
+    checkpoint: str | None  # the path of that step's, if it is known
+    save_secs: float  # the longest save so far, or at first a guess
+
+
 class Recorder:
     """`open` it before the restore and `begin` it after. A run with no folder records in memory alone."""
 
@@ -35,12 +45,11 @@ class Recorder:
         context: RunContext,
         folder: RunFolder | None,
         checkpoints: CheckpointManager | None,
-        has_trainer: bool = False,
+        trainer: Trainer | None,
     ) -> None:
-        """If it `has_trainer`, that one saves, and `checkpoints` only holds the claim on the folder."""
-        self._has_trainer = has_trainer
+        """If there is a `trainer`, it saves, and `checkpoints` only holds the claim on the folder."""
         self.context, self._counters = context, context.counters
-        self.folder, self.checkpoints = folder, checkpoints
+        self.folder, self.checkpoints, self.trainer = folder, checkpoints, trainer
         self.guard = Guard(Exception, "the run goes on")
         self.ledger = Ledger(context.stats, context.counters, start_of_attempt())
         self._journal = Journal(context, self.ledger, self.guard)
@@ -53,14 +62,18 @@ class Recorder:
         self._snapshot_split: TimeSplit | None = None
         self._ticker = Ticker("stepkeeper-files")
         self._feeds: Feeds | None = None
-        self.has_state = True  # or else its checkpoints hold only how far it is
-        self.trainer_checkpoint: str | None = None
-        self._trainer_step: int | None = None  # at which the trainer has saved last
+        self.has_state = True  # False if the checkpoints hold only the counts
         self.on_sharing: Hook[[TimeSplit]] = Hook()  # the totals at a snapshot that the launcher may write
 
     @property
     def saved_step(self) -> int | None:
-        return self._trainer_step or (self.checkpoints.saved_step if self.checkpoints else None)
+        if self.trainer:
+            return self.trainer.saved_step or None
+        return self.checkpoints.saved_step if self.checkpoints else None
+
+    @property
+    def trainer_checkpoint(self) -> str | None:
+        return self.trainer.checkpoint if self.trainer else None
 
     @property
     def attempt_number(self) -> int | None:
@@ -94,8 +107,8 @@ class Recorder:
             join_segments(folder, min(counters.step, saved.get("noted_below", counters.step) if saved else 0))
         has_gone_back = self.checkpoints is not None and self.checkpoints.has_gone_back
         self._journal.keep_earlier_work(counters.step if is_resumed else None, has_gone_back)
-        if self._has_trainer and is_resumed:
-            saved, self._trainer_step = self.metrics.state_in_file(), counters.step
+        if self.trainer and is_resumed:
+            saved = self.metrics.state_in_file()
         if folder:
             self.metrics.resume(saved)
         if sinks and self.context.leads:
@@ -136,16 +149,14 @@ class Recorder:
     def note_contents(self, has_state: bool) -> None:
         self.has_state = has_state
 
-    def note_resumed_from(self, trainer_checkpoint: str) -> None:
-        self.trainer_checkpoint = trainer_checkpoint
-
     def note_trainer_checkpoint(self, path: str) -> None:
+        assert self.trainer
         self.metrics.note_trainer_checkpoint()
-        self.trainer_checkpoint, self._trainer_step = path, self._counters.step
+        self.trainer.checkpoint, self.trainer.saved_step = path, self._counters.step
         self._journal.note_save(self.ledger.split())
 
     def close_sinks(self, ending: Ending, secs: float) -> None:
-        """After `stop`."""
+        """Call it after `stop`, which hands the sinks their last rows."""
         if self._feeds:
             self._feeds.close(ending, secs)
 
@@ -219,7 +230,7 @@ class Recorder:
         record.epoch, record.total_steps = self._counters.epoch, self._counters.total_steps
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
         record.steps_per_sec, record.stopping = self._steps_per_sec, None
-        record.has_state, record.has_trainer = self.has_state, self._has_trainer
+        record.has_state, record.has_trainer = self.has_state, self.trainer is not None
         record.trainer_checkpoint = self.trainer_checkpoint
         if reason := self.context.stop.reason:
             record.stopping = reason.detail[:MAX_DETAIL] or "request_stop()"

@@ -44,7 +44,7 @@ class Attempt:
         self._context = context = RunContext(counters, coord, ranks or Team())
         shared = launcher.memories if launcher else ()
         self._checkpoints = options.saving and options.saving.manager(context.team, shared)
-        self._recorder = Recorder(context, options.folder, self._checkpoints, options.trainer is not None)
+        self._recorder = Recorder(context, options.folder, self._checkpoints, options.trainer)
         self._training: Training | None = None  # once the state is restored
         self._reporter: Reporter | None = None
         self._stop = context.stop
@@ -61,8 +61,6 @@ class Attempt:
             context.control.signal_listener(self._on_signal_while_nested)
         context.coord.stop_on_signals()
         recorder.open(options.launcher_pid)
-        if options.trainer and options.trainer.resumed_from:
-            recorder.note_resumed_from(options.trainer.resumed_from)
         self._training = training = Training(context, options, state, recorder, entering)
         self._nesting.note_training(training.boundary.checkpoint)
         context.team.on_abandon.subscribe(self._abort)

@@ -109,13 +109,8 @@ class Reporter:
         self._context = context = training.context
         self._training, self._recorder = training, training.recorder
         self._first_counts = context.counters.step, context.counters.epoch
-        if training.is_resumed and self._recorder.folder and context.leads:
-            ended = "; it has finished already" if training.shutdown.finished else ""
-            if checkpoint := self._recorder.trainer_checkpoint:
-                ended = f", from the trainer's {checkpoint}"
-            if unsaved := training.resumed and training.resumed.get("unlisted", {}).get("unsaved"):
-                ended += f", but not exactly: the checkpoint does not account for {', '.join(unsaved)}"
-            log.warning(f"resumed {self._recorder.folder.location} at step {context.counters.step:,}{ended}")
+        if training.is_resumed and context.leads:
+            self._tell_of_resume()
         self._screen: Screen | None = None
         self._display: Bar | Lines | None = None
         if progress or (progress is None and is_terminal(sys.stderr)):
@@ -164,13 +159,25 @@ class Reporter:
             missing = f"keep_best names {best.name!r}, which was never logged"
             log.warning(f"{missing}, so no best checkpoint was kept", logged=logged[:20])
 
+    def _tell_of_resume(self) -> None:
+        training, recorder = self._training, self._recorder
+        assert recorder.folder
+        line = f"resumed {recorder.folder.location} at step {self._context.counters.step:,}"
+        if recorder.trainer_checkpoint:
+            line += f", from the trainer's {recorder.trainer_checkpoint}"
+        elif training.shutdown.finished:
+            line += "; it has finished already"
+        if unsaved := training.resumed and training.resumed.get("unlisted", {}).get("unsaved"):
+            line += f", but not exactly: the checkpoint does not account for {', '.join(unsaved)}"
+        log.warning(line)
+
     def _what_is_saved(self) -> str:
         recorder, saved, rescuer = self._recorder, self._recorder.saved_step, self._training.rescuer
         rescued = max(rescuer.parts_left.values(), default=-1) if rescuer else -1
         restart = f"a restart goes on from step {rescued:,} if every rank has written its part"
         if saved is None:
             return restart if rescued >= 0 else "nothing is saved"
-        if self._training.trainer:
+        if recorder.trainer:
             where = f" in {recorder.trainer_checkpoint}" if recorder.trainer_checkpoint else ""
             return f"the trainer has saved step {saved:,}{where}"
         if not recorder.has_state:
@@ -191,7 +198,7 @@ class Reporter:
         place, checkpoint = self._recorder.folder.location, self._recorder.trainer_checkpoint
         if self._training.shutdown.finished:
             why, further = "was ended by run.finish()", "To train further, use `stepkeeper fork`. "
-        elif self._training.trainer:
+        elif self._recorder.trainer:
             why, further = "had ended", ""
         afresh = f"To start afresh, choose another directory, or move {place} away"
         if checkpoint and not Path(checkpoint).is_relative_to(place):
@@ -208,10 +215,7 @@ class Reporter:
         if self._context.leads and reason and reason.kind == "signal" and not self._training.shutdown.reason:
             self._ticks_since_signal += 1
             if self._ticks_since_signal == 2:  # a quick step has ended by now, and needs no such line
-                then = (
-                    "saving and stopping"
-                    if self._recorder.folder and self._recorder.has_state
-                    else "stopping"
-                )
+                will_save = self._recorder.folder and self._recorder.has_state
+                then = "saving and stopping" if will_save else "stopping"
                 again = "; a second Ctrl-C quits without saving" if reason.signum == signal.SIGINT else ""
                 log.warning(f"got {reason.detail}: {then} after this step{again}")

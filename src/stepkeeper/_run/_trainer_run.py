@@ -19,7 +19,7 @@ from stepkeeper._base import (
     write_atomically,
 )
 from stepkeeper._buckets import is_url, location_of
-from stepkeeper._history import RESERVED, RunFolder, SinkFunction, named_sinks
+from stepkeeper._history import RESERVED, RunFolder, SinkFunction, Trainer, named_sinks
 from stepkeeper._loop import CHECKPOINT, Period, SaveRequest
 from stepkeeper.checkpoint import CheckpointError, Retention
 from stepkeeper.coordinator import Coordinator, Preempted
@@ -30,7 +30,7 @@ from ._limits import time_limit_from_now
 from ._probe import PLAN_VARIABLE
 from ._settings import describe_edit, edits_between, outline
 from ._trainer_checkpoints import TrainerCheckpoints
-from ._training import Options, Saving, Trainer, Training
+from ._training import Options, Saving, Training
 from ._unwinding import UnwindWatch
 
 _SUBFOLDER = "trainer"
@@ -112,15 +112,10 @@ class TrainerRun:
                 f"{folder.location!r} has the checkpoints of a Run: choose another directory"
             )
         resumed_from = os.path.abspath(checkpoint) if checkpoint and step else None
-        trainer = Trainer(
-            whole_number(step, "step", 0), resumed_from, lambda: self._open.save_secs if self._open else 0
-        )
-        saving = Saving(folder.storage, Retention(None, None, None), None, takes_snapshots=False)
-        limits = self._limit, self._has_own_limit, self._timeout
-        options = Options(folder, saving, Period(None, None), True, *limits, False, self._sinks, trainer)
-        self._open = opened = _OpenRun(options, self.end, nbytes / folder.storage.write_speed())
+        trainer = Trainer(whole_number(step, "step", 0), resumed_from, nbytes / folder.storage.write_speed())
+        self._open = opened = _OpenRun(trainer, self.end)
         try:
-            opened.enter(step, total_steps, self._save_every_secs)
+            opened.enter(self._options(folder, trainer), total_steps, self._save_every_secs)
             if opened.training.context.leads:
                 self._checkpoints.go_on_from(step)
                 _name_edits(folder.stats / _SETTINGS_NAME, outline(dict(settings or {})), is_resumed=step > 0)
@@ -142,10 +137,12 @@ class TrainerRun:
 
     def log(self, values: Mapping[str, Any]) -> None:
         """Record those of `values` that are numbers, for the last step that has ended."""
-        for name, value in values.items() if self._open else ():
+        if self._open is None:
+            return
+        for name, value in values.items():
             if name not in RESERVED:
                 with contextlib.suppress(TypeError):
-                    self._opened().training.recorder.metrics.log({name: value})
+                    self._open.training.recorder.metrics.log({name: value})
 
     def save(self, write: Callable[[str], object], suffix: str = "") -> None:
         """Have the trainer save in the run's folder, where the newest two stay, and then `note_saved`.
@@ -160,9 +157,7 @@ class TrainerRun:
         with context.counters.waiting():
             staged = self._checkpoints.stage(context.counters.step, suffix)
             write(str(staged))
-            path = context.team.agree(
-                "trainer", lambda: None, lambda _: str(self._checkpoints.commit(staged))
-            )
+            path = context.team.decide("trainer", lambda: str(self._checkpoints.commit(staged)))
         self.note_saved(path)
 
     def note_saved(self, path: str | os.PathLike[str]) -> None:
@@ -183,6 +178,21 @@ class TrainerRun:
         if opened:
             opened.close(error)
 
+    def _options(self, folder: RunFolder, trainer: Trainer) -> Options:
+        """Nothing is ever saved to the storage. It is there for its claim on the folder."""
+        return Options(
+            folder,
+            Saving(folder.storage, Retention(None, None, None), allocator=None, takes_snapshots=False),
+            save_every=Period(None, None),
+            resume=True,
+            time_limit=self._limit,
+            has_own_time_limit=self._has_own_limit,
+            step_timeout_secs=self._timeout,
+            progress=False,
+            sinks=self._sinks,
+            trainer=trainer,
+        )
+
     def _opened(self) -> _OpenRun:
         if self._open is None:
             raise RuntimeError("this works only between `begin` and `end`")
@@ -190,7 +200,7 @@ class TrainerRun:
 
 
 def _name_edits(path: Path, settings: dict[str, Any], is_resumed: bool) -> None:
-    """`path` has the settings with which the run began."""
+    """Warn of `settings` that differ from those with which the run began, which are kept at `path`."""
     with contextlib.suppress(OSError, ValueError):
         if not (is_resumed and path.exists()):
             return write_atomically(path, json.dumps(settings).encode())
@@ -206,20 +216,19 @@ class _OpenRun:
 
     training: Training
 
-    def __init__(self, options: Options, on_error: Callable[[BaseException], None], save_secs: float) -> None:
-        """`save_secs` is a guess, until a save has been timed."""
-        self._options, self._on_error, self.counters = options, on_error, new_counters()
+    def __init__(self, trainer: Trainer, on_error: Callable[[BaseException], None]) -> None:
+        self._trainer, self._on_error, self.counters = trainer, on_error, new_counters()
         self._watch: UnwindWatch | None = None
         self._attempt: Attempt | None = None
-        self.save_secs, self._longest_save_secs = save_secs, 0.0
+        self._longest_save_secs = 0.0
         self._save_began_ns: int | None = None
         self.owes_save = False
         self.interruption: BaseException | None = None
 
-    def enter(self, step: int, total_steps: int | None, save_every_secs: float | None) -> None:
-        self.counters.resume(step, 0)
+    def enter(self, options: Options, total_steps: int | None, save_every_secs: float | None) -> None:
+        self.counters.resume(self._trainer.saved_step, 0)
         self.counters.total_steps = total_steps
-        self._attempt = Attempt(self._options, self.counters, Coordinator())
+        self._attempt = Attempt(options, self.counters, Coordinator())
         self.training = training = self._attempt.open({}, sys._getframe())
         training.boundary.add(SaveRequest(save_every_secs, training.context, self._ask_to_save))
         training.recorder.end_start_up()
@@ -245,7 +254,8 @@ class _OpenRun:
         began, self._save_began_ns = self._save_began_ns, None
         if began is not None:
             self.training.context.stats.series(CHECKPOINT).record(began, now := monotonic_ns())
-            self.save_secs = self._longest_save_secs = max(self._longest_save_secs, (now - began) / 1e9)
+            self._longest_save_secs = max(self._longest_save_secs, (now - began) / 1e9)
+            self._trainer.save_secs = self._longest_save_secs
             self.training.driver.begin_step()
         self.owes_save = False
         self.training.recorder.note_trainer_checkpoint(path)

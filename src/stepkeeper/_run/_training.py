@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stepkeeper._base import Latch, add_notes, format_error
 from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
 from stepkeeper._frameworks import adapters
-from stepkeeper._history import Recorder, RunFolder, Sink
+from stepkeeper._history import Recorder, RunFolder, Sink, Trainer
 from stepkeeper._loop import (
     Boundary,
     CheckpointJob,
@@ -63,14 +63,6 @@ class Saving(NamedTuple):
         return CheckpointManager(self.storage, self.retention, slots, team, is_training=True)
 
 
-class Trainer(NamedTuple):
-    """One that saves and restores its state by itself."""
-
-    first_step: int
-    resumed_from: str | None
-    save_secs: Callable[[], float]
-
-
 class Options(NamedTuple):
     """The arguments of a `Run`, checked."""
 
@@ -94,7 +86,6 @@ class Training:
     ) -> None:
         """Restores the state. `entering` is the frame that has the `with` statement."""
         self.context, self.recorder = context, recorder
-        self.trainer = options.trainer
         self.checkpoints = checkpoints = None if options.trainer else recorder.checkpoints
         streams = Streams({**state, RUN_STATE_NAME: generators_of_all_loaders() if checkpoints else None})
         around = Surroundings(
@@ -117,13 +108,10 @@ class Training:
             snapshots = self._snapshot_job(checkpoints, self.saver, options.is_launched)
             self.best = self.saver.best
             checkpoint = CheckpointJob(self.saver, options.save_every, context, snapshots)
+        self.is_resumed = context.counters.step > 0 if options.trainer else self.resumed is not None
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
         self.driver = StepDriver(context, self.boundary, position, self.unlisted)
-
-    @property
-    def is_resumed(self) -> bool:
-        return self.trainer.first_step > 0 if self.trainer else self.resumed is not None
 
     def measure_speed(self) -> None:
         if self.checkpoints:
@@ -131,8 +119,10 @@ class Training:
 
     def save_secs(self) -> float:
         """How long a save takes: as this attempt or the one before measured it, or by the link's speed."""
+        if trainer := self.recorder.trainer:
+            return trainer.save_secs
         if not (self.saver and self.checkpoints):
-            return self.trainer.save_secs() if self.trainer else 0
+            return 0
         earlier_secs = self.resumed["save_secs"] if self.resumed else None
         guess = (self.saver.nbytes or self._entry_bytes) / self.checkpoints.storage.write_speed()
         if earlier_secs and self.recorder.folder and self.recorder.folder.is_remote:
@@ -202,8 +192,9 @@ class Training:
         self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
     ) -> Unlisted:
         context = self.context
-        for adapter in () if context.is_alone else adapters():
-            adapter.prepare_ranks(state)
+        if not context.is_alone:
+            for adapter in adapters():
+                adapter.prepare_ranks(state)
         with context.stats.span("restore"):
             # Measuring refuses now, on every rank, whatever a save would.
             self._entry_bytes = context.team.agree("open", lambda: _measure(state), list, scatter=True)
@@ -211,8 +202,8 @@ class Training:
             self._edits = edits = Edits(state, checkpoints.storage.location, speaks=context.leads)
             unlisted.variables.on_carry.subscribe(edits.note_carried)
             self.resumed = resume_run(context, checkpoints, state, self._position, edits, resume)
-            unlisted.begin(self.resumed.get("unlisted") if self.resumed else None)
-        saved = self.resumed.get("unlisted") if self.resumed else None
+            saved = self.resumed.get("unlisted") if self.resumed else None
+            unlisted.begin(saved)
         self.recorder.note_contents(has_state=bool(state or (saved and saved_unlisted(saved))))
         return unlisted
 
@@ -262,7 +253,7 @@ class Training:
         """No boundary is left to raise it. An error that ended the run stays in front."""
         failure = self.saver.take_failure() if self.saver else None
         if self.context.stop.interrupts.twice and isinstance(failure, TimeoutError):
-            return  # we have left it ourselves
+            return  # a second Ctrl-C has made us give the write up
         if failure is not None and isinstance(surprise, Exception):
             add_notes(surprise, [f"A checkpoint failed too:\n{format_error(failure)}"])
         elif failure is not None:
