@@ -156,14 +156,18 @@ class Bucket:
 
     def delete(self, keys: Sequence[str]) -> None:
         """A missing object is no error."""
+
+        def send(obstore: Any, store: Any) -> None:
+            obstore.delete(store, [self._prefix + key for key in keys])
+
+        if not keys:
+            return
         try:
-            if keys:
-                paths = [self._prefix + key for key in keys]
-                send = lambda obstore, store: obstore.delete(store, paths)  # noqa: E731
-                self._connection.request("delete", f"{self.url}/{keys[0]}", send)
+            self._connection.request("delete", f"{self.url}/{keys[0]}", send)
         except FileNotFoundError:
-            for key in keys if len(keys) > 1 else ():  # it may have stopped at that one
-                self.delete([key])
+            if len(keys) > 1:  # the store may have stopped at the missing one
+                for key in keys:
+                    self.delete([key])
 
     def unfinished_uploads(self) -> list[Upload]:
         uploads = self._connection.cloud.unfinished_uploads(self._prefix)

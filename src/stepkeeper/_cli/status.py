@@ -17,6 +17,7 @@ _SHOWN = 8  # checkpoints, and columns by rank
 _SHOWN_ROWS = 20
 _ENDING_WIDTH = 44
 
+# A GPU that runs kernels for this share of the time is not waiting for the host.
 _BUSY = 0.85
 
 
@@ -68,11 +69,8 @@ def as_text(overview: Overview) -> str:
         format_table([["wall time", format_secs(overview.account.secs), ""], *time_rows], text_columns=1),
     ]
     if overview.crashes:
-        title = (
-            f"The last {_SHOWN} of {len(overview.crashes):,} crashes"
-            if overview.crashes[_SHOWN:]
-            else "Crashes"
-        )
+        count = len(overview.crashes)
+        title = f"The last {_SHOWN} of {count:,} crashes" if count > _SHOWN else "Crashes"
         sections.append(f"{title}\n" + format_table(crash_table(overview.crashes[-_SHOWN:]), text_columns=2))
     if rows := overview.lead.rows:
         largest = set(sorted(rows, key=lambda row: -row.total_secs)[:_SHOWN_ROWS])
@@ -111,10 +109,8 @@ def records_title(overview: Overview) -> str:
 def crash_table(crashes: list[Crash]) -> list[list[str]]:
     table = [["attempt", "ending", "at step", "steps lost", "work lost", "until it trained again"]]
     for crash in crashes:
-        least, ending = (
-            at_least(not crash.is_exact),
-            printable(textwrap.shorten(str(crash.ending), _ENDING_WIDTH, placeholder=" ...")),
-        )
+        least = at_least(not crash.is_exact)
+        ending = printable(textwrap.shorten(str(crash.ending), _ENDING_WIDTH, placeholder=" ..."))
         losses = f"{crash.step:,}", f"{crash.lost_steps:,}", format_secs(crash.lost_secs)
         restart = "-" if crash.restart_secs is None else format_secs(crash.restart_secs)
         table.append([str(crash.attempt), ending, *(least + each for each in losses), restart])
@@ -154,10 +150,12 @@ def _progress(overview: Overview) -> str:
     newest, rate = overview.newest, overview.steps_per_sec
     progress_now = Progress(overview.step, newest.total_steps, rate)
     progress = [at_least(overview.was_cut_off(overview.history.last_entered)) + progress_now.position()]
-    progress += [f"epoch {newest.epoch:,}"] if newest.epoch else []
+    if newest.epoch:
+        progress.append(f"epoch {newest.epoch:,}")
     if secs := overview.overdue_secs:
         return ", ".join([*progress, f"no step has ended for {format_secs(round(secs))}"])
-    progress += [format_rate(rate)] if rate else []
+    if rate:
+        progress.append(format_rate(rate))
     if overview.state == "running" and progress_now.secs_left and not overview.stopping:
         progress.append(f"{format_secs(progress_now.secs_left)} left")
     return ", ".join(progress)
@@ -176,12 +174,10 @@ def _checkpoints(overview: Overview) -> str:
     if best is not None:
         labels[best] = f"{best} (best)"
     shown = [labels.get(step, "...") for step in steps]
-    empty = (
-        " (the state is empty, so they hold only the counts)"
-        if steps and not overview.newest.has_state
-        else ""
-    )
-    return (", ".join(text for text, _ in itertools.groupby(shown)) or "none") + empty
+    text = ", ".join(label for label, _ in itertools.groupby(shown)) or "none"
+    if steps and not overview.newest.has_state:
+        text += " (the state is empty, so they hold only the counts)"
+    return text
 
 
 def _rescued(overview: Overview) -> str:
@@ -196,9 +192,12 @@ def _state(overview: Overview) -> str:
         return f"{doing} on {last.host}, pid {last.pid}; heard from {ago} ago"
     if overview.state == "silent":
         return f"silent for {ago} on {last.host}, pid {last.pid}: frozen, or killed on another machine"
-    when = "last heard from " * (overview.state == "killed") + format_time(last.updated)
-    restart = f"; its launcher, pid {last.launcher_pid}, is starting it again" * overview.is_restarting
-    return f"{overview.ending}; {when}{restart}"
+    when = format_time(last.updated)
+    if overview.state == "killed":
+        when = f"last heard from {when}"
+    if overview.is_restarting:
+        return f"{overview.ending}; {when}; its launcher, pid {last.launcher_pid}, is starting it again"
+    return f"{overview.ending}; {when}"
 
 
 def _other_endings(overview: Overview) -> str:

@@ -119,9 +119,9 @@ def _headline(verdict: Verdict) -> str:
         return (
             f"exact: {verdict.steps:,} steps give the same bits unbroken, and with stops after steps {stops}"
         )
-    where = f"after step {verdict.step or 0:,}" + (
-        "" if verdict.rank is None else f", on rank {verdict.rank}"
-    )
+    where = f"after step {verdict.step or 0:,}"
+    if verdict.rank is not None:
+        where += f", on rank {verdict.rank}"
     if verdict.result == "unrepeatable":
         return f"not repeatable: two unbroken runs differ {where}"
     resumed = f"resumed at {describe_place(verdict.resumed_at)}" if verdict.resumed_at else "started again"

@@ -91,9 +91,8 @@ class History:
                 crashes.append(
                     Crash(attempt.number, ending, attempt.now.step, *lost, restart_secs, ending != KILLED)
                 )
-            trains_again_at = attempt.started + (
-                attempt.first_step_secs or attempt.now.parts.get(Part.START_UP, 0)
-            )
+            start_up_secs = attempt.first_step_secs or attempt.now.parts.get(Part.START_UP, 0)
+            trains_again_at = attempt.started + start_up_secs
         return crashes[::-1]
 
     def write(self, folder: RunFolder) -> None:

@@ -19,7 +19,7 @@ class Mirror:
         self._bucket, self._root = bucket, root
         self.listed: dict[str, Listed] = {}  # as of the last listing of each folder
         self._versions: dict[str, Version] = {}  # of the objects that were fetched or sent
-        self._states: dict[str, tuple[int, int]] = {}  # the size and time of each file when it was
+        self._states: dict[str, tuple[int, int]] = {}  # each file's size and time when it was fetched or sent
         self._doomed: set[str] = set()
         self._sending, self._listing = threading.Lock(), threading.Lock()
 

@@ -118,9 +118,9 @@ class RankRecord:
     on_training_thread: list[str] = field(default_factory=list)  # names, on the CPU
     step_times: BinnedCurve = field(default_factory=BinnedCurve)  # of the whole run
     gpu: GpuUse | None = None
-    has_state: bool = True  # or else its checkpoints hold only how far it is
-    has_trainer: bool = False  # that saves by itself
-    trainer_checkpoint: str | None = None  # the newest
+    has_state: bool = True  # False if the checkpoints hold only the counts
+    has_trainer: bool = False  # a trainer owns the loop, and saves by itself
+    trainer_checkpoint: str | None = None  # the path of that trainer's newest
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"attempt": vars(self.attempt), "step_times": self.step_times.to_json()}

@@ -62,7 +62,7 @@ class _Function(Sink):
 
 
 def named_sinks(sinks: Iterable[SinkFunction]) -> dict[str, Sink]:
-    """By names that the next attempt gives them too."""
+    """Check `sinks`, and give each a name that it will have in the next attempt too."""
     if not isinstance(sinks, Iterable) or isinstance(sinks, str):
         raise TypeError(f"sinks must be a list, as in sinks=[send]; got {sinks!r:.80}")
     named: dict[str, Sink] = {}
@@ -72,7 +72,8 @@ def named_sinks(sinks: Iterable[SinkFunction]) -> dict[str, Sink]:
             raise TypeError(f"a sink must be a plain function of (step, values), or a Sink; got {sink!r:.80}")
         name = re.sub(r"[^A-Za-z0-9_]", "", name_of(sink))[:80].lower() or "sink"
         counts[name] += 1
-        name += f"-{counts[name]}" if counts[name] > 1 else ""
+        if counts[name] > 1:
+            name += f"-{counts[name]}"
         named[name] = sink if isinstance(sink, Sink) else _Function(sink, name)
     return named
 

@@ -31,8 +31,8 @@ class BestValue:
         if self._logged is None or self._rule is None:
             return None
         value, best = float(self._logged), self.score_to_beat()
-        candidate = value if is_better(self._rule, value, best[1] if best else None) else None
-        self._logged = candidate
+        best_value = best[1] if best else None
+        self._logged = candidate = value if is_better(self._rule, value, best_value) else None
         return candidate
 
     def note_meeting(self, agreed: RankProposal) -> bool:

@@ -18,7 +18,7 @@ WAIT = "/wait"  # after a job's name, for the time that it waits for its own bac
 OVERDUE_SECS = 10.0
 # A run that is being ended waits this long for one, or again twice its last call. Launchers allow 30 s.
 LAST_CALL_SECS = 20.0
-_SILENT_WAIT_SECS = 1.0  # of those, before it says what it waits for
+_SILENT_WAIT_SECS = 1.0  # of that wait, before the run says what it waits for
 
 
 _Work = Callable[[Any], object]  # a job, or its `then`

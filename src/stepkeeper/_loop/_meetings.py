@@ -65,7 +65,7 @@ class Meetings:
         self._shutdown.adopt(self.agreed)
 
     def ask_if_busy(self, job: Job, place: Place) -> None:
-        """Agree on that alone."""
+        """Agree on whether `job` is busy on any rank, and take up nothing else."""
         own = self._propose(place.value)
         job.note_busy(self._agree(own), own)
 

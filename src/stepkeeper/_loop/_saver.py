@@ -13,7 +13,7 @@ from ._best import BestValue
 from ._context import RunContext
 
 CHECKPOINT = "checkpoint"  # the name of the job, and of its records
-SNAPSHOT = f"{CHECKPOINT}/snapshot"  # and of the one between checkpoints
+SNAPSHOT = f"{CHECKPOINT}/snapshot"  # the same, of the snapshots between checkpoints
 _POLL_SECS = 0.05
 
 # What a checkpoint stores of the boundary.

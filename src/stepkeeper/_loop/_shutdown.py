@@ -169,5 +169,5 @@ class Shutdown:
 
 
 def ends_in_failure(reason: StopReason | None) -> bool:
-    """A time limit or a request that comes when training has ended does not."""
+    """Whether a run whose training has ended still fails for it. A time limit or a request is no cause."""
     return reason is not None and reason.kind in ("signal", "error")

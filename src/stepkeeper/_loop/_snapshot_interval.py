@@ -33,7 +33,7 @@ class SnapshotInterval:
 
     @property
     def cost_secs(self) -> float | None:
-        """The usual."""
+        """What a snapshot usually costs, or None until that has been timed."""
         costs = self._costs.copy()
         return statistics.median_low(costs) if costs else None
 

@@ -46,7 +46,7 @@ class SnapshotJob(Job):
         self.keep(snapshot)
 
     def keep(self, snapshot: Snapshot | None) -> None:
-        """Also for one that is held, which serves as well."""
+        """Have `snapshot` written if the run crashes. It may be a held one, which serves as well."""
         self.put_back()
         kept = self._rescuer.keep(snapshot, self._saver.stall_secs, self._note_cost)
         kept.call_when_set(self._counters.alert)  # for the new timer, and a save that was put off

@@ -122,11 +122,10 @@ class LauncherLink:
             count.truncate(STEP_BYTES)
             self._counters.mirror_to(mmap.mmap(count.fileno(), STEP_BYTES, trackfd=False))
             descriptors = [count.fileno(), *(each for memory in self.memories for each in memory.descriptors)]
-            scratch, variables = (
-                (folder.path, cloud_variables()) if folder and folder.is_remote else (None, {})
-            )
             location = folder.location if folder else None
-            hello = Hello(location, digest_of_environment(os.environ), deadline, scratch, variables)
+            hello = Hello(location, digest_of_environment(os.environ), deadline, None, {})
+            if folder and folder.is_remote:
+                hello = hello._replace(scratch=folder.path, cloud_variables=cloud_variables())
             is_sent = self._channel.send(hello, descriptors)
         return (is_sent and self._channel.receive()) or Welcome(False, None)
 

@@ -41,7 +41,7 @@ class ProbeNote(msgspec.Struct):
     step: int
     epoch: int
     entries: dict[str, str]
-    pickled: list[str]  # of those
+    pickled: list[str]  # those of the entries that are in `Pickled`
     variables: dict[str, str]
     streams: dict[str, str]
     batch: str | None
@@ -104,9 +104,10 @@ class Probe:
             self._batch = fingerprint(batch)
             yield batch
         # The end of a loader may shuffle or count, which a resume must get right too.
-        if not drains:
+        if drains:
+            collections.deque(batches, maxlen=0)
+        else:
             self._cut_at = most
-        collections.deque(batches if drains else (), maxlen=0)
 
 
 def _length_of(batching: Batching) -> int:

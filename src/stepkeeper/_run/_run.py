@@ -112,20 +112,16 @@ class Run:
             check_allocator(allocator)
             saving = Saving(folder.storage, retention, allocator, snapshots)
         save_steps = optional(whole_number, save_every_steps, "save_every_steps", 1)
-        save_every = Period(save_steps, optional(to_seconds, save_every_secs, "save_every_secs"))
-        resume = resume if isinstance(resume, bool) else whole_number(resume, "resume", 0)
-        limit = time_limit_from_now(time_limit_secs)
-        timeout = optional(to_seconds, step_timeout_secs, "step_timeout_secs")
         self._options = Options(
             folder,
             saving,
-            save_every,
-            resume,
-            limit,
-            time_limit_secs is not None,
-            timeout,
-            progress,
-            sinks_by_name,
+            save_every=Period(save_steps, optional(to_seconds, save_every_secs, "save_every_secs")),
+            resume=resume if isinstance(resume, bool) else whole_number(resume, "resume", 0),
+            time_limit=time_limit_from_now(time_limit_secs),
+            has_own_time_limit=time_limit_secs is not None,
+            step_timeout_secs=optional(to_seconds, step_timeout_secs, "step_timeout_secs"),
+            progress=progress,
+            sinks=sinks_by_name,
         )
         self._allocator = allocator
         self._counters = new_counters()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any, NotRequired, TypedDict
 
 from stepkeeper._base import log
@@ -88,7 +88,7 @@ def resume_run(
     state: State,
     position: DataPosition,
     edits: Edits,
-    resume: int,
+    resume: bool | int,
 ) -> RunState | None:
     """All ranks call it. Returns the run's own state, if there was a checkpoint."""
     team = context.team
@@ -115,13 +115,21 @@ def resume_run(
     if restored.saved_ranks == team.size:
         position.resume(own["position"])
     else:
-        starts_again = team.agree("open", lambda: position.is_lost_elsewhere(own["position"]), any)
-        position.resume_elsewhere(own["position"], team.rank < restored.saved_ranks, starts_again)
-        if context.leads:
-            differed = [name for name in restored.names_that_differed if name != RUN_STATE_NAME]
-            unlisted = saved_unlisted(own["unlisted"]) if "unlisted" in own else []
-            warn_of_other_ranks(restored.saved_ranks, team.size, differed, unlisted, starts_again)
+        _resume_on_other_ranks(context, position, own, restored.saved_ranks, restored.names_that_differed)
     return own
+
+
+def _resume_on_other_ranks(
+    context: RunContext, position: DataPosition, own: RunState, saved_ranks: int, differed: Iterable[str]
+) -> None:
+    """`differed` has the names whose values were not the same on all the ranks that saved."""
+    team = context.team
+    starts_again = team.agree("open", lambda: position.is_lost_elsewhere(own["position"]), any)
+    position.resume_elsewhere(own["position"], team.rank < saved_ranks, starts_again)
+    if context.leads:
+        names = [name for name in differed if name != RUN_STATE_NAME]
+        unlisted = saved_unlisted(own["unlisted"]) if "unlisted" in own else []
+        warn_of_other_ranks(saved_ranks, team.size, names, unlisted, starts_again)
 
 
 def _plan(reader: Reader, state: State, edits: Edits, names: _Names) -> Callable[[], None]:

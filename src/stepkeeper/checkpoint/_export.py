@@ -77,20 +77,19 @@ def _gather(name: str, part: str, views: list[Reader]) -> tuple[dict[str, Stored
             if key in arrays and arrays[key].is_sharded and not view.manifest.meshes:
                 continue  # every rank would give the same, and each would search all shards for it
             array = view.array(node.get("of", name), node["key"])
-            if _holders(arrays.setdefault(key, array)) != _holders(array):
+            if _files_with_elements(arrays.setdefault(key, array)) != _files_with_elements(array):
                 differing[key] = None
     # Replicas may differ in small buffers, such as the statistics of a batch norm.
     largest = max(arrays, key=lambda key: math.prod(arrays[key].shape), default=None)
     if differing and (len(outlines) > 1 or largest in differing):
-        why = (
-            f"the ranks have other values under the same keys of {name!r}, such as {next(iter(differing))!r}"
-        )
+        example = next(iter(differing))
+        why = f"the ranks have other values under the same keys of {name!r}, such as {example!r}"
         raise CheckpointError(f"{why}: export each with --rank")
     return arrays, list(left_out), list(differing)
 
 
-def _holders(array: StoredArray) -> set[int]:
-    """The files with any of its elements. Equal contents are stored once."""
+def _files_with_elements(array: StoredArray) -> set[int]:
+    """Equal contents are stored once. A rank outside an array's mesh has an empty shard, in its own file."""
     return {id(each.file) for each in array.listings if math.prod(each.row[2])}
 
 

@@ -43,6 +43,8 @@ def _unwrapped(optimizer: Any) -> Any:
 
 
 class OptimizerTuner:
+    """An edit's keys are (path, group, setting) for the optimizer, and (path, argument) for a scheduler."""
+
     def __init__(self, optimizer: Any, members: dict[str, Any]) -> None:
         """`members` are the optimizer and its schedulers, as far as the state has them."""
         self.optimizer, self._members = optimizer, members
@@ -136,9 +138,8 @@ class OptimizerTuner:
             self._follow_first_group(group)
         for scheduler, saved in pairs:
             state = scheduler.state_dict()
-            for name, value in state.items() if added else ():
-                if isinstance(value, list) and len(saved.get(name) or ()) == len(groups):
-                    state[name] = value + saved[name][len(value) :]
+            if added:
+                _extend_to_all_groups(state, saved, len(groups))
             scheduler.load_state_dict(state | self._last_rates(state))
 
     def _reductions(self, pairs: list[tuple[Any, Any]]) -> list[float]:
@@ -178,6 +179,13 @@ class OptimizerTuner:
 
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+
+
+def _extend_to_all_groups(state: dict[str, Any], saved: Any, groups: int) -> None:
+    """A scheduler's lists by group take the `saved` items for the groups that training has added."""
+    for name, value in state.items():
+        if isinstance(value, list) and len(saved.get(name) or ()) == groups:
+            state[name] = value + saved[name][len(value) :]
 
 
 def _without_parameters(group: dict[str, Any]) -> dict[str, Any]:
