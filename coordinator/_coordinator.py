@@ -94,7 +94,7 @@ class Coordinator:
         return self._stop.requested.wait(optional(to_seconds, timeout, "timeout"))
 
     async def wait_for_stop_async(self, timeout: Duration | None = None) -> bool:
-        """`wait_for_stop` for asyncio and trio."""
+        """`wait_for_stop` for asyncio and trio: wait up to `timeout`, and return `should_stop()`."""
         return await wait_async(self._stop.requested, optional(to_seconds, timeout, "timeout"))
 
     def clear_stop(self) -> None:
@@ -198,7 +198,7 @@ class Coordinator:
         stop_grace_period_secs: Duration = GRACE_SECS,
         ignore_live_threads: bool = False,
     ) -> None:
-        """`join` for asyncio and trio."""
+        """`join` for asyncio and trio, with the same arguments and errors."""
         await self._join_async(threads, stop_grace_period_secs, ignore_live_threads, shield=False)
 
     def __enter__(self) -> Self:

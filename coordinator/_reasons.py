@@ -30,7 +30,12 @@ class RankError(RuntimeError):
 
 
 class Preempted(SystemExit):
-    """The program was told to end early. Left uncaught, it exits quietly with the status `code`."""
+    """The program was told to end early. Left uncaught, it exits quietly with the status `code`.
+
+    Args:
+        code: 128 plus a signal's number, 75 for the time limit, or 130 for `stepkeeper stop`.
+        detail: the cause in words, such as "SIGTERM".
+    """
 
     def __init__(self, code: int, detail: str = "") -> None:
         super().__init__(code)
@@ -42,7 +47,13 @@ class Preempted(SystemExit):
 
 @dataclass(frozen=True)
 class StopReason:
-    """What stopped a coordinator. For a signal, `detail` is its name and `signum` its number."""
+    """What stopped a coordinator.
+
+    Args:
+        kind: "requested", "time_limit", "command", "signal", "stalled" or "error".
+        detail: the cause in words. For a signal, its name.
+        signum: the signal's number, or None for any other kind.
+    """
 
     kind: Kind
     detail: str = ""
@@ -55,6 +66,7 @@ class StopReason:
 
     @property
     def severity(self) -> int:
+        """Of several reasons to stop, the one with the highest counts."""
         return _SEVERITY[self.kind]
 
     def interruption(self) -> BaseException | None:

@@ -15,6 +15,14 @@ class LooperTask(LooperMethods):
     """`LooperThread` as a task: the same arguments and methods, run by `await task.run()`.
 
     Cancelling it runs `stop_loop`, is not an error, and leaves the coordinator running.
+
+    Args:
+        coord: the coordinator that stops and joins it.
+        timer_interval_secs: the time from one tick to the next, as for `LooperThread`. None is back to back.
+        target: called on each tick. An `async def` is awaited, on the caller's event loop.
+        args, kwargs: passed to `target`.
+        name: of its records. By default, the target's.
+        device: the device that its ticks are recorded under.
     """
 
     def __init__(
@@ -37,6 +45,7 @@ class LooperTask(LooperMethods):
         control_of(coord).members.add(self)
 
     def is_alive(self) -> bool:
+        """Whether `run` has begun and not yet ended."""
         return self._stepkeeper_member.is_running()
 
     async def run(self) -> None:

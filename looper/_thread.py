@@ -66,7 +66,7 @@ class LooperThread(Thread, LooperMethods):
         device: str = CPU,
         backend: Backend = "asyncio",
     ) -> LooperThread:
-        """Make a `LooperThread`, start it and return it."""
+        """Make a `LooperThread`, start it and return it. The arguments are those of the class."""
         looper = LooperThread(
             coord, timer_interval_secs, target, args, kwargs, name=name, device=device, backend=backend
         )

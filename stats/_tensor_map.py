@@ -9,6 +9,9 @@ class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
     """A mutable mapping that also has the C++ and Java names of its operations.
 
     As in a protobuf map, values are copied in, and a value that was looked up can be changed in place.
+
+    Args:
+        items: what it starts with, as a mapping or as pairs of a name and its `TensorInfo`.
     """
 
     def __init__(self, items: Mapping[str, TensorInfo] | Iterable[tuple[str, TensorInfo]] = ()) -> None:
@@ -42,7 +45,7 @@ class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
         return f"StringTensorInfoMap({self._items!r})"
 
     def put(self, name: str, info: TensorInfo) -> StringTensorInfoMap:
-        """Set `name`, and return this map so that calls chain."""
+        """Set `name` to a copy of `info`, and return this map so that calls chain."""
         self[name] = info
         return self
 
@@ -51,7 +54,9 @@ class StringTensorInfoMap(MutableMapping[str, TensorInfo]):
         return int(self._items.pop(name, None) is not None)
 
     def size(self) -> int:
+        """How many entries it has."""
         return len(self)
 
     def empty(self) -> bool:
+        """Whether it has no entries. This removes none."""
         return not self
