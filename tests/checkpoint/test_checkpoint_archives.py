@@ -32,7 +32,7 @@ saves = st.tuples(
 
 def history(attempts, skipped):
     found, step = [], 0
-    with folder_in_memory() as folder, mock.patch.object(_catalog, "_listings_to_skip", lambda _: skipped):
+    with folder_in_memory() as folder, mock.patch.object(_catalog, "_listings_to_skip", return_value=skipped):
         for arguments, planned in attempts:
             with Checkpointer(folder, **arguments) as checkpointer:
                 for stride, loss, is_sound, deletes in planned:

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from stepkeeper import Checkpointer, Run
 from stepkeeper._frameworks import Pending
 from stepkeeper._history import _metrics as metrics
-from stepkeeper._history._metrics_file import MetricsFile, read_rows
+from stepkeeper._history._metrics_file import MetricsFile, parse_block, read_blocks
 
 
 def test_values_logged_at_one_step_share_one_line_of_strict_json(tmp_path):
@@ -207,7 +207,9 @@ def test_a_file_that_an_editor_saved_again_reads_like_a_clean_one(tmp_path, how,
     fail_at(tmp_path, 9, 7) if after_a_crash else None
     file = tmp_path / "metrics.jsonl"
     file.write_bytes(RESAVED[how](file.read_bytes()))
-    assert len([row for rows in read_rows(file) for row in rows]) == (8 if after_a_crash else 5)
+    assert len([row for block in read_blocks(file) for row in parse_block(block)]) == (
+        8 if after_a_crash else 5
+    )
     with Run(tmp_path) as run:
         for step in run.steps(7):
             run.log(loss=step)

@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import plotly.io
 
 from stepkeeper._base import format_secs
-from stepkeeper._history import RESERVED, BinnedCurve, RunFolder, by_importance, read_metrics
+from stepkeeper._history import BinnedCurve, RunFolder, by_importance, read_columns
 
 RANGES = 1024
 OVERLAID_RANGES = 256  # smoother, or one noisy line would hide the others
@@ -30,25 +29,19 @@ def read_curves(
     curves: dict[str, BinnedCurve] = {}
     chosen = dict.fromkeys(itertools.islice(foremost, MAX_CURVES))
     left_out: set[str] = set()
-    for rows in read_metrics(folder):
-        names = dict.fromkeys(name for shape in dict.fromkeys(map(tuple, rows)) for name in shape)
-        for name in by_importance([name for name in names if name not in RESERVED]):
+    for names, column in read_columns(folder):
+        for name in by_importance(names):
             if name not in chosen and len(chosen) == MAX_CURVES:
                 left_out.add(name)
                 continue
             chosen[name] = None
-            having = [row for row in rows if name in row]
             try:
-                steps, values = (_column(having, "step", np.int64), _column(having, name, np.float64))
+                steps, values = column(name)
             except ValueError, TypeError, OverflowError:
                 where = folder.name(folder.metrics)
                 raise ValueError(f"{where!r} has a value of {name!r} that is not a number") from None
             curves.setdefault(name, BinnedCurve(ranges)).add(steps, values)
     return {name: curves[name] for name in chosen if name in curves}, len(left_out)
-
-
-def _column(rows: Iterable[dict[str, Any]], name: str, dtype: type) -> Any:
-    return np.fromiter([row[name] for row in rows], dtype)
 
 
 def curve(binned: BinnedCurve, resumed_at: Sequence[int], metric: str | None) -> str:

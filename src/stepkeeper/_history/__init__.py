@@ -3,6 +3,7 @@
 from ._attempts import KILLED, Crash
 from ._binned_curve import BinnedCurve
 from ._bucket_folder import BucketRunFolder, run_folder_at
+from ._columns import read_columns
 from ._deaths import record_death, sync_metrics
 from ._folder import RUN_FORMAT_VERSION, RunFolder, RunFolderError
 from ._forks import begin_fork, claim_for_fork

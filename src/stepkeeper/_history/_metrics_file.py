@@ -25,7 +25,7 @@ RESERVED = frozenset({"step", "wall_time"})
 
 _WHOLE_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{ *"step" *: *([0-9]+) *,[^\0]*\}\s*')
 _START = b'{"step":0,"wall_time":'
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 1 << 20
 _PROBE_BYTES = 1 << 13
 _SPELLINGS = ("NaN", "Infinity", "-Infinity")
 
@@ -119,13 +119,17 @@ def copy_rows_from(path: Path, step: int, target: Path) -> bool:
     return True
 
 
-def read_rows(path: Path, since: int = 0) -> Iterator[list[Row]]:
-    """The whole rows of a file of any size from the step `since` on, some thousands at a time."""
+def read_blocks(path: Path, since: int = 0) -> Iterator[bytes]:
+    """The lines of a file of any size from the step `since` on, some thousands at a time."""
     if is_our_metrics_file(path):
         with path.open("rb") as file:
             file.seek(_end_of_rows_before(file, since) if since else 0)
-            for lines in _chunks_of_lines(file, _CHUNK_BYTES):
-                yield _parse(list(filter(bytes.strip, lines)))
+            yield from _blocks(file, _CHUNK_BYTES)
+
+
+def parse_block(block: bytes) -> list[Row]:
+    """Its whole rows."""
+    return _parse(list(filter(bytes.strip, block.splitlines())))
 
 
 def _line(row: Row) -> str:
@@ -144,18 +148,20 @@ def _parse(lines: list[bytes]) -> list[Row]:
     return [row for row in rows if type(row) is dict and type(row.get("step")) is int]
 
 
-def _chunks_of_lines(file: BinaryIO, size: int) -> Iterator[list[bytes]]:
-    """The lines from here on, each with its end: LF, CRLF or CR alone."""
+def _blocks(file: BinaryIO, size: int) -> Iterator[bytes]:
+    """From here on, cut only where a line ends: after LF, CRLF or CR alone."""
     rest = b""
     while data := file.read(max(size, len(rest))):
-        *lines, rest = (rest + data).splitlines(keepends=True)
-        yield lines
-    yield [rest] if rest else []
+        data = rest + data
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", -_PROBE_BYTES, -1)) + 1  # a last CR may be half a CRLF
+        rest = data[end:]
+        yield data[:end]
+    yield rest
 
 
 def _lines_from(file: BinaryIO, offset: int) -> Iterator[bytes]:
     file.seek(offset)
-    return itertools.chain.from_iterable(_chunks_of_lines(file, _PROBE_BYTES))
+    return (line for block in _blocks(file, _PROBE_BYTES) for line in block.splitlines(keepends=True))
 
 
 def _outlives_cut(line: bytes, step: int) -> bool:

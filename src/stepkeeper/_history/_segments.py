@@ -4,6 +4,7 @@ A segment is named for its attempt and its first step, and outdates all earlier 
 So nothing that a replaced writer still sends can change what the series says.
 """
 
+import itertools
 import math
 import re
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from stepkeeper._base import sync
 
 from ._folder import RunFolder
-from ._metrics_file import MetricsFile, Row, read_rows
+from ._metrics_file import MetricsFile, Row, parse_block, read_blocks
 
 _NAME = re.compile(r"attempt-([0-9]+)-from-([0-9]+)\.jsonl")
 # An empty file: metrics.jsonl has all that the segments up to this attempt had.
@@ -29,10 +30,16 @@ class _Segment(NamedTuple):
 
 def read_metrics(folder: RunFolder, since: int = 0) -> Iterator[list[Row]]:
     """The rows of a run of any kind from the step `since` on, some thousands at a time."""
+    return itertools.starmap(_rows_below, read_segment_blocks(folder, since))
+
+
+def read_segment_blocks(folder: RunFolder, since: int = 0) -> Iterator[tuple[bytes, float]]:
+    """`read_metrics` as text. Each block comes with the step from which its rows are outdated."""
     segments = [each for each in _valid_segments(folder) if each.below > since]
     folder.fetch(*(each.path for each in segments))
     for segment in segments:
-        yield from _rows_of(segment, since)
+        for block in read_blocks(segment.path, since):
+            yield block, segment.below
 
 
 def join_segments(folder: RunFolder, since: int) -> None:
@@ -45,8 +52,9 @@ def join_segments(folder: RunFolder, since: int) -> None:
     for segment in needed:
         if segment.path != folder.metrics:
             file.cut(segment.first_step)
-            for rows in filter(None, _rows_of(segment)):
-                file.append(rows)
+            for block in read_blocks(segment.path):
+                if rows := _rows_below(block, segment.below):
+                    file.append(rows)
     if not folder.is_remote:
         file.sync()
         # The segments may come back, from a bucket that this folder is synced with.
@@ -112,6 +120,5 @@ def _valid_segments(folder: RunFolder) -> list[_Segment]:
     return valid[::-1]
 
 
-def _rows_of(segment: _Segment, since: int = 0) -> Iterator[list[Row]]:
-    for rows in read_rows(segment.path, since):
-        yield rows if segment.below == math.inf else [row for row in rows if row["step"] < segment.below]
+def _rows_below(block: bytes, below: float) -> list[Row]:
+    return [row for row in parse_block(block) if row["step"] < below]
