@@ -25,7 +25,7 @@ RESERVED = frozenset({"step", "wall_time"})
 
 _WHOLE_LINE = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{ *"step" *: *([0-9]+) *,[^\0]*\}\s*')
 _START = b'{"step":0,"wall_time":'
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18
 _PROBE_BYTES = 1 << 13
 _SPELLINGS = ("NaN", "Infinity", "-Infinity")
 
