@@ -154,6 +154,11 @@ def test_the_api_reference_has_every_public_name():
     assert {*stepkeeper.__all__, *integrations.__all__, *members} - words == set()
 
 
+def anchor_of(heading):
+    """As GitHub makes it: of a link, only the text counts."""
+    return re.sub(r"\]\(.*?\)|[^\w -]", "", heading.lower()).replace(" ", "-")
+
+
 @pytest.mark.parametrize(
     "page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
@@ -164,7 +169,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+            assert anchor in set(map(anchor_of, headings))
 
 
 def test_the_architecture_page_names_every_folder_and_nothing_that_is_gone():
