@@ -283,6 +283,10 @@ class _KerasTuner:
                 self.optimizer.learning_rate = rescaled(_as_typed(self.optimizer.learning_rate), edit)
         return ""
 
+    def stretch(self, ratio: float, epochs: int) -> str:
+        """Its schedules go by the optimizer's own count of steps, on which its moments depend too."""
+        return ""
+
 
 def _settings_of(optimizer: Any) -> dict[str, Any]:
     """Not from `get_config`, which a schedule of the user's need not have."""

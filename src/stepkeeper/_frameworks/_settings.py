@@ -35,6 +35,13 @@ class Tuner(Protocol):
     def catch_up(self) -> str:
         """After that restore, bring the schedule to where it would be. Returns what the user should know."""
 
+    def stretch(self, ratio: float, epochs: int) -> str:
+        """After `catch_up`, if an epoch now has `ratio` times the steps, and so many `epochs` are finished.
+
+        A schedule whose length has changed in that ratio goes to the same place in the data. Returns what
+        the user should know.
+        """
+
 
 def rescaled(rate: float, edit: Edit) -> float:
     """A learning rate that training has moved stays at the same fraction of the program's."""

@@ -5,6 +5,7 @@ from time import monotonic_ns
 from types import FrameType
 from typing import Any
 
+from stepkeeper._base import Hook
 from stepkeeper._data import DataPosition
 from stepkeeper._ranks import Progress
 from stepkeeper.stats import BACKLOG, Laps
@@ -45,6 +46,7 @@ class StepDriver:
         self._has_broken_again = False  # a resume has left the outermost loop at once, as a `break` had
         self._outermost_total = 0
         self._total_epochs: int | None = None
+        self.on_pass: Hook[[int, int]] = Hook()  # with its number of steps, if that is known, and the epoch
         self._joins = Joins(context, self._loops.is_in_step)
         self._joins.on_leave.subscribe(self._leave_join)
         context.team.follow(self._progress)
@@ -292,6 +294,7 @@ class StepDriver:
     def _estimate_total(self, batching: Batching) -> None:
         if (per_epoch := batching.steps()) is None or self._joins.current:  # another rank may have more
             return
+        self.on_pass(per_epoch, self._counters.epoch)
         group = batching.group or 1
         epoch_start = self._counters.step - -(-self._position.passes.count // group)
         epochs_left = (self._total_epochs or 1) - self._counters.epoch

@@ -122,6 +122,17 @@ class Edits:
         edits = edits_between(before, {name: given}) if given not in (restored, self._step) else ()
         self._tell_of_overridden([(name, restored, given) for each in edits if not is_made_anew(each)])
 
+    def note_pass(self, steps: int, epoch: int) -> None:
+        """A pass of `steps` begins. Other ranks or batches may have changed a schedule's length."""
+        if "steps_per_epoch" not in self._built and (before := (self._before or {}).get("steps_per_epoch")):
+            for tuner in self._edited if steps != before else ():
+                if note := tuner.stretch(steps / before, epoch):
+                    change = f"an epoch has {steps:,} steps in place of {before:,}"
+                    self._say(f"{change}, so the schedule goes on from the same place in the data: {note}")
+        if self._built.get("steps_per_epoch") != steps:
+            self._built["steps_per_epoch"] = steps
+            self.record = json.dumps(self._built)
+
     def close(self) -> None:
         self._state, self._tuners, self._reused, self._edited, self._added_keys = {}, [], [], {}, []
 

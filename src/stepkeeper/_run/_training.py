@@ -112,6 +112,8 @@ class Training:
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
         self.driver = StepDriver(context, self.boundary, position, self.unlisted)
+        if checkpoints:
+            self.driver.on_pass.subscribe(self._edits.note_pass)
 
     def measure_speed(self) -> None:
         if self.checkpoints:

@@ -53,6 +53,7 @@ def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
         else:
             optimizer.load_state_dict(state)
         _put_back(local, before)
+        optimizer._opt_called = True  # or a scheduler that steps next would warn that it comes too early
 
     return Stateful("state_dict", get, load, template, objection, places_arrays=True, guide=guide)
 

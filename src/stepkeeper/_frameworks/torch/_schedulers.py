@@ -150,14 +150,15 @@ def factors_at(scheduler: Any, saved: Any) -> list[float] | None:
     return [rate / base if base else 0 for rate, base in pairs]
 
 
-def replay(schedulers: list[tuple[Any, Any]], rates: list[float]) -> None:
-    """Step each new scheduler as often as its saved state says. `rates` are those that were saved.
+def replay(schedulers: list[tuple[Any, Any]], rates: list[float], ratio: float) -> None:
+    """Step each new scheduler `ratio` times as often as its saved state says. `rates` were saved with it.
 
     Those with equal counts are stepped in turn. Of others, the one that set the saved rates comes last.
     """
     by_count = collections.defaultdict(list)
     for scheduler, saved in sorted(schedulers, key=lambda each: plain(each[1].get("_last_lr")) == rates):
-        by_count[count_in(saved) - count_in(scheduler.state_dict())].append(unwrapped(scheduler))
+        count = round(count_in(saved) * ratio) - count_in(scheduler.state_dict())
+        by_count[count].append(unwrapped(scheduler))
     with warnings.catch_warnings(action="ignore"):  # of steps that no step of the optimizer precedes
         for count, together in by_count.items():
             for _ in range(count):

@@ -52,6 +52,7 @@ class OptimizerTuner:
         self._built = [copy.deepcopy(_without_parameters(group)) for group in optimizer.param_groups]
         self._edits: Sequence[Edit] = ()
         self._saved: dict[str, Any] = {}  # the schedulers' states, which wait for `catch_up`
+        self._fresh: dict[str, Any] = {}  # and their states as they were built
         self._saved_rates: list[float] = []
         self._saved_bases: list[float] = []  # the rates that those were scheduled from
 
@@ -89,6 +90,24 @@ class OptimizerTuner:
             self._replay(replayed)
         for path in self._saved.keys() - replayed:
             self._merge(path)
+        return self._note()
+
+    def stretch(self, ratio: float, epochs: int) -> str:
+        replayable = [
+            _schedulers.can_replay(self._schedulers[path], each) for path, each in self._saved.items()
+        ]
+        follows_steps = any(_schedulers.count_in(each) > epochs + 1 for each in self._saved.values())
+        edits = (edit for edit in self._edits if edit.keys[0] in self._schedulers)
+        if not (all(replayable) and follows_steps and any(_has_ratio(edit, ratio) for edit in edits)):
+            return ""
+        for path, fresh in self._fresh.items():
+            self._schedulers[path].load_state_dict(copy.deepcopy(fresh))
+        for group, rate in zip(self.optimizer.param_groups, self._saved_rates, strict=False):
+            _assign(group, "lr", rate)
+        self._replay(list(self._saved), ratio)
+        return self._note()
+
+    def _note(self) -> str:
         rates = list(dict.fromkeys(f"{rate:.4g}" for rate in self._rates()))
         note = f"the learning rate is now {', '.join(rates[:_MOST_SHOWN])}"
         if "initial_lr" in self._built[0] and not self._schedulers:
@@ -113,10 +132,10 @@ class OptimizerTuner:
         return saved
 
     def _hold_back(self, path: str, saved: Any) -> Any:
-        self._saved[path] = saved
+        self._saved[path], self._fresh[path] = saved, copy.deepcopy(self._schedulers[path].state_dict())
         return self._schedulers[path].state_dict()
 
-    def _replay(self, paths: list[str]) -> None:
+    def _replay(self, paths: list[str], ratio: float = 1) -> None:
         inner = {id(part) for each in self._schedulers.values() for part in _schedulers.parts_of(each)}
         pairs = [(self._schedulers[path], self._saved[path]) for path in paths]
         pairs = [each for each in pairs if id(each[0]) not in inner]
@@ -128,7 +147,7 @@ class OptimizerTuner:
         added = groups[len(self._built) :]
         del groups[len(self._built) :]
         try:
-            _schedulers.replay(pairs, self._saved_rates)
+            _schedulers.replay(pairs, self._saved_rates, ratio)
         finally:
             groups += added
         for group, reduction in zip(groups[: len(self._built)], reductions, strict=False):
@@ -179,6 +198,16 @@ class OptimizerTuner:
 
     def _rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
+
+
+def _has_ratio(edit: Edit, ratio: float) -> bool:
+    """Roughly, since a count of steps is rounded."""
+    olds, news = (each if isinstance(each, list | tuple) else [each] for each in (edit.old, edit.new))
+    pairs = [(old, new) for old, new in zip(olds, news, strict=False) if type(old) in (int, float)]
+    return any(
+        type(new) is type(old) and new != old and math.isclose(new, old * ratio, rel_tol=0.1)
+        for old, new in pairs
+    )
 
 
 def _extend_to_all_groups(state: dict[str, Any], saved: Any, groups: int) -> None:
