@@ -8,6 +8,7 @@ from typing import Any
 
 import keras
 
+from stepkeeper._base import log
 from stepkeeper._run import TrainerRun
 from stepkeeper.checkpoint import Checkpointer
 
@@ -44,9 +45,8 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
             self._backup(last).on_train_begin()
             self._resumed = {"progress": None, "rate": None}
             Checkpointer(Path(last, "callbacks")).restore(self._resumed)
-        nbytes = (
-            3 * 4 * sum(math.prod(each.shape) for each in self.model.weights)
-        )  # with two moments for each
+        elements = sum(math.prod(each.shape) for each in self.model.weights)
+        nbytes = 3 * 4 * elements  # in float32, with two moments for each
         self._run.begin(self._first_step, nbytes=nbytes, checkpoint=last, settings=built)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -56,6 +56,10 @@ class KerasCallback(keras.callbacks.Callback):  # type: ignore[misc]
         # Unlike the hook after a batch, this one is always called on the training thread.
         if self._resumed:
             self._catch_up()
+            log.warning(
+                f"Keras goes on from the start of epoch {self._epoch + 1}, and its backup has no random "
+                "streams, so the resume may not be bit for bit"
+            )
         if self._run.end_step(self._step_at_epoch + batch):
             self._save(self._epoch, self._rate())
 

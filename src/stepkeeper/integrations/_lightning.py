@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from stepkeeper._base import log
 from stepkeeper._run import TrainerRun
 from stepkeeper.checkpoint import CheckpointError
 from stepkeeper.coordinator import Preempted
@@ -65,6 +66,8 @@ class LightningCallback(Callback):  # type: ignore[misc]
         self._has_begun, self.on_train_batch_start = True, None
         self._metrics = dict(trainer.callback_metrics)  # of the sanity check
         self._run.begin(step, _total_steps(trainer, module), nbytes, trainer.ckpt_path, self._built)
+        if step and trainer.is_global_zero and not trainer.fit_loop.done:
+            _tell_what_starts_over(trainer)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self._log(trainer)  # the last epoch's metrics are complete only now
@@ -114,6 +117,13 @@ class LightningCallback(Callback):  # type: ignore[misc]
             self._run.save(functools.partial(_write, trainer), ".ckpt")
         except KeyboardInterrupt:  # which Lightning would turn into status 1
             raise Preempted(_SIGINT_STATUS, "SIGINT") from None
+
+
+def _tell_what_starts_over(trainer: Any) -> None:
+    lacks = "neither the random streams nor the place in the data"
+    if hasattr(trainer.train_dataloader, "state_dict"):
+        lacks = "no random streams"
+    log.warning(f"Lightning's checkpoint has {lacks}, so the resume may not be bit for bit")
 
 
 def _total_steps(trainer: Any, module: Any) -> int | None:

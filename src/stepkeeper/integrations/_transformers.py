@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         self._run = TrainerRun(directory, **options)
         self._output_dir = self._run.directory
         self._is_over, self._patience, self._saved_step = False, 0, 0
+        self._spares_last_checkpoint = False
 
     @property
     def last_checkpoint(self) -> str | None:
@@ -54,6 +56,9 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
             raise CheckpointError(
                 f"the trainer starts from step 0, but {self.last_checkpoint} exists: {advice}"
             )
+        if step and not args.restore_callback_states_from_checkpoint:
+            # No hook gives the other callbacks, but the handler that calls this one has them.
+            _restore_progress(getattr(sys._getframe(1).f_locals.get("self"), "callbacks", []), state)
         misses = _early_stopping(state, "attributes", "early_stopping_patience_counter")
         self._is_over, self._saved_step = step >= state.max_steps or 0 < self._patience <= misses, step
         nbytes = sum(each.nbytes * (3 if each.requires_grad else 1) for each in model.parameters())
@@ -81,6 +86,9 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
     def on_log(self, args: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
         if not self._is_over:  # its summary would be of no steps
             self._run.log(logs)
+        # After its summary the Trainer deletes all but the best, and a restart would train on from that.
+        if "train_runtime" in logs and args.save_total_limit == 1:
+            args.save_total_limit, self._spares_last_checkpoint = 2, True
 
     def on_save(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         self._saved_step, folder = state.global_step, self._folder_of(state.global_step)
@@ -89,10 +97,20 @@ class TransformersCallback(TrainerCallback):  # type: ignore[misc]
         self._run.note_saved(folder)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        if self._spares_last_checkpoint:
+            args.save_total_limit, self._spares_last_checkpoint = 1, False
         self._run.end()
 
     def _folder_of(self, step: int) -> Path:
         return self._output_dir / f"checkpoint-{step}"
+
+
+def _restore_progress(callbacks: list[Any], state: Any) -> None:
+    """Give each callback what it had counted. Its arguments stay those of the program."""
+    for callback in callbacks:
+        saved = (state.stateful_callbacks or {}).get(type(callback).__name__)
+        if isinstance(saved, dict):
+            vars(callback).update(saved.get("attributes", {}))
 
 
 def _early_stopping(state: Any, part: str, name: str) -> int:
