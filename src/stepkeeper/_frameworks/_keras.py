@@ -214,8 +214,20 @@ def _optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
         for role, variables in _by_role(optimizer).items():
             if role in state:  # an edited setting may call for a new kind of moment
                 _assign(variables, state[role])
+        if "average" not in state:
+            _start_averages(optimizer)
 
     return Stateful("keras.Optimizer", get, set_, dict, objection, places_arrays=True)
+
+
+def _start_averages(optimizer: Any) -> None:
+    """From the weights. Keras does so only at its very first update, and later would start from zero."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    if optimizer.use_ema and optimizer.built:
+        averages = optimizer._model_variables_moving_average
+        for average, weight in zip(averages, optimizer._trainable_variables, strict=True):
+            if average is not None:
+                average.assign(weight)
 
 
 def _by_role(optimizer: Any) -> dict[str, list[Any]]:
@@ -281,6 +293,8 @@ class _KerasTuner:
         for edit in self._edits:
             if edit.keys[-1] == "learning_rate" and type(edit.old) is type(edit.new) is float:
                 self.optimizer.learning_rate = rescaled(_as_typed(self.optimizer.learning_rate), edit)
+            elif edit.keys[-1] == "use_ema":  # the optimizer may have been restored before the weights
+                _start_averages(self.optimizer)
         return ""
 
 

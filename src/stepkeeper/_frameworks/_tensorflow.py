@@ -3,7 +3,7 @@
 import functools
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -11,10 +11,11 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops import stateful_random_ops
 
-from ._adapter import Adapter, Described, Node, Stateful, StateObjects, Stored
+from ._adapter import Adapter, Described, HiddenState, Node, Stateful, StateObjects, Stored
 from ._numpy import stored_as
 from ._registry import adapter
 from ._scalars import NotAScalarError, Pending
+from ._tensorflow_seeds import SeededDraws, functions_with_seeded_draws
 
 # Inside a `tf.function` each of these counts its draws where nothing can read or set the count.
 _RANDOM_OPS = re.compile(
@@ -125,11 +126,18 @@ class TensorFlowAdapter(Adapter):
         eager = {"tensorflow": op_seeds} if isinstance(op_seeds, random.Random) else {}
         return {**eager, "tensorflow.Generator": _GLOBAL_GENERATOR}
 
+    def hidden_state(self, objects: Mapping[str, Any], step: Callable[[], int]) -> HiddenState:
+        return SeededDraws(step)
+
     def flaws(self) -> Iterator[tuple[str, str]]:
+        advice = "Draw from a tf.random.Generator that is in the state"
+        for function in functions_with_seeded_draws():
+            fault = "its random op with a seed= of its own draws from a stream that TensorFlow cannot save"
+            yield function, f"{fault}. {advice}"
         for name in context.context().list_function_names():
             if (match := _USERS_FUNCTION.fullmatch(name)) and (op := _random_op_in(name)):
                 fault = f"its {op} draws from a stream that TensorFlow cannot save"
-                yield match[1], f"{fault}. Draw from a tf.random.Generator that is in the state"
+                yield match[1], f"{fault}. {advice}"
 
     def skip_passes(self, loader: Any, count: int) -> None:
         if isinstance(loader, tf.data.Dataset):
