@@ -23,7 +23,7 @@ from stepkeeper._frameworks import (
 )
 from stepkeeper.checkpoint import PLAIN_TYPES, AttributeChanges, UnstorableError, encode
 
-from ._parts import generators_behind, global_and_own_generators, parts_of
+from ._parts import arrays_in, generators_behind, global_and_own_generators, parts_of
 from ._streams import Streams, is_generator, rewound
 
 # An attribute of a loader with more elements than this is its data, which is not saved.
@@ -83,6 +83,29 @@ class Loader:
         return AttributeChanges(
             {path: Attributes(vars(part), _is_remembered) for path, part in parts.items()}
         )
+
+    def attributes(self) -> dict[str, dict[str, Any]]:
+        """By its path, those of each part of the user's that no pass iterates over, such as a dataset."""
+        return {
+            path: dict(vars(part))
+            for path, part in self.parts.items()
+            if is_user_module(type(part).__module__)
+            and hasattr(part, "__dict__")
+            and not hasattr(type(part), "__iter__")
+        }
+
+    def counters_since(self, before: Mapping[str, dict[str, Any]]) -> list[tuple[str, str]]:
+        """The path and the name of each number that has changed since `attributes` gave `before`.
+
+        A part that has also changed otherwise is left out, since its numbers keep track of a cache.
+        """
+        found = []
+        for path, now in self.attributes().items():
+            then = before.get(path, now)
+            changed = [name for name in now if now[name] is not then.get(name)]
+            if all({type(now[name]), type(then.get(name))} <= {int, float} for name in changed):
+                found += [(path, name) for name in changed if now[name] != then[name]]
+        return found
 
     def kept_iterators(self) -> list[str]:
         """Those in its attributes that were there before this pass, and still are."""
@@ -166,9 +189,16 @@ def generators_of_all_loaders() -> dict[str, Any]:
 
 
 def fingerprint(batch: Any) -> str | None:
-    """A hash of a batch's values, or None for a batch that a checkpoint could not describe."""
+    """A hash of a batch's values or, if a checkpoint could not describe it, of its arrays. Or else None."""
+    if (digest := _hash_of(dict(batch) if isinstance(batch, Mapping) else batch)) is not None:
+        return digest
+    arrays = arrays_in(batch)
+    return _hash_of(arrays) if arrays else None
+
+
+def _hash_of(value: Any) -> str | None:
     try:
-        entries = encode({"batch": dict(batch) if isinstance(batch, Mapping) else batch})
+        entries = encode({"batch": value})
     except UnstorableError, RuntimeError:
         return None
     digest = xxhash.xxh3_64()

@@ -1,4 +1,4 @@
-"""Looking inside a loader for its samplers, datasets and random generators."""
+"""Looking inside a loader for its samplers, datasets and random generators, and inside a batch."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 from stepkeeper._base import is_user_module
 from stepkeeper._frameworks import adapters, array_adapter
-from stepkeeper.checkpoint import walk
+from stepkeeper.checkpoint import contents_of, walk
 
 from ._streams import is_generator
 
@@ -19,6 +19,7 @@ _MAX_DEPTH = 4
 _MAX_PARTS = 200
 # The search for generators goes on to loader.dataset.datasets[0].transform.transforms[2].rng.
 _SEARCH_DEPTH, _SEARCH_PARTS = 9, 500
+_BATCH_DEPTH = 3  # far enough for batch.store.mapping[key]
 _SHORT = 32  # a longer container holds data
 
 
@@ -36,6 +37,17 @@ def generators_behind(value: Any) -> dict[str, Any]:
 def global_and_own_generators(value: Any) -> dict[str, Any]:
     shared = {name: each for adapter in adapters() for name, each in adapter.global_generators().items()}
     return shared | generators_behind(value)
+
+
+def arrays_in(batch: Any) -> list[Any]:
+    """Those in its containers and attributes, as a batch of a class of its own has them."""
+
+    def inside(part: Any) -> Iterable[tuple[Any, Any]]:
+        attributes = getattr(part, "__dict__", {}).items() if _is_worth_opening(part) else ()
+        return itertools.islice(contents_of(part) or attributes, _SHORT)
+
+    found = _named(walk(batch, inside, breadth_first=True), _BATCH_DEPTH, _MAX_PARTS)
+    return [part for _, part in found if array_adapter(type(part))]
 
 
 def _named(found: Iterable[tuple[Any, Any]], max_depth: int, most: int) -> Iterator[tuple[str, Any]]:

@@ -89,6 +89,10 @@ class Passes:
             self._reading.warn_if_different()
         return self._reading.flaws() if self._reading and self.known.get("is_lasting") else []
 
+    def counters(self) -> list[tuple[str, str]]:
+        """The numbers that the open loader counts in, each as the path of a part and an attribute."""
+        return self._reading.counters() if self._reading else []
+
     def is_split_anew(self, loader: Loader) -> bool:
         """Whether the pass that a checkpoint was saved in was shared out among other ranks."""
         if (saved := self.known.get("split")) is None:

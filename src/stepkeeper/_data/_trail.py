@@ -83,6 +83,6 @@ class Trail:
         if number == 0:
             self._first = mark
             self._differs_at_ends = self._saved is not None and self._saved["first"] not in (None, mark)
-        if self._saved and (last := self._saved["last"]) and last[0] == number and last[2] is not None:
+        if self._saved and (last := self._saved["last"]) and last[0] == number:
             self._differs = last[1] != running
             self._differs_at_ends = self._differs_at_ends or last[2] != mark

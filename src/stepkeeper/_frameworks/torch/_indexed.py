@@ -7,8 +7,11 @@ So is `__next__`, for a spy.
 import collections
 import contextlib
 import itertools
+import operator
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -297,11 +300,19 @@ def _too_short(place: str) -> RuntimeError:
 
 
 def _sample_of(dataset: Any) -> Any:
-    """A few examples of a dataset that is in memory. Asking any other might load, or draw."""
+    """A few examples of a dataset in memory. Asking any other might load or draw, so its files stand in."""
     if type(dataset) is Subset:
         return [_sample_of(dataset.indices), _sample_of(dataset.dataset)]
     if type(dataset) is TensorDataset:
         return [_sample_of(each) for each in dataset.tensors]
     if type(dataset) in (list, tuple, range, torch.Tensor, np.ndarray):
         return [len(dataset), *(dataset[at] for at in range(0, len(dataset), len(dataset) // 4 + 1))]
-    return None
+    size = operator.length_hint(dataset)
+    lists = [each for each in getattr(dataset, "__dict__", {}).values() if type(each) is list]
+    return [name for each in lists if len(each) == size for name in _file_names_in(each)] or None
+
+
+def _file_names_in(items: list[Any]) -> list[str]:
+    """A few, also from pairs of a file and a label. Their folder may be another on the next machine."""
+    firsts = [each[0] if type(each) is tuple and each else each for each in _sample_of(items)[1:]]
+    return [os.path.basename(each) for each in firsts if isinstance(each, str | PurePath)]

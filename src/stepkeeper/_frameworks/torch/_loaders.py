@@ -3,6 +3,7 @@
 torch has no hook around the start of workers, so its loader classes are wrapped while a run is open.
 """
 
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -11,7 +12,7 @@ import os
 import signal
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -75,11 +76,20 @@ def starting_draws_nothing(get_iterator: Callable[[Any], Any], rewound: Rewinder
                 iterator = get_iterator(loader)
             iterator._reset(loader)  # as every later pass begins
             return iterator
-        is_resuming = getattr(loader, "next_iter_state", None) is not None
-        with torch.random.fork_rng(devices=[], enabled=is_resuming):
+        if getattr(loader, "next_iter_state", None) is None:
+            return get_iterator(loader)
+        with torch.random.fork_rng(devices=[]), _left_as_it_was(loader.generator):
             return get_iterator(loader)
 
     return start
+
+
+@contextlib.contextmanager
+def _left_as_it_was(generator: Any) -> Iterator[None]:
+    state = None if generator is None else generator.get_state()
+    yield
+    if state is not None:
+        generator.set_state(state)
 
 
 def finish_lazy_load(loader: Any) -> bool:

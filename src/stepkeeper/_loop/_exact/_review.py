@@ -40,6 +40,8 @@ class Review:
                 if finding := self._judge(tracked, value, may_wait):
                     tracked.is_named = True
                     self._findings.add(*finding)
+        for path, name in self._position.passes.counters():
+            self._judge_counter(path, name)
 
     def save_arrays(self) -> None:
         """The part of `judge` that the source alone decides, for before the first step."""
@@ -67,6 +69,21 @@ class Review:
             tracked.variable.key,
             tracked.finding(value, can_be_listed),
         )
+
+    def _judge_counter(self, path: str, name: str) -> None:
+        """Name the attribute `name` of the loader's part at `path`, as the program would spell it."""
+        assert self._position.passes.loader
+        parts = self._position.passes.loader.parts
+        if any(each.variable.identity() == (id(parts[path]), name) for each in self._variables):
+            return  # it is judged as a variable
+        full_path = f"{path}.{name}"
+        holders = {id(part): at for at, part in parts.items() if full_path.startswith(f"{at}.")}
+        for tracked in self._variables:
+            if tracked.is_open and (at := holders.get(id(tracked.variable.get()))):
+                spelled = tracked.variable.name + full_path.removeprefix(at)
+                return self._findings.add(full_path, Finding(spelled, tracked.place, Remedy.CARRY))
+        fault = "changed by loading, and not saved. Name it in run.carry, by a variable that leads to it"
+        self._findings.add(full_path, Finding(full_path, "run.batches", Remedy.OTHER, fault))
 
     def _cannot_come_back(self, tracked: Tracked, value: Any) -> bool:
         """Of an object that the loop makes and keeps, which a restart would not have to restore into."""
