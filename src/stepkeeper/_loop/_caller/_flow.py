@@ -36,6 +36,7 @@ from ._uses import Part, Use, Uses
 _EXTENDERS = frozenset({"append", "appendleft", "extend", "extendleft", "insert", "add"})
 _CHANGERS = _EXTENDERS | {"update", "pop", "popleft", "remove", "setdefault", "sort", "fill", "step"}
 _CHANGERS |= {"partial_fit", "load_state_dict", "update_parameters"}
+_CHANGERS_OF_FIRST_ARGUMENT = frozenset({"shuffle", "at", "copyto", "put_along_axis"})  # as in `np.add.at`
 _IN_PLACE = re.compile("(?!requires_grad_)[a-z].*_")  # as torch names them
 _RESETTERS = frozenset({"reset", "clear", "zero_", "seed", "manual_seed"})
 _COPIERS = frozenset({"copy", "deepcopy", "clone"})
@@ -59,6 +60,8 @@ class Flow(ControlFlow):
         self._read: list[Use] = []
         self._calls: list[Any] = []
         self._calls_left = _MOST_CALLS
+        self._inner_loops = 0  # that the code at hand stands in
+        self._is_after_backward = False  # within one step
 
     def through_loop(self, jobs: Iterable[Any]) -> Uses:
         loop = self._site.loop
@@ -70,6 +73,7 @@ class Flow(ControlFlow):
         self._block(loop.body)
         self._part, keys_of_step = Part.REST, set(self._uses.read_keys)
         for job in jobs:
+            self._is_after_backward = False
             with self._perhaps():
                 self._follow_job(job)
         self._uses.read_keys = keys_of_step
@@ -88,6 +92,13 @@ class Flow(ControlFlow):
     def after_loop(self) -> Uses:
         self._block(list(statements_after(self._site.loop, definition_of(self._site.frame.f_code))))
         return self._uses
+
+    def _loop(self, node: Any) -> None:
+        self._inner_loops += 1
+        super()._loop(node)
+        self._inner_loops -= 1
+        if self._uses.has_pass and not self._inner_loops:  # a resume may start below the batch loop
+            self._is_after_backward = False
 
     def _resolve(self, node: ast.expr) -> Target | None:
         return resolve(node, self._names, self._in_state)
@@ -108,6 +119,7 @@ class Flow(ControlFlow):
     def _load(self, node: Any) -> None:
         if isinstance(node, ast.Attribute):
             self._uses.attributes.add(node.attr)
+            self._note_gradient_read(node)
         if (key := self._key_of_state(node)) is not None:
             self._uses.read_keys.add(key)
             self._read.append(self._uses.of_key(key, self._part))
@@ -122,6 +134,13 @@ class Flow(ControlFlow):
             self._note_read(target.variable)
         if isinstance(node, ast.Subscript) and (holder := self._variable(node.value)):
             self._uses.of(holder).is_only_overwritten = False
+
+    def _note_gradient_read(self, node: ast.expr | None) -> None:
+        """If `node` is one, as `weight.grad` and `weight.grad.data` are."""
+        while isinstance(node, ast.Attribute) and not self._is_after_backward:
+            if node.attr == "grad" and isinstance(node.ctx, ast.Load):
+                self._uses.reads_old_gradients = True
+            node = node.value
 
     def _note_read(self, variable: Variable, is_harmless: bool = False, depth: int = 0) -> Use:
         use, value = self._uses.of(variable), variable.get()
@@ -229,6 +248,9 @@ class Flow(ControlFlow):
         arguments = [*call.args, *(each.value for each in call.keywords)]
         first = self._variable(call.args[0]) if call.args else None
         self._uses.attributes.add(name)
+        self._note_gradient_read(getattr(call.func, "value", None))
+        if name == "backward":
+            self._is_after_backward = True
         if target and (callee := callee_of(target)):
             passed = [*callee.receiver, *map(self._pass, call.args)]
             self._follow(callee, passed, {each.arg: self._pass(each.value) for each in call.keywords})
@@ -243,7 +265,7 @@ class Flow(ControlFlow):
         elif target:
             self._block(arguments)
             self._call_method(call, target, name)
-            if name == "shuffle" and first:
+            if name in _CHANGERS_OF_FIRST_ARGUMENT and first:
                 self._uses.of(first).is_changed = True
         else:
             self._children(call)

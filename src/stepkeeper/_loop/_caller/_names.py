@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from stepkeeper._base import is_user_module
 from stepkeeper._frameworks import array_adapter, stateful
-from stepkeeper.checkpoint import is_record
+from stepkeeper.checkpoint import Pickled, is_record
 
+from ._left_out import is_left_out
 from ._scopes import UNBOUND, Scope, Scopes, Variable, attribute_of
 
 
@@ -86,7 +87,8 @@ def resolve(
         child = attribute_of(owner, name)
         is_new = child is UNBOUND and not hasattr(owner if isinstance(owner, type) else type(owner), name)
         is_ours = id(child) in in_state and id(owner) not in in_state
-        if is_reached and (is_ours or (is_open(owner, in_state) and (child is not UNBOUND or is_new))):
+        is_variable = is_open(owner, in_state) or _is_unsaved_attribute(owner, name, in_state)
+        if is_reached and (is_ours or (is_variable and (child is not UNBOUND or is_new))):
             found = Target(variable, tuple(attributes[at:]))
             continue
         is_missing = child is UNBOUND and not (is_new and isinstance(owner, types.FunctionType))
@@ -95,6 +97,11 @@ def resolve(
         if is_reached := is_open(child, in_state) or (is_changed and at == len(attributes)):
             found = Target(variable, tuple(attributes[at:]))
     return found
+
+
+def _is_unsaved_attribute(owner: Any, name: str, in_state: Container[Hashable]) -> bool:
+    """Of an object in the state. Pickle stores every attribute, whatever a `state_dict` does."""
+    return id(owner) in in_state and (Pickled, id(owner)) not in in_state and is_left_out(owner, name)
 
 
 def _may_hold_variables(value: Any) -> bool:

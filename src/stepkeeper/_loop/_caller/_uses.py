@@ -73,9 +73,13 @@ class Uses:
         self.assigned_keys: set[str] = set()
         self.attributes: set[str] = set()  # every one that is mentioned
         self.has_pass = False  # of `run.batches` or `run.steps`
+        self.reads_old_gradients = False  # which an earlier step's backward pass has left
 
     @property
     def zeroes_gradients(self) -> bool:
+        """Whether it does so before it looks at those that an optimizer has used."""
+        if self.reads_old_gradients and "zero_" not in self.attributes:  # `p.grad.zero_()` is no look
+            return False
         zeroes = any(name == "grad" or "zero_" in name for name in self.attributes)
         return zeroes or "backward" not in self.attributes
 

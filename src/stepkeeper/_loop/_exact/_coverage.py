@@ -9,6 +9,7 @@ from typing import Any
 
 from stepkeeper._base import is_user_module
 from stepkeeper._frameworks import array_adapter, parts_of, stateful
+from stepkeeper._loop._caller import is_left_out
 from stepkeeper.checkpoint import Pickled, contents_of, walk
 
 _MOST_OBJECTS = 2000  # of one name, apart from the parts of its models
@@ -16,10 +17,14 @@ _LONG = 1000
 
 
 class Coverage:
-    """It contains the id of each such object, and the identity of each array, which its views share."""
+    """It contains the id of each such object, and the identity of each array, which its views share.
+
+    For an object that is saved by pickle it also contains `(Pickled, id)`.
+    """
 
     def __init__(self) -> None:
         self._names: dict[Hashable, str | None] = {}
+        self.hooks: list[Any] = []  # the functions that a library calls for these objects
 
     def __contains__(self, key: object) -> bool:
         return key in self._names
@@ -29,6 +34,7 @@ class Coverage:
 
     def survey(self, state: Mapping[str, Any], streams: Iterable[Any]) -> None:
         self._names = dict.fromkeys(map(id, (state, *streams)))
+        self.hooks = []
         for name, entry in state.items():
             for _, value in itertools.islice(walk(entry, _saved_with, breadth_first=True), _MOST_OBJECTS):
                 for part in (value, *(parts_of(value) or ())):
@@ -48,9 +54,18 @@ class Coverage:
         if part is None or isinstance(part, bool | int | float | str):  # which other values share
             return
         self._names.setdefault(id(part), name)
-        if adapter := array_adapter(type(part)):
+        if type(part) is Pickled:
+            self._names[Pickled, id(part.value)] = name
+        elif adapter := array_adapter(type(part)):
             with contextlib.suppress(TypeError):
                 self._names.setdefault(adapter.describe(part).identity, name)
+        else:
+            self.hooks += _hooks_of(part)
+
+
+def _hooks_of(value: Any) -> list[Any]:
+    tables = (each for name, each in getattr(value, "__dict__", {}).items() if name.endswith("_hooks"))
+    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
 
 
 def _neighbours(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -67,9 +82,9 @@ def _saved_with(value: Any) -> Iterable[tuple[Any, Any]]:
     if stateful(value) is None:
         return itertools.islice(contents_of(value), _LONG)
     attributes = getattr(value, "__dict__", {})
-    # The user's own `state_dict` is trusted. A library's leaves out the objects that it only works on.
     if is_user_module(type(value).__module__) and not parts_of(value):
-        return attributes.items()
+        return [(name, each) for name, each in attributes.items() if not is_left_out(value, name)]
+    # A library's `state_dict` leaves out the objects that it only works on.
     return [(name, each) for name, each in attributes.items() if _is_wrapped(name, value)]
 
 

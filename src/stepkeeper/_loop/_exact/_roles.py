@@ -11,6 +11,7 @@ from ._variables import Variables
 
 # Stands for `run.step` among the names that a variable is derived from. No name of a state can be it.
 STEP = "stepkeeper"
+_MOST_HOOKS = 200
 
 
 class Roles:
@@ -20,7 +21,8 @@ class Roles:
 
     def read(self, site: Site, jobs: Iterable[Any], is_pass: bool) -> tuple[Uses, list[Tracked]]:
         """Track the variables of a loop that is about to start. A pass is a loop inside `run.epochs`."""
-        uses, before = self._flow(site).through_loop(jobs), self._flow(site).before_loop()
+        uses = self._flow(site).through_loop([*jobs, *self._coverage.hooks[:_MOST_HOOKS]])
+        before = self._flow(site).before_loop()
         self._handled_keys = uses.read_keys | uses.assigned_keys | (self._handled_keys if is_pass else set())
         after = self._flow(site).after_loop().by_identity
         own_scope, tracked = self._variables.scopes.of_frame(site.frame), []

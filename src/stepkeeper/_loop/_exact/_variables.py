@@ -15,6 +15,7 @@ from stepkeeper.checkpoint import (
     Frozen,
     UnstorableError,
     encode_apart,
+    is_loader,
     thaw,
 )
 
@@ -23,6 +24,7 @@ from ._tracked import Role, Tracked, holds_arrays
 
 # Of an attribute or a global that each pass binds anew. It may never be read, so a large one is left out.
 _MOST_ELEMENTS = 4096
+_MOST_SETTINGS = 100  # a longer dict holds data
 
 
 class SavedVariable(TypedDict):
@@ -39,6 +41,17 @@ def rebuilt_names(saved: Mapping[str, SavedVariable]) -> dict[str, bool]:
     """The names in the state that are not restored in place, and whether each must still fit."""
     followers = [each for each in saved.values() if "is_reshaped" in each and each["is_assigned"]]
     return {each["entry"]: not each["is_reshaped"] for each in followers}
+
+
+def _plain_values(name: str, value: Any) -> dict[str, Any]:
+    """By their names: the value itself, or the settings in a small dict or a `state_dict`."""
+    if type(value) in PLAIN_TYPES:
+        return {name: value}
+    found = None if is_loader(value) else stateful(value)
+    items = found.get() if found else value
+    if type(items) is not dict or len(items) > _MOST_SETTINGS:
+        return {}
+    return {f"{name}[{key!r}]": each for key, each in items.items() if type(each) in PLAIN_TYPES}
 
 
 class Variables:
@@ -114,10 +127,12 @@ class Variables:
         tracked.is_asked = tracked.is_saved = True
         tracked.role = Role.CARRIED if tracked.role is Role.LISTED else tracked.role
         self.add(tracked)
+        given = _plain_values(name, value) if restores and is_new else {}
         if restores and tracked.variable.key not in self._restored:
             self.restore(tracked)
-        if restores and is_new and type(value) in PLAIN_TYPES:
-            self.on_carry(name, value, variable.get())
+        restored = _plain_values(name, variable.get()) if given else {}
+        for each in filter(restored.__contains__, given):
+            self.on_carry(each, given[each], restored[each])
 
     def restore_for_loop(self, is_first: bool) -> None:
         """What ran between two loops has run again, so a variable of the open one is assigned once more."""
