@@ -198,7 +198,8 @@ def fingerprint(batch: Any) -> str | None:
 
 def _hash_of(value: Any) -> str | None:
     try:
-        entries = encode({"batch": value})
+        # With no tables, since the hash is compared with one that an earlier release may have stored.
+        entries = encode({"batch": value}, makes_tables=False)
     except UnstorableError, RuntimeError:
         return None
     digest = xxhash.xxh3_64()
