@@ -84,29 +84,6 @@ class Loader:
             {path: Attributes(vars(part), _is_remembered) for path, part in parts.items()}
         )
 
-    def attributes(self) -> dict[str, dict[str, Any]]:
-        """By its path, those of each part of the user's that no pass iterates over, such as a dataset."""
-        return {
-            path: dict(vars(part))
-            for path, part in self.parts.items()
-            if is_user_module(type(part).__module__)
-            and hasattr(part, "__dict__")
-            and not hasattr(type(part), "__iter__")
-        }
-
-    def counters_since(self, before: Mapping[str, dict[str, Any]]) -> list[tuple[str, str]]:
-        """The path and the name of each number that has changed since `attributes` gave `before`.
-
-        A part that has also changed otherwise is left out, since its numbers keep track of a cache.
-        """
-        found = []
-        for path, now in self.attributes().items():
-            then = before.get(path, now)
-            changed = [name for name in now if now[name] is not then.get(name)]
-            if all({type(now[name]), type(then.get(name))} <= {int, float} for name in changed):
-                found += [(path, name) for name in changed if now[name] != then[name]]
-        return found
-
     def kept_iterators(self) -> list[str]:
         """Those in its attributes that were there before this pass, and still are."""
         return [path for path, each in self._held_iterators().items() if self._iterators.get(path) is each]

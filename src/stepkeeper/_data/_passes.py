@@ -91,7 +91,7 @@ class Passes:
 
     def counters(self) -> list[tuple[str, str]]:
         """The numbers that the open loader counts in, each as the path of a part and an attribute."""
-        return self._reading.counters() if self._reading else []
+        return self._reading.counters.changed() if self._reading else []
 
     def is_split_anew(self, loader: Loader) -> bool:
         """Whether the pass that a checkpoint was saved in was shared out among other ranks."""

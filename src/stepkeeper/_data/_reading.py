@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypedDict
 from stepkeeper._base import format_secs, log
 from stepkeeper.stats import StepStatsCollector
 
+from ._counters import Counters
 from ._loader import Loader
 from ._streams import Streams
 from ._tape import Habits, Tape, TapeState
@@ -59,7 +60,7 @@ class Reading:
                 self._trail = Trail(around.budget, saved.get("trail"))
         self._taken, self._has_warned = taken, False
         self._late: list[str] | None = None
-        self._attributes = loader.attributes() if indexed else {}
+        self.counters = Counters(loader.parts if indexed else {})
 
     def open(self) -> Iterator[Any]:
         return self._recording(self._begin(), 0)
@@ -112,10 +113,6 @@ class Reading:
             ]
             flaws += self.indexed.flaws
         return flaws
-
-    def counters(self) -> list[tuple[str, str]]:
-        """The numbers in the loader that loading has changed. A resume by index loads nothing."""
-        return self._loader.counters_since(self._attributes) if self._attributes else []
 
     def warn_if_different(self) -> None:
         why = self.indexed.doubt if self.indexed else None
