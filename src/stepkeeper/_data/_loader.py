@@ -23,7 +23,7 @@ from stepkeeper._frameworks import (
 )
 from stepkeeper.checkpoint import PLAIN_TYPES, AttributeChanges, UnstorableError, encode
 
-from ._parts import generators_behind, global_and_own_generators, parts_of
+from ._parts import arrays_in, generators_behind, global_and_own_generators, parts_of
 from ._streams import Streams, is_generator, rewound
 
 # An attribute of a loader with more elements than this is its data, which is not saved.
@@ -166,10 +166,17 @@ def generators_of_all_loaders() -> dict[str, Any]:
 
 
 def fingerprint(batch: Any) -> str | None:
-    """A hash of a batch's values, or None for a batch that a checkpoint could not describe."""
+    """A hash of a batch's values or, if a checkpoint could not describe it, of its arrays. Or else None."""
+    if (digest := _hash_of(dict(batch) if isinstance(batch, Mapping) else batch)) is not None:
+        return digest
+    arrays = arrays_in(batch)
+    return _hash_of(arrays) if arrays else None
+
+
+def _hash_of(value: Any) -> str | None:
     try:
         # With no tables, since the hash is compared with one that an earlier release may have stored.
-        entries = encode({"batch": dict(batch) if isinstance(batch, Mapping) else batch}, makes_tables=False)
+        entries = encode({"batch": value}, makes_tables=False)
     except UnstorableError, RuntimeError:
         return None
     digest = xxhash.xxh3_64()
