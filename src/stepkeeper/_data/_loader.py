@@ -84,6 +84,11 @@ class Loader:
             {path: Attributes(vars(part), _is_remembered) for path, part in parts.items()}
         )
 
+    def flaws(self) -> list[str]:
+        """What a resume would get wrong, though the loader has a state of its own."""
+        found = (adapter.flaw_of(self.loader) for adapter in adapters() if self.stateful)
+        return list(filter(None, found))
+
     def kept_iterators(self) -> list[str]:
         """Those in its attributes that were there before this pass, and still are."""
         return [path for path, each in self._held_iterators().items() if self._iterators.get(path) is each]

@@ -85,9 +85,11 @@ class Passes:
 
     def flaws(self) -> list[str]:
         """What a resume would get wrong about the open loader. Also warns if this one has."""
-        if self._reading:
-            self._reading.warn_if_different()
-        return self._reading.flaws() if self._reading and self.known.get("is_lasting") else []
+        if not (self._reading and self.loader):
+            return []
+        self._reading.warn_if_different()
+        flaws = self.loader.flaws()
+        return flaws + self._reading.flaws() if self.known.get("is_lasting") else flaws
 
     def counters(self) -> list[tuple[str, str]]:
         """The numbers that the open loader counts in, each as the path of a part and an attribute."""

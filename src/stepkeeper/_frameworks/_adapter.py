@@ -294,7 +294,10 @@ class Adapter:
         """Whatever else of the `objects` of a state must be saved. `step` counts the finished steps."""
 
     def flaw_of(self, value: Any, /) -> str | None:
-        """What this object of a state keeps that cannot be saved, if it does."""
+        """What this object of a state, or this loader, keeps that cannot be saved, if it does."""
+
+    def on_backward_through(self, array: Any, callback: Callable[[], object], /) -> None:
+        """If `array` is part of an autograd graph, call `callback` when a gradient passes through it."""
 
     def flaws(self) -> Iterable[tuple[str, str]]:
         """The program's functions that keep what cannot be saved, each with what that is."""

@@ -26,7 +26,8 @@ from stepkeeper.stats import cuda
 
 from . import _dtensors
 from ._device_random import ON_DEVICES, GpuGenerators, MpsGenerator
-from ._distributed import distributed_team, flaw_of, is_of_pipeline, replicas_of, settle_buckets
+from ._distributed import distributed_team, is_of_pipeline, replicas_of, settle_buckets
+from ._flaws import flaw_of, on_backward_through
 from ._from_gpu import Downloader, copy_to_host, on_host
 from ._gradients import ParameterState
 from ._indexed import indexed_pass, spy_on_loads
@@ -88,6 +89,7 @@ class TorchAdapter(Adapter):
     team = staticmethod(distributed_team)
     prepare_ranks = staticmethod(settle_buckets)
     flaw_of = staticmethod(flaw_of)
+    on_backward_through = staticmethod(on_backward_through)
     keeps_nothing = staticmethod(is_of_pipeline)
     replicas_of = staticmethod(replicas_of)
     watch_joins = staticmethod(watch_joins)

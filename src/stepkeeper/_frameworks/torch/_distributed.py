@@ -47,7 +47,7 @@ def replicas_of(value: Any) -> int | None:
     return next((each.process_group.size() for each in wrappers), 1)
 
 
-def flaw_of(value: Any) -> str | None:
+def flaw_of_communication(value: Any) -> str | None:
     hooks = value._comm_hooks if isinstance(value, torch.nn.parallel.DistributedDataParallel) else ()
     for _, state in hooks:
         if hasattr(state, "iter"):  # as those of PowerSGD and of local SGD have

@@ -20,6 +20,7 @@ import torch
 from stepkeeper._frameworks._adapter import Rewinder
 
 from . import _indexed
+from ._stream_workers import watching_init
 from ._worker_signals import ObeyOwner, deaf_children
 
 _originals: dict[type, Callable[..., Any]] = {}
@@ -136,7 +137,7 @@ def _shielded(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if not loader.num_workers or isinstance(own_init, ObeyOwner) or not hasattr(signal, "sigwaitinfo"):
             return get_iterator(loader)
         try:
-            loader.worker_init_fn = ObeyOwner(os.getpid(), own_init)
+            loader.worker_init_fn = ObeyOwner(os.getpid(), watching_init(loader))
             with deaf_children(loader.multiprocessing_context or multiprocessing):
                 iterator = get_iterator(loader)
             _started[iterator] = weakref.ref(loader)

@@ -40,6 +40,8 @@ class Review:
                 if finding := self._judge(tracked, value, may_wait):
                     tracked.is_named = True
                     self._findings.add(*finding)
+                elif tracked.is_saved or tracked.is_following:
+                    self._judge_graph(tracked, value)
         for path, name in self._position.passes.counters():
             self._judge_counter(path, name)
 
@@ -69,6 +71,14 @@ class Review:
             tracked.variable.key,
             tracked.finding(value, can_be_listed),
         )
+
+    def _judge_graph(self, tracked: Tracked, value: Any) -> None:
+        if not tracked.keeps_graph:
+            return tracked.watch_graph(value)
+        fault = "keeps an autograd graph from step to step, which a resume would cut. Span it with one step"
+        line = "run.batches(loader, group=n)"
+        finding = Finding(tracked.variable.name, tracked.place, Remedy.OTHER, f"{fault}, as in", line)
+        self._findings.add(f"graph of {tracked.variable.key}", finding)
 
     def _judge_counter(self, path: str, name: str) -> None:
         """Name the attribute `name` of the loader's part at `path`, as the program would spell it."""

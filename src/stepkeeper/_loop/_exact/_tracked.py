@@ -1,10 +1,12 @@
 """One variable that a loop keeps from pass to pass, and whether it is saved unasked or must be named."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import io
 import itertools
+import weakref
 from collections.abc import Container, Hashable, Iterator
 from enum import IntEnum, auto
 from typing import Any
@@ -21,6 +23,7 @@ from ._findings import PICKLED_IMPORT, Finding, Remedy
 # What these hold is for display.
 _OUTPUT_PACKAGES = frozenset({"logging", "matplotlib", "rich", "tqdm"})
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
+_FEW_WATCHED = 16
 
 
 class Role(IntEnum):
@@ -45,6 +48,7 @@ class Tracked:
     is_asked: bool = False  # by `run.carry`
     is_named: bool = False
     is_changing: bool = False  # for one that is watched
+    keeps_graph: bool = False  # a backward pass has gone through what it held after an earlier step
     had_object: bool = False  # with a state of its own, which a restart builds too
     derived_from: set[str] = dataclasses.field(default_factory=set)
     follows: str | None = None  # the name in the state that takes its value
@@ -87,6 +91,18 @@ class Tracked:
         return (
             self._glances is not None and glance_at(value, covered, may_wait) != self._glances[1 + may_wait]
         )
+
+    def watch_graph(self, value: Any) -> None:
+        """Between two steps. A checkpoint has the values of its arrays, and not their autograd graph."""
+        myself = weakref.proxy(self)  # a hook's references are hidden from the garbage collector
+
+        def note_backward() -> None:
+            with contextlib.suppress(ReferenceError):
+                myself.keeps_graph = True
+
+        for _, each in itertools.islice(walk(value, _first_contents), _FEW_WATCHED):
+            if adapter := array_adapter(type(each)):
+                adapter.on_backward_through(each, note_backward)
 
     def _will_change(self, value: Any) -> bool:
         """Going by the source, so that what changes only late is named early."""
@@ -175,6 +191,10 @@ def _contents(value: Any) -> Any:
         return enumerate(itertools.islice(value, 1000))
     split = next(filter(None, (adapter.split(value) for adapter in adapters())), None)
     return split[1].items() if split else itertools.islice(contents_of(value), 1000)
+
+
+def _first_contents(value: Any) -> Any:
+    return itertools.islice(contents_of(value), _FEW_WATCHED)
 
 
 def _is_iterator(value: Any) -> bool:

@@ -1,0 +1,73 @@
+"""What torch keeps where no checkpoint can reach is named."""
+
+import functools
+
+import numpy as np
+import pytest
+from exact_support import assert_exact, warning_of
+
+from stepkeeper import Run
+
+torch = pytest.importorskip("torch")
+
+
+def unrolling(directory, window):
+    torch.manual_seed(0)
+    cell, hidden = torch.nn.Linear(2, 2), torch.zeros(2)
+    optimizer = torch.optim.SGD(cell.parameters(), 0.1)
+    with Run(directory, {"cell": cell, "optimizer": optimizer}) as run:
+        for step in run.steps(8):
+            hidden = cell(hidden if step % window else hidden.detach()).tanh()
+            if step % window == window - 1:
+                optimizer.zero_grad()
+                hidden.sum().backward()
+                optimizer.step()
+    return cell.weight.tolist()
+
+
+def test_a_graph_that_spans_steps_is_named_and_one_that_the_next_step_detaches_is_not(tmp_path):
+    said = warning_of(functools.partial(unrolling, window=4), tmp_path / "kept")
+    assert "keeps an autograd graph from step to step" in said
+    assert_exact(tmp_path, functools.partial(unrolling, window=1), strides=[3])
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, noise):
+        self.at, self.noise = 0, noise
+
+    def __iter__(self):
+        while self.at < 5:
+            self.at += 1
+            yield self.at + self.noise(())
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+def test_workers_that_augment_a_stream_with_a_state_are_named(tmp_path):
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+
+    def train(directory, noise):
+        loader, total = stateful.StatefulDataLoader(Stream(noise), num_workers=1), np.zeros(1)
+        with Run(directory, {"total": total}) as run:
+            for batch in run.batches(loader):
+                total += batch.item()
+        return total.item()
+
+    said = warning_of(functools.partial(train, noise=torch.rand), tmp_path / "noisy")
+    assert "its workers draw from a global random stream" in said
+    assert_exact(tmp_path, functools.partial(train, noise=torch.ones), strides=[4])
+
+
+def test_dropout_inside_cudnn_is_named(tmp_path, monkeypatch):
+    def train(directory):
+        with Run(directory, {"model": torch.nn.Sequential(torch.nn.LSTM(2, 2, 2, dropout=0.5))}) as run:
+            for _ in run.steps(4):
+                pass
+
+    assert_exact(tmp_path, train, strides=[])
+    monkeypatch.setattr("stepkeeper._frameworks.torch._flaws._runs_on_cudnn", lambda tensor: True)
+    assert "its LSTM has a dropout=" in warning_of(train, tmp_path / "on a GPU")
