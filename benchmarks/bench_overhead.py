@@ -1,5 +1,6 @@
 """What stepkeeper, Lightning and the Hugging Face Trainer add to each step of a plain loop."""
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -9,9 +10,8 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import torch
 from harness import finish, interleave, report
@@ -19,6 +19,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from trainers import CONTENDERS, Job, Model, plain_loop, prepare, shuffled, train_step
 
 from stepkeeper import Run
+from stepkeeper._frameworks.torch import _indexed
 
 # Next to no work in a step, and no save, so that what a trainer adds stands out.
 TINY = Job(widths=(1, 2), batch_size=1, epoch_steps=500, epochs=1, save_every=10**9)
@@ -39,6 +40,17 @@ def background_secs() -> float:
     return time.process_time() - time.thread_time()
 
 
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Without what an open run adds to every loader and optimizer in the process."""
+    hooks = _global_optimizer_post_hooks.copy()
+    _global_optimizer_post_hooks.clear()
+    _indexed.uninstall()
+    yield
+    _indexed.install()
+    _global_optimizer_post_hooks.update(hooks)
+
+
 class Turns:
     """After each turn of steps in our loop, takes as many in a plain one, and notes the difference."""
 
@@ -57,7 +69,7 @@ class Turns:
             self._start = time.thread_time()
 
     def _plain_turn(self) -> float:
-        with mock.patch.dict(_global_optimizer_post_hooks, clear=True):  # ours is the only one
+        with plain_torch():
             start = time.thread_time()
             for batch in itertools.islice(self._batches, TURN_STEPS):
                 train_step(self._model, self._optimizer, batch)
@@ -72,12 +84,12 @@ def added_by_us() -> tuple[float, float]:
     model, optimizer, examples = prepare(job := TINY._replace(epoch_steps=TURN_STEPS * TURNS))
     loader, turns = shuffled(examples, job), Turns(model, optimizer, shuffled(examples, job))
     gc.freeze()  # or a collection would look through all examples, in whichever turn it falls
-    with tempfile.TemporaryDirectory() as folder:
-        with Run(folder, {"model": model, "optimizer": optimizer}, progress=False) as run:
-            run.ignore("turns")
-            for batch in run.batches(loader):
-                train_step(model, optimizer, batch)
-                turns.note_step()
+    state = {"model": model, "optimizer": optimizer}
+    with tempfile.TemporaryDirectory() as folder, Run(folder, state, progress=False) as run:
+        run.ignore("turns")
+        for batch in run.batches(loader):
+            train_step(model, optimizer, batch)
+            turns.note_step()
     differences = turns.differences[WARM_UP_TURNS:]
     mean = statistics.mean(differences)
     background = (turns.background[-1] - turns.background[WARM_UP_TURNS - 1]) / len(differences) / TURN_STEPS

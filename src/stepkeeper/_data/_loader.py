@@ -180,7 +180,7 @@ def fingerprint(batch: Any) -> str | None:
 
 def _hash_of(value: Any) -> str | None:
     try:
-        # With no tables, since the hash is compared with one that an earlier release may have stored.
+        # With no tables, whose stacks would have to be copied to be read.
         entries = encode({"batch": value}, makes_tables=False)
     except UnstorableError, RuntimeError:
         return None

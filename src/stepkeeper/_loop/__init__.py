@@ -2,7 +2,7 @@
 
 from ._batching import Batching
 from ._boundary import Boundary
-from ._caller import frames_from
+from ._caller import frames_from, guards_around, is_harmless
 from ._checkpoint_job import CheckpointJob
 from ._context import NEVER, RunContext, StepCounters
 from ._driver import StepDriver

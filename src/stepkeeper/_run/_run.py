@@ -243,7 +243,7 @@ class Run:
         if training.recorder.is_starting_up:
             # Nothing says where this first step began, so it counts as start-up with the set-up before it.
             training.recorder.end_start_up()
-            training.driver.begin_own_loop(sys._getframe(1))
+            training.begin_own_loop(sys._getframe(1))
             training.driver.begin_step()
         training.driver.end_step()
 

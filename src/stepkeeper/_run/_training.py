@@ -43,6 +43,7 @@ from stepkeeper.stats import ScopedAllocatorOptions
 from ._edits import Edits
 from ._limits import TimeLimit
 from ._saved_state import RunState, State, collect_state, resume_run
+from ._unwinding import CatchWatch
 
 # How long a process that is ending itself still waits for a write under way.
 LAST_WRITE_SECS = 60
@@ -86,6 +87,7 @@ class Training:
     ) -> None:
         """Restores the state. `entering` is the frame that has the `with` statement."""
         self.context, self.recorder = context, recorder
+        self._catches: CatchWatch | None = None
         self.checkpoints = checkpoints = None if options.trainer else recorder.checkpoints
         streams = Streams({**state, RUN_STATE_NAME: generators_of_all_loaders() if checkpoints else None})
         around = Surroundings(
@@ -114,6 +116,12 @@ class Training:
         self.driver = StepDriver(context, self.boundary, position, self.unlisted)
         if checkpoints:
             self.driver.on_pass.subscribe(self._edits.note_pass)
+
+    def begin_own_loop(self, caller: FrameType) -> None:
+        """`caller` is about to end the first step, in a loop that is not ours."""
+        self.driver.begin_own_loop(caller)
+        if self.checkpoints:
+            self._catches = CatchWatch(caller, self._note_caught)
 
     def measure_speed(self) -> None:
         if self.checkpoints:
@@ -183,6 +191,8 @@ class Training:
     def close(self) -> None:
         """Let go of the user's objects: a traceback refers to our frames, and may be kept for long."""
         self._position.close()
+        if self._catches:
+            self._catches.close()
         if self.unlisted:
             self.unlisted.close()
             self._edits.close()
@@ -250,6 +260,12 @@ class Training:
                 self.checkpoints.retry.give_up_after(0)
                 self.checkpoints.storage.give_up_after(QUITTING_SECS)
             self.saver.wait(None if is_agreed else LAST_WRITE_SECS)
+
+    def _note_caught(self, error: BaseException) -> None:
+        # What a boundary raises finds the state whole.
+        if self.context.on_training_thread() and self.shutdown.raised is None:
+            self.shutdown.errors.note_failure(f"step {self.context.counters.step:,}", error)
+            self.context.counters.alert()
 
     def _report_write_failure(self, surprise: BaseException | None) -> None:
         """No boundary is left to raise it. An error that ended the run stays in front."""

@@ -27,9 +27,8 @@ def _runs_on_cudnn(tensor: Any) -> bool:
 
 
 def on_backward_through(tensor: Any, callback: Callable[[], object]) -> None:
-    @torch.utils.hooks.unserializable_hook  # or `torch.save` would warn of it
     def hook(gradient: Any) -> None:
         callback()
 
     if tensor.grad_fn:
-        tensor.register_hook(hook)
+        tensor.register_hook(torch.utils.hooks.unserializable_hook(hook))  # or `torch.save` would warn of it

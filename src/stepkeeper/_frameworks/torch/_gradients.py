@@ -1,8 +1,8 @@
 """What training changes in parameters beside their values: `requires_grad`, and gradients that wait."""
 
-import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import ref
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -10,20 +10,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ._fsdp import UnreducedGradients
 from ._modules import unwrapped
 
+_Reference = Callable[[], Any]
+# An optimizer's last step: its number, the optimizer, a parameter, and its gradient with that one's version.
+# It is a bare tuple, since one is made in every step.
+_Update = tuple[int, _Reference, _Reference, _Reference, int]
 
-class _Update(NamedTuple):
-    """An optimizer's last step, and one gradient as that left it."""
 
-    step: int
-    parameter: weakref.ref[Any]
-    gradient: weakref.ref[Any]
-    version: int
-
-    def is_last_word(self, step: int) -> bool:
-        """Whether it came in the step that has just ended, and no backward pass came after it."""
-        gradient: Any = getattr(self.parameter(), "grad", None)
-        is_untouched = gradient is not None and gradient is self.gradient()
-        return is_untouched and gradient._version == self.version and self.step >= step - 1
+def _is_last_word(update: _Update, step: int) -> bool:
+    """Whether it came in the step that has just ended, and no backward pass came after it."""
+    updated_at, _, parameter, gradient_then, version = update
+    gradient: Any = getattr(parameter(), "grad", None)
+    is_untouched = gradient is not None and gradient is gradient_then()
+    return is_untouched and gradient._version == version and updated_at >= step - 1
 
 
 class ParameterState:
@@ -37,7 +35,7 @@ class ParameterState:
         self._trainable: dict[str, bool] = {}
         self._toggled: set[str] = set()
         self._keeps_spent = False
-        self._updates: weakref.WeakKeyDictionary[Any, _Update] = weakref.WeakKeyDictionary()
+        self._updates: dict[int, _Update] = {}  # by the optimizer's id
         self._hook = register_optimizer_step_post_hook(self._note_update) if self._parameters else None
         self.begin_training(zeroes_gradients=True)
 
@@ -97,16 +95,23 @@ class ParameterState:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
-                    references = weakref.ref(parameter), weakref.ref(gradient)
-                    self._updates[optimizer] = _Update(self._step(), *references, gradient._version)
+                    self._updates[id(optimizer)] = (
+                        self._step(),
+                        ref(optimizer),
+                        ref(parameter),
+                        ref(gradient),
+                        gradient._version,
+                    )
                     return
 
     def _spent(self) -> frozenset[int]:
+        self._updates = {key: update for key, update in self._updates.items() if update[1]() is not None}
+        updates = [(update[1](), update) for update in self._updates.values()]
         # Under a Join, the optimizer of a rank that is out of data steps again with its last gradients.
-        if any(hasattr(each, "_join_config") and each._join_config.enable for each in self._updates):
+        if any(hasattr(each, "_join_config") and each._join_config.enable for each, _ in updates):
             return frozenset()
         step = self._step()
-        optimizers = [each for each, update in self._updates.items() if update.is_last_word(step)]
+        optimizers = [each for each, update in updates if each and _is_last_word(update, step)]
         groups = [group for each in optimizers for group in each.param_groups if not self._keeps_spent]
         return frozenset(id(parameter) for group in groups for parameter in group["params"])
 

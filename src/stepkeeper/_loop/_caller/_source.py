@@ -6,6 +6,7 @@ import inspect
 import linecache
 from types import CodeType, FrameType
 
+from ._scopes import frames_from
 from ._syntax import LOOPS, around, last_name, names_in, nodes_of, source_of
 
 # These tell of no failed step. A second Ctrl-C does, but that is known by other means.
@@ -17,11 +18,17 @@ Stack = dict[tuple[int, CodeType], int]  # each frame's line, the innermost firs
 
 
 def stack_of(frame: FrameType | None) -> Stack:
-    stack = {}
-    while frame:
-        stack[id(frame), frame.f_code] = frame.f_lineno
-        frame = frame.f_back
-    return stack
+    return {(id(each), each.f_code): each.f_lineno for each in frames_from(frame)}
+
+
+def guards_around(frame: FrameType) -> list[range]:
+    """The lines of each `try` or `suppress` that `frame` stands in, and that may swallow an error."""
+    bodies = _guarded_lines(source_of(frame.f_code))
+    return [body for body in bodies if frame.f_lineno in body and body.start >= frame.f_code.co_firstlineno]
+
+
+def is_harmless(error: BaseException) -> bool:
+    return type(error).__name__ in _HARMLESS
 
 
 def catcher_between(then: Stack, now: Stack) -> str | None:
