@@ -105,9 +105,8 @@ def overhead() -> None:
     timers = {name: functools.partial(tiny_step_secs, each, steps[each]) for name, each in trainers.items()}
     times = interleave(timers, rounds=5)
     added = {name: times[name] - times["plain"] for name in peers}
-    print(
-        f"a plain step takes {times['plain'] * 1e6:.1f} us, and our figure's standard error is {error * 1e6:.2f} us"
-    )
+    print(f"a plain step takes {times['plain'] * 1e6:.1f} us")
+    print(f"the standard error of our figure is {error * 1e6:.2f} us")
     for place, name in enumerate(sorted(peers, key=added.get)):
         report("overhead per step", ours, name, added[name], None if place else 0.01)
 

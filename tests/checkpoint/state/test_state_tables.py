@@ -39,6 +39,7 @@ items = st.recursive(
     hashables | arrays | arrays.map(np.transpose) | arrays.map(lambda array: array[()]),
     lambda inner: st.one_of(
         st.lists(inner, max_size=3),
+        st.lists(st.integers()) | st.lists(st.floats()),
         st.tuples(inner, inner),
         st.dictionaries(st.sampled_from(["a", "é", 1]), inner, max_size=2),
         st.builds(Sample, inner, inner),
@@ -81,6 +82,13 @@ def test_each_array_gets_memory_of_its_own_in_its_own_order():
     assert exact(restored) == exact(frames)
     assert (restored[5].strides, restored[5].base) == (frames[5].strides, None)
     assert (tensors[5].stride(), tensors[5].untyped_storage().nbytes()) == ((1, 12, 4), 24 * 8)
+
+
+def test_lists_of_numbers_keep_their_lengths_and_types():
+    rows = [
+        [[1, 2], [0.5, -0.0], [1, 2.0, True], [2**64], list(range(300)), []][at % 6] for at in range(LONG)
+    ]
+    assert exact(round_trip(rows)) == exact(round_trip(rows, into=round_trip(rows))) == exact(rows)
 
 
 def test_rows_of_one_large_array_are_told_apart():

@@ -54,6 +54,8 @@ class TableValues:
     def _group(self, node: Any, count: int, depth: int) -> list[Any]:
         if type(node) is list or node["type"] == "buffer":
             return self.column(node, depth)
+        if node["type"] == "matrix":
+            return list(self._decoder.numbers(node["data"]).reshape(count, -1).tolist())
         if node["type"] == "rows":
             numbers = self._decoder.numbers(node["rows"]).tolist()
             arrays = self._rows(node["stack"], numbers)

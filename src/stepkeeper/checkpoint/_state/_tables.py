@@ -94,11 +94,13 @@ def merged(groups: list[list[Any]], which: NDArray[Any]) -> list[Any]:
 def _groups(column: Column) -> Iterator[tuple[NDArray[Any], Column]]:
     """Values of one type and one form, with their positions."""
     for outer, of_a_type in _split(column, type):
-        for inner, group in _split(of_a_type, _form_of(type(of_a_type.values[0]))):
-            yield outer[inner], group
+        if form := _form_of(type(of_a_type.values[0])):
+            yield from ((outer[inner], group) for inner, group in _split(of_a_type, form))
+        else:
+            yield outer, of_a_type
 
 
-def _form_of(kind: type) -> Callable[[Any], Hashable]:
+def _form_of(kind: type) -> Callable[[Any], Hashable] | None:
     if adapter := array_adapter(kind):
         return adapter.form_of
     if kind is list or issubclass(kind, tuple):
@@ -107,7 +109,7 @@ def _form_of(kind: type) -> Callable[[Any], Hashable]:
         return _keys_of
     if handler := records(kind):
         return lambda record: tuple(handler.fields(record))
-    return type
+    return None
 
 
 def _keys_of(mapping: dict[Any, Any]) -> Hashable:
@@ -142,11 +144,21 @@ def _by_columns(encoder: Encoder, group: Column) -> Node | None:
     if adapter := array_adapter(kind):
         is_stackable = adapter.form_of(first) is not None and 0 < first.nbytes <= _MOST_ROW_BYTES
         return encoder.stacked(adapter, group) if is_stackable else None
+    if kind is list and (matrix := _matrix_of(group.values)) is not None:
+        return {"type": "matrix", "data": encoder.packed(matrix, group.path)}
     if not (found := _containers(group.values)):
         return None
     node, keys, values_under = found
     columns = [table_of(encoder, group.inner(key, values_under(key))) for key in keys]
     return node | {"columns": columns}
+
+
+def _matrix_of(rows: list[list[Any]]) -> NDArray[Any] | None:
+    """For lists of one length that hold one kind of number, as tokens do."""
+    if not (rows[0] and type(rows[0][0]) in _NUMBER_DTYPES):
+        return None
+    kinds = set(map(type, itertools.chain.from_iterable(rows)))
+    return numbers_of(rows, *kinds) if len(kinds) == 1 else None
 
 
 def _containers(values: list[Any]) -> tuple[Node, Sequence[Any], Callable[[Any], list[Any]]] | None:
