@@ -37,7 +37,7 @@ def tuples_of_arrays():
 
 
 def transitions_of_tensors():
-    """As in PyTorch's tutorial on DQN: each next state is the following state, and an episode ends in None."""
+    """As for a DQN: each next state is the following state, and an episode ends in None."""
     states = [torch.rand(1, 4) for _ in range(10_001)]
     return collections.deque(
         Transition(state, torch.tensor([[n % 2]]), following if n % 50 else None, torch.rand(1))

@@ -16,6 +16,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import numpy as np
 import xxhash
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
@@ -133,8 +134,20 @@ def cap_resources():
         raise OutOfTime
 
     signal.signal(signal.SIGPROF, out_of_time)
+    if resource.getrlimit(resource.RLIMIT_AS)[1] != resource.RLIM_INFINITY:
+        return
     cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + MEMORY_CAP
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+
+
+def with_tables(directory):
+    rows = [(np.full(2, n), n or None, {"x": [n, n], "y": (n / 2,)}, np.float32(n)) for n in range(1001)]
+    with Checkpointer(directory) as checkpointer:
+        state = {"containers": collections.deque(rows), "long": dict(enumerate(rows)), "again": rows[0][0]}
+        checkpointer.save(
+            7, state | dict.fromkeys(["arrays", "plain", "library"]) | {"random": random.Random()}
+        )
+    return Path(directory, "step-7")
 
 
 def fuzz(folder, runs, seed):
@@ -176,5 +189,6 @@ if __name__ == "__main__":
         import torch  # noqa: F401
     with tempfile.TemporaryDirectory() as scratch:
         found = fuzz(shutil.copytree(options.checkpoint, Path(scratch, "step-7")), options.runs, options.seed)
+        found += fuzz(with_tables(Path(scratch, "tables")), options.runs // 3, options.seed)
     print(dict(found))
     sys.exit(bool(found["failed"]))

@@ -2,24 +2,22 @@
 
 import enum
 import functools
-import itertools
 import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from stepkeeper._base import storable
-from stepkeeper._frameworks import Adapter, Leaf, Node, Spread, adapters, array_adapter, registered, stateful
+from stepkeeper._frameworks import Node, Spread, adapters, array_adapter, registered, stateful
 from stepkeeper.checkpoint._errors import KeyPath, UnstorableError, spell
 
+from ._files import ArrayFiles
 from ._frozen import Entry, Frozen
-from ._outlines import Encoding, Encodings, Outline, outline_of
+from ._outlines import Encodings, KeysAndValues, outline_of
 from ._pickled import Pickled, dump
 from ._plain import CODEC_NAMES, CODECS
-from ._stacks import STACK_COPIER, Rows, number_rows
 from ._tables import Column, numbers_of, table_of
 from ._walk import MOST_OBJECTS, are_plain, class_name, fields_of, objects_of
 
@@ -55,7 +53,7 @@ def encode(
     `last` spares work that the last call has done, and is updated for the next.
     """
     check_names(state)
-    encoder = _Encoder(state, is_alone, makes_tables, last)
+    encoder = _Encoder(state, ArrayFiles(last), is_alone, makes_tables)
     arrays = {name: value for name, value in state.items() if array_adapter(type(value))}
     bare = {name: value for name, value in arrays.items() if not registered(type(value))}
     pooled = bare if len(bare) > _MANY else {}
@@ -65,18 +63,15 @@ def encode(
         while pool in state:
             pool += "_"
         entries |= encoder.pool(pool, pooled)
-    encoder.finish()
-    if last is not None:
-        last.clear()
-        last |= encoder.encodings
+    encoder.files.finish()
     return entries
 
 
 def encode_apart(name: str, value: Any, state: Mapping[str, Any]) -> Entry:
     """One value that belongs with `state`. Put into a state, the result is restored as a `Frozen`."""
-    encoder = _Encoder(state)
+    encoder = _Encoder(state, ArrayFiles(None))
     entry = encoder.entry(name, value)
-    encoder.finish()
+    encoder.files.finish()
     return entry
 
 
@@ -97,116 +92,23 @@ def check_names(state: object) -> None:
             raise UnstorableError(f"the names in a state must be strings; got {name!r}")
 
 
-class _File:
-    """The arrays of one name."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.leaves: list[Leaf] = []
-        self.sources: list[Any] = []
-        self._keys = {"__metadata__"}  # safetensors keeps this one for itself
-
-    def take(self, leaves: list[Leaf], sources: Iterable[Any]) -> bool:
-        """Add them, unless one of their keys is taken."""
-        keys = [leaf.key for leaf in leaves]
-        if not self._keys.isdisjoint(keys):
-            return False
-        self._keys.update(keys)
-        self.leaves += leaves
-        self.sources += sources
-        return True
-
-    def new_key(self, path: KeyPath) -> str:
-        """A readable name in the safetensors file. The tree refers to it, so it need only be unique."""
-        key = str(path[1]) if len(path) == 2 else "/".join(map(str, path[1:] or path))
-        if not key.isascii():
-            key = storable(key)
-        if key in self._keys:
-            key = f"{key}#{len(self.leaves)}"
-            while key in self._keys:
-                key += "#"
-        self._keys.add(key)
-        return key
-
-
-class _Unstacked(NamedTuple):
-    """A column of arrays, and its node, which is filled in when the walk has ended."""
-
-    file: _File
-    column: Column
-    node: Node
-
-
 class _Encoder:
     def __init__(
-        self,
-        state: Mapping[str, Any],
-        is_alone: bool = False,
-        makes_tables: bool = True,
-        last: Encodings | None = None,
+        self, state: Mapping[str, Any], files: ArrayFiles, is_alone: bool = False, makes_tables: bool = True
     ) -> None:
-        self._is_alone, self._makes_tables = is_alone, makes_tables
+        self.files, self._is_alone, self._makes_tables = files, is_alone, makes_tables
         users = {name: value for name, value in state.items() if name != RUN_STATE_NAME}
         self._objects = functools.cache(functools.partial(objects_of, users))
-        self._tied: dict[Hashable, tuple[str, str]] = {}  # the name and the key of each identity
-        # Each array is kept, after its identity, so that no other can come to have its address.
-        self._met: list[tuple[Hashable, Any]] = []
-        self._last = last
-        self.encodings: Encodings = {}
-        self._files: list[_File] = []
         self._rebuilding = 0  # how many `from_state` adapters the walk is inside
-        self._unstacked: dict[tuple[Adapter, Hashable], list[_Unstacked]] = defaultdict(list)
 
     def entry(self, name: str, value: Any) -> Entry:
-        file = self._begin(name)
-        return Entry(self.node(value, (name,)), file.leaves, file.sources)
+        entry = self.files.begin(name)
+        return entry._replace(tree=self.node(value, (name,)))
 
     def pool(self, pool: str, arrays: dict[str, Any]) -> dict[str, Entry]:
-        file = self._begin(pool)
+        entry = self.files.begin(pool)
         trees = {name: {"of": pool} | self.node(array, (name,)) for name, array in arrays.items()}
-        entries = {name: Entry(tree, [], []) for name, tree in trees.items()}
-        return entries | {pool: Entry(None, file.leaves, file.sources)}
-
-    def _begin(self, name: str) -> _File:
-        self._file = _File(name)
-        self._files.append(self._file)
-        return self._file
-
-    def finish(self) -> None:
-        """Stack the tables' arrays. They come last, so that one which is also elsewhere is stored there."""
-        alone: dict[tuple[Adapter, Hashable], list[Any]] = defaultdict(list)
-        for file in self._files if self._unstacked else ():
-            for leaf, source in zip(file.leaves, file.sources, strict=True):
-                alone[leaf.adapter, leaf.adapter.form_of(source)].append(source)
-        for (adapter, form), columns in self._unstacked.items():
-            self._stack(adapter, columns, alone[adapter, form])
-
-    def stacked(self, adapter: Adapter, column: Column) -> Node:
-        try:
-            adapter.describe(column.values[0])
-        except TypeError as error:
-            raise UnstorableError(f"{spell(column.path_of(0))} cannot be stored: {error}") from None
-        node = {"type": "rows"}
-        self._unstacked[adapter, adapter.form_of(column.values[0])].append(
-            _Unstacked(self._file, column, node)
-        )
-        return node
-
-    def _stack(self, adapter: Adapter, columns: list[_Unstacked], alone: list[Any]) -> None:
-        rows, numbers = number_rows(adapter, [each.column.values for each in columns], alone)
-        home, first, _ = columns[0]
-        dtype, shape, _, _, details, _ = adapter.describe(first.values[0])
-        # With its length in the key, a stack that grows is new, and so has not diverged if it gains a NaN.
-        key = home.new_key((*first.path, f"({len(rows)} rows)"))
-        element = (details or {}).get("dtype", dtype)
-        home.leaves.append(Leaf(key, dtype, (len(rows), *shape), None, STACK_COPIER, element, is_stack=True))
-        home.sources.append(Rows(adapter, rows))
-        stack = {"type": adapter.library, "key": key, **(details or {})}
-        for (self._file, column, node), own in zip(columns, numbers, strict=True):
-            tied = np.flatnonzero(own < 0).tolist()
-            node["stack"] = stack if self._file is home else stack | {"of": home.name}
-            node["rows"] = self.packed(own, (*column.path, "(row)"))
-            node["tied"] = [[at, self.node(column.values[at], column.path_of(at))] for at in tied]
+        return {name: Entry(tree, [], []) for name, tree in trees.items()} | {pool: entry}
 
     def node(self, value: Any, path: KeyPath) -> Any:
         kind = type(value)
@@ -219,7 +121,7 @@ class _Encoder:
             return value
         try:
             if (adapter := array_adapter(kind)) and not registered(kind):
-                return self._array(adapter, value, path)
+                return self.files.add(adapter, value, _refusing(adapter.describe, value), path)
             if len(path) > MAX_DEPTH:
                 raise UnstorableError(f"{spell(path[:4])}... contains itself, or nests over {MAX_DEPTH} deep")
             node = self._registered(value, kind, path) or self._builtin(value, kind, path)
@@ -239,7 +141,11 @@ class _Encoder:
                 node["maxlen"] = value.maxlen
             return node
         if kind is bytearray or (kind is bytes and len(value) > _LONG):
-            return {"type": "buffer", "as": name, "data": self.packed(np.frombuffer(value, np.uint8), path)}
+            return {
+                "type": "buffer",
+                "as": name,
+                "data": self.files.packed(np.frombuffer(value, np.uint8), path),
+            }
         if kind in CODEC_NAMES:
             return {"type": CODEC_NAMES[kind], "value": _refusing(CODECS[CODEC_NAMES[kind]].encode, value)}
         return None
@@ -264,7 +170,7 @@ class _Encoder:
 
     def _object(self, value: Any, kind: type, path: KeyPath) -> Node:
         if kind is Entry or kind is Frozen:
-            return self._frozen(value.entry() if kind is Frozen else value, path)
+            return self.files.frozen(value.entry() if kind is Frozen else value, path)
         if kind is Spread and self._is_alone and value.gathered:
             return self._mapping(value.gathered(), path)
         if kind is Spread:
@@ -274,7 +180,7 @@ class _Encoder:
             }
         if kind is Pickled:
             buffers = _refusing(functools.partial(dump, shared=self._objects()), value.value)
-            data = [self.packed(np.frombuffer(each, np.uint8), path) for each in buffers]
+            data = [self.files.packed(np.frombuffer(each, np.uint8), path) for each in buffers]
             return {"type": "pickled", "class": class_name(type(value.value)), "data": data}
         if found := stateful(value, self._objects):
             # What an adapter checks against a template, such as a model's weights, stays under its own keys.
@@ -298,36 +204,27 @@ class _Encoder:
             "state_dict and load_state_dict methods, or call stepkeeper.register_adapter for it"
         )
 
-    def _frozen(self, entry: Entry, path: KeyPath) -> Node:
-        keys = {leaf.key: self._file.new_key((*path, leaf.key)) for leaf in entry.leaves}
-        self._file.leaves += [leaf._replace(key=keys[leaf.key]) for leaf in entry.leaves]
-        self._file.sources += entry.sources
-        return {"type": "frozen", "tree": entry.tree, "keys": keys}
-
     def _fields(self, fields: dict[str, Any], path: KeyPath) -> Node:
         return {name: self.node(field, (*path, name)) for name, field in fields.items()}
 
     def _items(self, items: list[Any], path: KeyPath) -> Any:
         kinds = set(map(type, items)) if len(items) > _LONG else None
         if kinds in ({float}, {int}) and (numbers := numbers_of(items, *kinds)) is not None:
-            return {"type": "buffer", "as": "list", "data": self.packed(numbers, path)}
+            return {"type": "buffer", "as": "list", "data": self.files.packed(numbers, path)}
         if len(items) > MOST_OBJECTS and self._makes_tables:
-            return table_of(self, Column.of(list(items), range(len(items)), path))
+            return table_of(self.node, self.files, Column.of(list(items), range(len(items)), path))
         return [self.node(item, (*path, index)) for index, item in enumerate(items)]
-
-    def packed(self, values: Any, path: KeyPath) -> Any:
-        """Plain values that are an array only because they are many. A NaN among them is no divergence."""
-        node = self.node(values, path)
-        self._file.leaves[-1] = self._file.leaves[-1]._replace(element=None)
-        return node
 
     def _mapping(self, items: Any, path: KeyPath, may_be_table: bool = True) -> Node:
         if len(items) > MOST_OBJECTS and may_be_table and self._makes_tables and _is_data(items):
             names = list(items)
-            keys = table_of(self, Column.of(names, names, path, "(key)"))
-            values = table_of(self, Column.of(list(items.values()), names, path))
-        elif len(items) > _MANY_KEYS and self._last is not None and (outline := outline_of(items)):
-            keys, values = self._recalled(outline, path) or self._remembered(items, outline, path)
+            keys = table_of(self.node, self.files, Column.of(names, names, path, "(key)"))
+            values = table_of(self.node, self.files, Column.of(list(items.values()), names, path))
+        elif len(items) > _MANY_KEYS and self.files.remembers and (outline := outline_of(items)):
+            encode_anew = functools.partial(self._keys_and_values, items, path)
+            keys, values = self.files.recalled(outline, path) or self.files.remembered(
+                outline, path, encode_anew
+            )
         else:
             keys, values = self._keys_and_values(items, path)
         node: Node = {"type": type(items).__name__, "keys": keys, "values": values}
@@ -337,47 +234,9 @@ class _Encoder:
             node["metadata"] = self.node(metadata, (*path, METADATA))
         return node
 
-    def _keys_and_values(self, items: dict[Any, Any], path: KeyPath) -> tuple[list[Any], list[Any]]:
+    def _keys_and_values(self, items: dict[Any, Any], path: KeyPath) -> KeysAndValues:
         keys = [key if type(key) is str and key.isascii() else self.node(key, (*path, key)) for key in items]
         return keys, [self.node(value, (*path, key)) for key, value in items.items()]
-
-    def _recalled(self, outline: Outline, path: KeyPath) -> tuple[list[Any], list[Any]] | None:
-        last = self._last.get(path) if self._last else None
-        if not last or last.traits != outline.traits or not last.tied.keys().isdisjoint(self._tied.keys()):
-            return None
-        if not self._file.take(last.leaves, map(outline.arrays.__getitem__, last.positions)):
-            return None
-        self._tied |= last.tied
-        self._met.append((None, outline.arrays))
-        self.encodings[path] = last
-        return last.keys, last.values
-
-    def _remembered(self, items: Any, outline: Outline, path: KeyPath) -> tuple[list[Any], list[Any]]:
-        first_leaf, first_tie, first_met = len(self._file.leaves), len(self._tied), len(self._met)
-        keys, values = self._keys_and_values(items, path)
-        tied = dict(itertools.islice(self._tied.items(), first_tie, None))
-        places = {id(array): at for at, array in enumerate(outline.arrays)}
-        positions = [places.get(id(source), -1) for source in self._file.sources[first_leaf:]]
-        is_self_contained = all(identity in tied for identity, _ in self._met[first_met:])
-        if is_self_contained and -1 not in positions:
-            leaves = self._file.leaves[first_leaf:]
-            self.encodings[path] = Encoding(outline.traits, keys, values, leaves, positions, tied)
-        return keys, values
-
-    def _array(self, adapter: Adapter, array: Any, path: KeyPath) -> Node:
-        dtype, shape, source, identity, details, shard = _refusing(adapter.describe, array)
-        # Whether an empty shard is tied cannot be told, and every rank must give the same answer.
-        tied = self._tied.get(identity) if shard is None else None
-        self._met.append((identity, array))
-        if tied is None:
-            tied = self._tied[identity] = self._file.name, self._file.new_key(path)
-            element = details.get("dtype", dtype) if details else dtype
-            self._file.leaves.append(Leaf(tied[1], dtype, shape, shard, adapter, element))
-            self._file.sources.append(source)
-        node = {"type": adapter.library, "key": tied[1]}
-        if tied[0] != self._file.name:
-            node["of"] = tied[0]
-        return node | details if details else node
 
 
 def _is_data(items: dict[Any, Any]) -> bool:

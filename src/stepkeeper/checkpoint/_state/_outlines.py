@@ -13,6 +13,9 @@ from ._walk import MOST_OBJECTS
 _EXACT_TYPES = frozenset({str, int, type(None)})
 
 
+KeysAndValues = tuple[list[Any], list[Any]]  # the trees of a dict's
+
+
 class Outline(NamedTuple):
     traits: list[Any]  # all that its tree and its leaves depend on
     arrays: list[Any]
@@ -22,8 +25,7 @@ class Encoding(NamedTuple):
     """What came of a dict. It holds no array, which would keep that array's memory in use."""
 
     traits: list[Any]
-    keys: list[Any]
-    values: list[Any]
+    nodes: KeysAndValues
     leaves: list[Leaf]
     positions: list[int]  # of each leaf's source among the outline's arrays
     tied: dict[Hashable, tuple[str, str]]

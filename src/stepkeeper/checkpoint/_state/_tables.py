@@ -50,14 +50,15 @@ class Column(NamedTuple):
         return self._replace(values=values, place=(*self.place, key))
 
 
-class Encoder(Protocol):
-    """What a table needs of the walk that it is part of."""
+Encode = Callable[[Any, KeyPath], Any]  # gives the tree of any one value
 
-    def node(self, value: Any, path: KeyPath) -> Any: ...
 
-    def packed(self, values: NDArray[Any], path: KeyPath) -> Any: ...
+class Files(Protocol):
+    """Where a table's arrays go."""
 
-    def stacked(self, adapter: Adapter, column: Column) -> Node: ...
+    def packed(self, values: NDArray[Any], path: KeyPath) -> Node: ...
+
+    def stacked(self, library: Adapter, column: Column) -> Node: ...
 
 
 def numbers_of(values: list[Any], kind: type) -> NDArray[Any] | None:
@@ -68,19 +69,19 @@ def numbers_of(values: list[Any], kind: type) -> NDArray[Any] | None:
         return None
 
 
-def table_of(encoder: Encoder, column: Column) -> Any:
+def table_of(encode: Encode, files: Files, column: Column) -> Any:
     """The tree of a list of the column's values."""
     groups: list[Any] = []
     which = np.empty(len(column.values), np.uint32)
     for positions, group in _groups(column):
         which[positions] = len(groups)
-        groups.append(_by_columns(encoder, group) or _one_by_one(encoder, group))
+        groups.append(_by_columns(encode, files, group) or _one_by_one(encode, group))
     if all(type(group) is list for group in groups):
         return merged(groups, which)
     if len(groups) == 1 and groups[0]["type"] == "buffer":
         return groups[0]
     which = which.astype(np.min_scalar_type(len(groups)))
-    return {"type": "table", "groups": groups, "which": encoder.packed(which, (*column.path, "(group)"))}
+    return {"type": "table", "groups": groups, "which": files.packed(which, (*column.path, "(group)"))}
 
 
 def merged(groups: list[list[Any]], which: NDArray[Any]) -> list[Any]:
@@ -127,29 +128,29 @@ def _split(column: Column, key: Callable[[Any], Hashable]) -> Iterator[tuple[NDA
         yield positions, column._replace(values=values, rows=column.rows[positions])
 
 
-def _one_by_one(encoder: Encoder, group: Column) -> list[Any]:
+def _one_by_one(encode: Encode, group: Column) -> list[Any]:
     first = group.values[0]
     if first is None or (type(first) is str and all(map(str.isascii, group.values))):
         return group.values
-    return [encoder.node(value, group.path_of(at)) for at, value in enumerate(group.values)]
+    return [encode(value, group.path_of(at)) for at, value in enumerate(group.values)]
 
 
-def _by_columns(encoder: Encoder, group: Column) -> Node | None:
+def _by_columns(encode: Encode, files: Files, group: Column) -> Node | None:
     first = group.values[0]
     kind = type(first)
     if len(group.values) < _LEAST_ROWS or len(group.place) > _MOST_DEPTH or registered(kind):
         return None
     if (numbers := numbers_of(group.values, kind)) is not None:
-        return {"type": "buffer", "as": "list", "data": encoder.packed(numbers, group.path)}
+        return {"type": "buffer", "as": "list", "data": files.packed(numbers, group.path)}
     if adapter := array_adapter(kind):
         is_stackable = adapter.form_of(first) is not None and 0 < first.nbytes <= _MOST_ROW_BYTES
-        return encoder.stacked(adapter, group) if is_stackable else None
+        return files.stacked(adapter, group) if is_stackable else None
     if kind is list and (matrix := _matrix_of(group.values)) is not None:
-        return {"type": "matrix", "data": encoder.packed(matrix, group.path)}
+        return {"type": "matrix", "data": files.packed(matrix, group.path)}
     if not (found := _containers(group.values)):
         return None
     node, keys, values_under = found
-    columns = [table_of(encoder, group.inner(key, values_under(key))) for key in keys]
+    columns = [table_of(encode, files, group.inner(key, values_under(key))) for key in keys]
     return node | {"columns": columns}
 
 

@@ -1,0 +1,39 @@
+"""A dict that a save recalls from the one before must be stored as a first save would store it."""
+
+import numpy as np
+import pytest
+import torch
+from checkpoint_support import exact, read_manifest, save
+
+from stepkeeper import Checkpointer
+
+EDITS = {
+    "values": lambda state, weights: weights["3"].__imul__(2),
+    "shape": lambda state, weights: weights.update({"3": weights["3"].reshape(4)}),
+    "order": lambda state, weights: weights.update({"3": weights["3"].T}),
+    "kind": lambda state, weights: weights.update({"3": 1.5}),
+    "key": lambda state, weights: weights.update(new=weights.pop("19")),
+    "tied within": lambda state, weights: weights.update({"3": weights["4"]}),
+    "untied": lambda state, weights: weights.update({"1": weights["1"] + 1}),
+    "tied to an earlier name": lambda state, weights: state.update(before=weights["3"]),
+    "tied to a later name": lambda state, weights: state.update(after=weights["3"]),
+    "a number's type": lambda state, weights: state["counts"][5].update(count=True),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_any_change_is_seen(tmp_path, convert, edit):
+    weights = {str(at): convert(np.arange(4.0).reshape(2, 2) + at) for at in range(20)}
+    weights["1"] = weights["0"]
+    counts = {at: {"count": 1} for at in range(20)}
+    state = {"before": None, "weights": weights, "counts": counts, "after": None}
+    with Checkpointer(tmp_path / "often") as checkpointer:
+        checkpointer.save(0, state)
+        edit(state, weights)
+        checkpointer.save(1, state)
+        checkpointer.restore(restored := dict.fromkeys(state))
+    save(tmp_path / "once", state)
+    often, once = (read_manifest(tmp_path / each / "step-1") for each in ("often", "once"))
+    assert (often["state"], often["files"]) == (once["state"], once["files"])
+    assert exact(restored) == exact(state)
