@@ -51,7 +51,7 @@ def typed(memory: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def _address_of(array: Any) -> int:
     """Reading an address is slow, so an id stands for it unless the array is a view of part of another."""
-    if (base := array.base) is None or type(array) is np.void:
+    if (base := array.base) is None or type(array) is np.void or not array.size:
         return id(array)
     may_be_whole = type(base) is np.ndarray and base.shape == array.shape
     if may_be_whole and base.__array_interface__ == array.__array_interface__:
@@ -75,7 +75,7 @@ class NumpyAdapter(Adapter):
             return Described(dtype, shape, source, id(source), {**details, "scalar": True})
         if not source.flags.c_contiguous and (order := dense_order(source.shape, source.strides)):
             details["order"] = order
-        identity: Any = _address_of(source) if source.size else id(source)
+        identity: Any = _address_of(source)
         if identity not in (id(source), id(source.base)):
             identity = identity, source.dtype, source.shape, source.strides
         return Described(dtype, shape, source, identity, details)

@@ -37,3 +37,22 @@ def test_any_change_is_seen(tmp_path, convert, edit):
     often, once = (read_manifest(tmp_path / each / "step-1") for each in ("often", "once"))
     assert (often["state"], often["files"]) == (once["state"], once["files"])
     assert exact(restored) == exact(state)
+
+
+def test_nothing_is_tied_to_an_array_of_the_last_save(tmp_path):
+    class Buffer:
+        data = np.zeros((20, 5))
+
+        def state_dict(self):
+            return {"filled": {str(at): row[:0] for at, row in enumerate(self.data)}}
+
+        load_state_dict = dict
+
+    class Totals(Buffer):
+        def state_dict(self):
+            return [np.ones(10) for _ in range(100)]
+
+    with Checkpointer(tmp_path) as checkpointer:
+        for step in range(3):
+            checkpointer.save(step, {"buffer": Buffer(), "totals": Totals()})
+        assert len(checkpointer.signature()) == 120

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import threading
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from test_state_values import Holder, arrays, hashables
 
 from stepkeeper import Checkpointer, Run
-from stepkeeper.checkpoint import SignatureMismatchError, UnstorableError
+from stepkeeper.checkpoint import SignatureMismatchError, UnstorableError, encode_apart, freeze, thaw
 
 LONG = 1200
 Transition = collections.namedtuple("Transition", "state action next_state reward")
@@ -82,6 +83,34 @@ def test_each_array_gets_memory_of_its_own_in_its_own_order():
     assert exact(restored) == exact(frames)
     assert (restored[5].strides, restored[5].base) == (frames[5].strides, None)
     assert (tensors[5].stride(), tensors[5].untyped_storage().nbytes()) == ((1, 12, 4), 24 * 8)
+
+
+def test_a_tie_holds_between_a_container_that_is_guided_and_one_that_is_not():
+    arrays = [np.full(2, at) for at in range(LONG)]
+    saved = [collections.deque(arrays), [(each, 1) for each in arrays], list(arrays)]
+    first, ring, last = round_trip(saved, into=[None, [(None, 0)] * LONG, None])
+    assert first[7] is ring[7][0] is last[7]
+    ring, last = round_trip(saved[1:], into=[[(None, 0)] * LONG, None])
+    assert ring[7][0] is last[7]
+
+
+class Direction(collections.namedtuple("Offset", "x y"), enum.Enum):
+    UP = 0, 1
+
+
+Key = enum.StrEnum("Key", "loss")
+
+
+def test_an_enums_members_stay_what_they_are():
+    restored = round_trip([(Direction.UP, {Key.loss if at else "loss": 1}) for at in range(LONG)])
+    assert restored[7][0] is Direction.UP
+    assert next(iter(restored[7][1])) is Key.loss
+
+
+def test_a_copy_that_leaves_large_arrays_out_gets_the_live_ones():
+    clips = collections.deque((np.ones(20 + at), 0.5) for at in range(LONG))
+    frozen = freeze(encode_apart("clips", clips, {}), most_elements=16)
+    assert exact(thaw(frozen, "clips", clips, {}, in_place=False)) == exact(clips)
 
 
 def test_lists_of_numbers_keep_their_lengths_and_types():

@@ -97,6 +97,7 @@ class _Decoder:
         self._plan = plan
         self._arrays = arrays
         self._classes = ClassFinder()
+        self._left_out = 0  # how many arrays a partial copy has lacked, for which live ones stand in
         self._refilled: dict[int, tuple[Any, Any]] = {}
 
     def entry(self, name: str, live: Any, in_place: bool) -> Any:
@@ -117,6 +118,7 @@ class _Decoder:
             if stored := self._reader.array(node.get("of", self._name), node["key"]):
                 stored = self._arrays.row(stored, node["row"]) if "row" in node else stored
                 return self._arrays.decode(stored, node, live, path, self._mode)
+            self._left_out += 1
             return live if array_adapter(type(live)) else None
         self._plan.lacks(live, path, "a plain value")
         return CODECS[node["type"]].decode(node["value"]) if type(node) is dict else node
@@ -250,9 +252,9 @@ class _Decoder:
         """The items, if they can be built much sooner than one by one, and with no help from live ones."""
         if type(nodes) is list:
             return list(nodes) if are_plain(nodes) else None
-        known = len(self._plan.differences)
+        known, left_out = len(self._plan.differences), self._left_out
         items = TableValues(self, path).column(nodes)
-        if len(self._plan.differences) == known:
+        if len(self._plan.differences) == known and self._left_out == left_out:
             return items
         del self._plan.differences[known:]
         return None

@@ -92,7 +92,7 @@ class ArrayDecoder:
         self._plan = plan
         self._homes = homes
         self.missed_a_home = False  # a tied array was built anew before its live one was met
-        self._built: dict[Hashable, Any] = dict(homes)
+        self._built: dict[Any, Any] = dict(homes)
         self._ties: dict[Hashable, tuple[Stored, KeyPath, Any]] = {}
         self._unstacked: dict[tuple[Stored, bool], list[Any]] = {}
         self._read_stack = functools.cache(lambda stack: stack.whole())
@@ -101,16 +101,16 @@ class ArrayDecoder:
         return StackRow(stack, number, self._read_stack(stack))
 
     def rows(self, stack: Stored, node: Node, path: KeyPath, mode: Mode) -> list[Any] | None:
-        """Each row of a stack as a new array, unless it is tied to a live one. `node` describes a row."""
+        """Each row of a stack as a new array, unless it has been restored by itself. `node` describes a row."""
         key = stack, mode.places_arrays
         if key not in self._unstacked:
             order = {"order": [0, *(axis + 1 for axis in node["order"])]} if "order" in node else {}
             if (whole := self.decode(stack, node | order, None, path, mode)) is None:
                 return None
             rows = self._unstacked[key] = adapter(node["type"]).unstack(whole, node)
-            for (stored, *_), home in self._homes.items():
-                if type(stored) is StackRow and stored.stack is stack:
-                    rows[stored.number] = home
+            for (stored, _, place), built in self._built.items():
+                if type(stored) is StackRow and (stored.stack, place) == key:
+                    rows[stored.number] = built
         return self._unstacked[key]
 
     def decode(self, stored: Stored, node: Node, live: Any, path: KeyPath, mode: Mode) -> Any:
@@ -131,6 +131,8 @@ class ArrayDecoder:
         place = mode.places_arrays and not in_place
         # Tied arrays are built once, and so come back as one object.
         key = stored, node.get("parameter"), place
+        if type(stored) is StackRow and (rows := self._unstacked.get((stored.stack, place))):
+            self._built.setdefault(key, rows[stored.number])
         if key not in self._built:
             try:
                 self._built[key] = library.build(stored, node, like, place)

@@ -4,6 +4,7 @@ A tree and an array for each of a million items would take minutes. Here each pa
 inside Python's or numpy's own code.
 """
 
+import enum
 import itertools
 import operator
 from collections import defaultdict
@@ -175,9 +176,10 @@ def _containers(values: list[Any]) -> tuple[Node, Sequence[Any], Callable[[Any],
             return None
         if kind is not dict:
             return {"type": kind.__name__}, range(len(first)), items_under
-        are_text = all(type(key) is str and key.isascii() for key in first)
+        kinds = set(map(type, itertools.chain.from_iterable(values)))  # a StrEnum's member equals its text
+        are_text = kinds <= {str} and all(map(str.isascii, first))
         return ({"type": "dict", "keys": list(first)}, list(first), items_under) if are_text else None
-    if stateful(first):
+    if stateful(first) or isinstance(first, enum.Enum):
         return None
     if isinstance(first, tuple) and hasattr(kind, "_fields"):
         names = list(first._fields)  # type: ignore[attr-defined]
