@@ -101,7 +101,7 @@ class ArrayDecoder:
         return StackRow(stack, number, self._read_stack(stack))
 
     def rows(self, stack: Stored, node: Node, path: KeyPath, mode: Mode) -> list[Any] | None:
-        """Each row of a stack as a new array, unless it has been restored by itself. `node` describes a row."""
+        """Each row of a stack as a new array, unless it was restored by itself. `node` describes a row."""
         key = stack, mode.places_arrays
         if key not in self._unstacked:
             order = {"order": [0, *(axis + 1 for axis in node["order"])]} if "order" in node else {}
