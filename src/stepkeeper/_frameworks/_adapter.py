@@ -202,6 +202,9 @@ class Adapter:
     def detached_copy(self, array: Any) -> Any:
         """A copy of an array that `copy.deepcopy` would refuse, or else None."""
 
+    def reduced(self, array: Any) -> tuple[Any, ...] | None:
+        """What `__reduce__` could give for `array`, if that is much quicker than what it does give."""
+
     def sample(self, source: Any, stride: int) -> Any:
         """Every `stride`th element of `source`."""
         return source.reshape(-1)[::stride]

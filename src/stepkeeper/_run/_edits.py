@@ -128,7 +128,9 @@ class Edits:
             for tuner in self._edited if steps != before else ():
                 if note := tuner.stretch(steps / before, epoch):
                     change = f"an epoch has {steps:,} steps in place of {before:,}"
-                    self._say(f"{change}, so the schedule goes on from the same place in the data: {note}")
+                    self._say(
+                        f"{change}, so the schedule moves to the same place in the data, and instead {note}"
+                    )
         if self._built.get("steps_per_epoch") != steps:
             self._built["steps_per_epoch"] = steps
             self.record = json.dumps(self._built)

@@ -12,6 +12,7 @@ from ._format import Reader, SlabReader, StoredArray, header_for
 from ._state import RUN_STATE_NAME, is_array, leaves_of
 
 _USUAL_NAME = "model"
+_NO_TABLES = " that can be exported. Those in a container of over 1,000 items take a Checkpointer's restore"
 
 
 class Exported(NamedTuple):
@@ -32,7 +33,7 @@ def export(reader: Reader, name: str | None, rank: int | None, output: BinaryIO)
     arrays, left_out, differing = _gather(name, part, views)
     name += f".{part}" if part else ""
     if not arrays:
-        raise CheckpointError(f"{name!r} holds no arrays in {reader.location!r}")
+        raise CheckpointError(f"{name!r} holds no arrays in {reader.location!r}{_NO_TABLES}")
     # The widest elements come first, so that every array is aligned.
     keys = sorted(arrays, key=lambda key: -DTYPES[arrays[key].dtype].carrier.itemsize)
     metadata = {"format": "pt", "step": str(reader.manifest.step)}  # transformers wants to find "format"
@@ -60,7 +61,9 @@ def _chosen(name: str | None, views: list[Reader]) -> tuple[str, str]:
         return holders[0], ""
     lacks = f"the checkpoint {views[0].location!r} has no {name or _USUAL_NAME!r}"
     raise CheckpointError(
-        f"{lacks}: choose from {holders!s:.500} with --name" if holders else f"{lacks}, nor any arrays"
+        f"{lacks}: choose from {holders!s:.500} with --name"
+        if holders
+        else f"{lacks}, nor any arrays{_NO_TABLES}"
     )
 
 

@@ -39,6 +39,8 @@ from ._samplers import split_of
 from ._tuner import tuners
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_KNOWN_TO_NUMPY = {dtype for dtype, name in _NAMES.items() if DTYPES[name].carrier.name == name}
+_ON_CPU = functools.partial(torch.tensor, device="cpu")
 _TRAITS = (
     *map(operator.attrgetter, ("dtype", "shape", "device", "requires_grad")),
     torch.Tensor.stride,
@@ -158,6 +160,13 @@ class TorchAdapter(Adapter):
 
     def detached_copy(self, array: Any) -> Any:
         return array.detach().clone() if array.grad_fn else None  # deepcopy refuses a part of a graph
+
+    def reduced(self, array: Any) -> tuple[Any, ...] | None:
+        # torch pickles each tensor as a file of `torch.save`.
+        if self.form_of(array) is None or not (array.is_cpu and array.is_contiguous()) or vars(array):
+            return None
+        # A tensor that numpy has seen can never be resized.
+        return (_ON_CPU, (array.clone().numpy(),)) if array.dtype in _KNOWN_TO_NUMPY else None
 
     def is_on_host(self, source: Any) -> bool:
         return bool(source.is_cpu)

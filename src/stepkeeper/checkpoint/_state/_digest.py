@@ -12,7 +12,15 @@ import numpy as np
 import xxhash
 
 from stepkeeper._base import is_user_module
-from stepkeeper._frameworks import DTYPES, Adapter, adapters, aligned_array, array_adapter, stateful
+from stepkeeper._frameworks import (
+    DTYPES,
+    Adapter,
+    Described,
+    adapters,
+    aligned_array,
+    array_adapter,
+    stateful,
+)
 
 from ._pickled import Pickled
 from ._walk import PLAIN_TYPES, is_record
@@ -120,11 +128,18 @@ class _Digest:
                 return b"%d %d" % (id(array), adapter.count_of_writes(array))
             if (size := math.prod(described.source.shape)) > _SMALL:
                 described = adapter.describe(adapter.sample(described.source, size // _SAMPLE | 1))
-        memory = aligned_array(described.shape, DTYPES[described.dtype].carrier)
-        adapter.copy([described.source], [adapter.target(memory, described.dtype)])
-        return f"{described.dtype}{tuple(array.shape)}".encode() + xxhash.xxh3_64_digest(
-            memory.reshape(-1).data
-        )
+        digest = xxhash.xxh3_64_digest(_bytes_of(adapter, described))
+        return f"{described.dtype}{tuple(array.shape)}".encode() + digest
+
+
+def _bytes_of(adapter: Adapter, described: Described) -> Any:
+    carrier, source = DTYPES[described.dtype].carrier, described.source
+    is_small = math.prod(described.shape) <= _SMALL and adapter.form_of(source) is not None
+    if is_small and adapter.is_on_host(source) and carrier.name == described.dtype:
+        return np.asarray(adapter.stack([source])).tobytes()  # a copy, since numpy would pin a tensor's size
+    memory = aligned_array(described.shape, carrier)
+    adapter.copy([described.source], [adapter.target(memory, described.dtype)])
+    return memory.reshape(-1).data
 
 
 def _attributes(value: Any) -> list[Any]:

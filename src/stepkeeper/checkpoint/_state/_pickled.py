@@ -149,6 +149,8 @@ class _Pickler(pickle.Pickler):
             # A bare array may be shared only by chance, as the last observation is with a replay buffer.
             is_bare = array_adapter(type(value)) and _PART not in name
             return _live, (name, copy.deepcopy(value)) if is_bare else (name,)
+        if adapter := array_adapter(type(value)):
+            return adapter.reduced(value) or NotImplemented
         _refuse_if_forgetful(value)
         return NotImplemented
 
