@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import pytest
-from checkpoint_support import exact, round_trip
+from checkpoint_support import exact
 from click.testing import CliRunner
 
 from stepkeeper import Checkpointer, Pickled, SignatureMismatchError, UnstorableError
@@ -101,13 +101,13 @@ def test_an_environment_that_would_start_afresh_is_refused(tmp_path):
         round_trip(tmp_path, {"envs": Pickled([Simulated()])}, {})
 
 
-def test_tensors_come_back_as_pickle_would_give_them():
+def test_tensors_come_back_as_pickle_would_give_them(tmp_path):
     torch = pytest.importorskip("torch")
     labelled, twice = torch.ones(2), torch.arange(6).view(2, 3)
     labelled.label = "kept"
     tensors = [twice, twice, twice.T, twice[1], torch.tensor(0.5, dtype=torch.float64), labelled]
     tensors += [torch.ones(2, dtype=torch.bfloat16), torch.ones(0, 2), torch.ones(1, requires_grad=True)]
-    restored = round_trip(Pickled(tensors), into=Pickled([])).value
+    round_trip(tmp_path, {"tensors": Pickled(tensors)}, {"tensors": Pickled(restored := [])})
     twice.untyped_storage().resize_(100)
     assert exact(restored) == exact(tensors)
     assert (restored[0] is restored[1], restored[2].stride(), restored[5].label) == (True, (1, 3), "kept")
