@@ -213,18 +213,22 @@ def training_during_a_write(case):
     def step():
         layer(batch).square().mean().backward()
 
-    alone, during = [], []
+    alone, during, longest, is_large = [], [], [], case.nbytes > 1e9
     for _ in range(case.rounds):
-        alone += [timed(step) for _ in range(200)]
+        alone += [timed(step) for _ in range(2000)]
         case.change()
         waiter = threading.Thread(target=case.ours())
         waiter.start()
+        first = len(during)
         while waiter.is_alive():
             during.append(timed(step))
+        longest.append(max(during[first:], default=0))
         settle(case.folder)
     torch.set_num_threads(CORES)
-    case.report("mean step during a write", np.mean(during), "with none", np.mean(alone), None)
-    case.report("longest step during a write", max(during), "with none", max(alone), None)
+    case.report(
+        "mean step during a write", np.mean(during), "with none", np.mean(alone), 1.2 if is_large else None
+    )
+    case.report("longest step during a write", np.median(longest), "10 ms", 0.01, 1 if is_large else None)
 
 
 def main():

@@ -4,7 +4,9 @@ The speed of a trace is in bench_stats.py.
 """
 
 import functools
+import itertools
 import json
+import random
 import re
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from stepkeeper import Run
 CALLS = 3000
 LONG_RUN = 10_000_000
 SPIKE = 1234.5
+PARSE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
 
 # Without TensorBoard, whose checksums in Python would take minutes and which neither command reads.
 TRAIN = f"""
@@ -86,9 +89,7 @@ def long_run(folder: Path) -> None:
     )
     report("status after 10 million steps", times["long"], "after 100", times["short"], 2)
 
-    secs = seconds_of("-m", "stepkeeper", "report", long, "-o", page)
-    parse = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
-    report("its report", secs, "parsing its metrics", seconds_of("-c", parse, long / "metrics.jsonl"), None)
+    seconds_of("-m", "stepkeeper", "report", long, "-o", page)
     report("the page", page.stat().st_size, "the limit", 10e6, 1, "B")
     lines = [json.loads(values) for values in re.findall(r'"y":(\[[-0-9.,e]+\])', page.read_text())]
     if max(map(max, lines)) != SPIKE:
@@ -96,9 +97,27 @@ def long_run(folder: Path) -> None:
     print("the page shows the one step whose loss is a spike")
 
 
+def large_log(folder: Path, metrics: int) -> None:
+    """The rows are written here, since training would take minutes to log as many."""
+    seconds_of("-c", TRAIN, run := folder / f"log-of-{metrics}", 1)
+    rng = random.Random(0)
+    values = [json.dumps({f"train/{n}": rng.random() for n in range(metrics)})[1:] for _ in range(1000)]
+    with (run / "metrics.jsonl").open("w") as file:
+        for first in itertools.takewhile(lambda _: file.tell() < 1e9, itertools.count(0, len(values))):
+            steps = enumerate(values, first)
+            file.writelines(f'{{"step": {n}, "wall_time": {1.8e9 + n / 8}, {rest}\n' for n, rest in steps)
+    command = functools.partial(seconds_of, "-m", "stepkeeper", "report", run, "-o", folder / "report.html")
+    secs = interleave({"ours": command}, 3)["ours"]
+    parse_secs = seconds_of("-c", PARSE, run / "metrics.jsonl")
+    report(f"the report of 1 GB with {metrics} in a row", secs, "parsing it with json", parse_secs, 0.25)
+    (run / "metrics.jsonl").unlink()
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         logging_cost(Path(scratch), "floats", [0.25, 1e-3, 1.5])
         logging_cost(Path(scratch), "tensors", [torch.rand(()) for _ in range(3)])
         long_run(Path(scratch))
+        large_log(Path(scratch), metrics=1)
+        large_log(Path(scratch), metrics=6)
     finish()

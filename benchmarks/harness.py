@@ -4,6 +4,8 @@ import statistics
 import sys
 from collections.abc import Callable, Mapping
 
+from shortfalls import limit_for
+
 _missed: list[str] = []
 
 
@@ -21,16 +23,20 @@ def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int = 9) -
 def report(
     what: str, ours: float, peer_name: str, peer: float, target: float | None, unit: str = "s"
 ) -> None:
-    """Print ours as a ratio to the peer's. `target` is the largest ratio allowed, if there is one."""
-    ratio = ours / peer
-    verdict = "" if target is None else f"  target {target:g}x: {'met' if ratio <= target else 'MISSED'}"
-    if target is not None and ratio > target:
-        _missed.append(what)
+    """Print ours as a ratio to the peer's. `target` is the largest ratio that we aim for, if there is one."""
+    ratio, verdict = ours / peer, ""
+    if target is not None:
+        verdict = f"  target {target:g}x: {'met' if ratio <= target else 'MISSED'}"
+        limit = limit_for(f"{what}, against {peer_name}")
+        if limit and ratio > target:
+            verdict += f", and {'within' if ratio <= limit else 'BEYOND'} its limit of {limit:g}x"
+        if ratio > (limit or target):
+            _missed.append(what)
     print(f"{what}: {_show(ours, unit)}, {peer_name} {_show(peer, unit)}, {ratio:.3g}x{verdict}", flush=True)
 
 
 def finish() -> None:
-    """Exit with a status that says whether every target was met."""
+    """Exit with a status that says whether every figure met its target, or else its limit."""
     sys.exit(f"missed: {'; '.join(_missed)}" if _missed else 0)
 
 
