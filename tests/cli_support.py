@@ -1,6 +1,7 @@
 import json
 import time
 
+import psutil
 from click.testing import CliRunner
 
 from stepkeeper._cli.commands import main
@@ -35,6 +36,12 @@ def until(condition):
     while not (value := condition()):
         time.sleep(0.02)
     return value
+
+
+def until_frozen(process):
+    """SIGSTOP reaches each thread by itself."""
+    threads = psutil.Process(process.pid).threads
+    until(lambda: all(psutil.Process(each.id).status() == psutil.STATUS_STOPPED for each in threads()))
 
 
 def files_of(folder):

@@ -20,6 +20,7 @@ from bucket_support import Store
 from hypothesis import settings
 from launch_support import Launches, marked
 from memory_support import folder_in_memory
+from warm_support import WarmProcess, template_for
 
 from stepkeeper._loop import SnapshotInterval
 from stepkeeper.checkpoint import _retry
@@ -34,8 +35,11 @@ for environment in (os.environ, crash_support.ENVIRONMENT):
         del environment[name]
     environment.update(bucket_servers.isolation() | bucket_servers.nowhere())
 
-# The tests' tensors are tiny, and threads that spin while they wait for more take the other tests' cores.
-os.environ["OMP_NUM_THREADS"] = crash_support.ENVIRONMENT["OMP_NUM_THREADS"] = "1"
+for environment in (os.environ, crash_support.ENVIRONMENT):
+    # The tests' tensors are tiny, and threads that spin while they wait for more take the other tests' cores.
+    environment["OMP_NUM_THREADS"] = "1"
+    # Optimizing their arithmetic would take far longer than it saves.
+    environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 # Datasets that are defined inside a test cannot be pickled for a fork server.
 multiprocessing.set_start_method("fork")
@@ -66,17 +70,22 @@ def tmp_path(tmp_path, request):
 
 
 @pytest.fixture
-def start_program(tmp_path):
-    """Start Python source as a real process in tmp_path, with text pipes. It is killed after the test."""
+def start_program(tmp_path, request):
+    """Start Python source as a real process in tmp_path, with text pipes. It is killed after the test.
+
+    Its libraries are imported already, unless it is `cold`, looks at `sys.modules` or uses a GPU.
+    """
     started = []
 
-    def start(source, *args, **popen_options):
+    def start(source, *args, cold=False, **popen_options):
         script = tmp_path / f"program_{len(started)}.py"
         script.write_text(textwrap.dedent(source))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
-        started.append(
-            subprocess.Popen([sys.executable, "-u", script, *map(str, args)], **pipes | popen_options)
-        )
+        arguments, template = [script, *map(str, args)], template_for(source)
+        if cold or template is None or request.node.get_closest_marker("gpu"):
+            started.append(subprocess.Popen([sys.executable, "-u", *arguments], **pipes | popen_options))
+        else:
+            started.append(WarmProcess(template, arguments, **pipes | popen_options))
         return started[-1]
 
     yield start

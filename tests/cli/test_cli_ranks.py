@@ -2,11 +2,10 @@ import json
 import os
 import shutil
 import socket
-import subprocess
-import sys
 
 import pytest
 from cli_support import command, rows_of, status_of
+from warm_support import TORCH, run_warm
 
 pytest.importorskip("torch")
 
@@ -56,13 +55,9 @@ def runs(tmp_path_factory):
     (folder / "train.py").write_text(PROGRAM)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port} train.py"
-    )
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    result = subprocess.run(
-        [sys.executable, *launch.split()], cwd=folder, env=environment, capture_output=True
-    )
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    arguments = [*torchrun.split(), "--start-method=fork", "--run-path", "train.py"]
+    result = run_warm(TORCH, arguments, cwd=folder, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=False)
     assert result.returncode == 0, result.stderr.decode()
     (folder / "stderr").write_bytes(result.stderr)
     return folder

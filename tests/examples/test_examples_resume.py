@@ -1,21 +1,20 @@
 """Each example, run as a process, ends on the same bits whether or not it was preempted."""
 
 import hashlib
-import json
 import re
 import shutil
 import signal
-import subprocess
+import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from warm_support import BASIC, DIGITS, JAX_CACHE, extended, run_warm
 
 from stepkeeper import Checkpointer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-OPTIMIZERS = ["torch._dynamo"]  # what the first optimizer imports
 
 # Runs an example as `python` would, but has it send itself SIGTERM during a given step. A signal from
 # the test could come after so short a run had ended.
@@ -35,46 +34,18 @@ LAUNCHER = """
     runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
-# Goes above the launcher. Imports take most of so short a run, so they are done once, and each line of input
-# is the arguments of a process that is forked from here. The answer is that process's status.
-FORKING = """
-    import gc, importlib, json, os, runpy, signal, sys
-
-    sys.path[0] = os.path.dirname(sys.argv[1])
-    runpy.run_path(sys.argv[1])  # not as __main__, so it only imports
-    for name in sys.argv[2:]:
-        importlib.import_module(name)
-    gc.freeze()
-    while (line := sys.stdin.readline()) and os.fork():
-        print(os.waitstatus_to_exitcode(os.wait()[1]))
-    if not line:
-        sys.exit()
-
-    os.setsid()
-    signal.alarm(280)  # nobody else would end it if it hung
-    for descriptor, name in [(1, "stdout"), (2, "stderr")]:
-        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    sys.argv[1:] = json.loads(line)
-    # As in a new process, or an example that forgot its seed would pass. `random` sees to that itself.
-    sys.modules["numpy"].random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.seed()
-"""
-
 
 @pytest.fixture
-def both_ways(start_program, tmp_path):
+def both_ways(tmp_path):
     """Run an example to its end, and again with stops. Check their bits, and return the last output."""
+    (launcher := tmp_path / "launcher.py").write_text(textwrap.dedent(LAUNCHER))
 
-    def run(script, options, stops, names, late_imports=()):
-        parent = start_program(FORKING + LAUNCHER, EXAMPLES / script, *late_imports, stdin=subprocess.PIPE)
-
+    def run(script, options, stops, names, template):
         def attempt(folder, start, stop):
-            arguments = str(stop or -1), str(EXAMPLES / script), "--directory", folder, *options.split()
-            print(json.dumps(arguments), file=parent.stdin, flush=True)
-            assert (status := parent.stdout.readline()), parent.stderr.read()
-            stdout, stderr = ((tmp_path / name).read_text() for name in ("stdout", "stderr"))
-            assert int(status) == (128 + signal.SIGTERM if stop else 0), stderr
+            arguments = [launcher, stop or -1, EXAMPLES / script, "--directory", folder, *options.split()]
+            ended = run_warm(template, arguments, cwd=tmp_path)
+            stdout, stderr = ended.stdout, ended.stderr
+            assert ended.returncode == (128 + signal.SIGTERM if stop else 0), stderr
             assert not re.search("stepkeeper: .*(exact|neither saved|not as it was|fits)", stderr)
             assert f"starting at step {start}\n" in stdout
             return stdout
@@ -122,36 +93,41 @@ def test_the_demo_is_stopped_and_killed_and_ends_on_the_same_bits(run_program, t
 
 def test_pytorch_with_a_loader_worker(both_ways):
     needs("sklearn", "torch")
-    output = both_ways("pytorch_digits.py", "--epochs 3", [60], ["model", "optimizer"], OPTIMIZERS)
+    output = both_ways("pytorch_digits.py", "--epochs 3", [60], ["model", "optimizer"], DIGITS)
     assert accuracy(output) > 90
 
 
 def test_ignite_through_end_step(both_ways):
     needs("sklearn", "ignite", "torchdata")
     stops = [43, 60]  # 43 end an epoch
-    output = both_ways("ignite_digits.py", "--epochs 3", stops, ["model", "optimizer"], OPTIMIZERS)
+    template = extended(DIGITS, "ignite.engine", "torchdata.stateful_dataloader")
+    output = both_ways("ignite_digits.py", "--epochs 3", stops, ["model", "optimizer"], template)
     assert accuracy(output) > 90
 
 
-def test_jax_with_optax(both_ways, tmp_path, monkeypatch):
+def test_jax_with_optax(both_ways):
     needs("sklearn", "optax")
-    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "jax"))  # or each attempt compiles anew
-    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    output = both_ways("jax_digits.py", "--epochs 3", [60], ["params", "moments", "key"])
+    template = extended(BASIC, *JAX_CACHE, "optax", "sklearn.datasets", "sklearn.model_selection")
+    output = both_ways("jax_digits.py", "--epochs 3", [60], ["params", "moments", "key"], template)
     assert accuracy(output) > 90
 
 
-@pytest.mark.timeout(300)  # the first run downloads the model
-def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path, monkeypatch):
+@pytest.mark.timeout(600)  # the first run downloads the model
+def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path):
     needs("torch", "transformers")
-    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "300")  # a vast one can overflow the hub's client
+    template = extended(
+        DIGITS,
+        "HF_HUB_ETAG_TIMEOUT=300",  # a vast one can overflow the hub's client
+        "transformers.models.gpt2.modeling_gpt2",
+        "transformers.models.auto.modeling_auto",
+        "transformers.models.auto.tokenization_auto",
+    )
     (tmp_path / "text.txt").write_text(topics["assignment"][:600], encoding="utf-8")
     options = (
         "--text text.txt --blocks 1 --length 16 --batch-size 2 --accumulate 2 --epochs 12 "
         "--learning-rate 3e-3 --validate-every 2 --patience 2"
     )
-    late_imports = ["transformers.models.gpt2.modeling_gpt2", "transformers.models.auto.tokenization_auto"]
-    output = both_ways("finetune_gpt2.py", options, [3], ["model", "optimizer"], late_imports)
+    output = both_ways("finetune_gpt2.py", options, [3], ["model", "optimizer"], template)
     best = int(re.search(r"the best checkpoint is that of step (\d+)", output)[1])
     for folder in ("whole", "preempted"):
         assert Checkpointer(tmp_path / folder / "checkpoints").steps() == [best, best + 4]

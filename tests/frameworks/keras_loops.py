@@ -109,3 +109,4 @@ def check(folder):
 
 if __name__ == "__main__":
     check(Path(sys.argv[1]))
+    print(keras.backend.backend())

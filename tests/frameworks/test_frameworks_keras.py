@@ -1,8 +1,6 @@
 """TensorFlow's variables and Keras's objects in the state."""
 
 import importlib.util
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 from cli_support import rows_of
 from crash_support import ENVIRONMENT
 from exact_support import assert_exact, warning_of
+from warm_support import KERAS, run_warm
 
 from stepkeeper import Checkpointer, Run, SignatureMismatchError, UnstorableError
 
@@ -23,11 +22,8 @@ def tf():
 def test_keras_custom_loops_resume_exactly_and_take_a_new_rate(tmp_path, backend):
     if not all(map(importlib.util.find_spec, ["keras", backend])):
         pytest.skip(f"needs keras and {backend}")
-    command = [sys.executable, Path(__file__).with_name("keras_loops.py"), tmp_path]
-    result = subprocess.run(
-        command, env=ENVIRONMENT | {"KERAS_BACKEND": backend}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stderr
+    result = run_warm(KERAS[backend], [Path(__file__).with_name("keras_loops.py"), tmp_path], env=ENVIRONMENT)
+    assert (result.returncode, result.stdout) == (0, f"{backend}\n"), result.stderr
 
 
 def test_so_they_do_on_tensorflow(tmp_path, tf):

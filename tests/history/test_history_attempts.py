@@ -1,13 +1,12 @@
 import contextlib
 import json
-import os
 import signal
 import sys
 import time
 
 import numpy as np
 import pytest
-from cli_support import command, files_of, status_of, until
+from cli_support import command, files_of, status_of, until, until_frozen
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -87,7 +86,7 @@ def test_a_refused_second_run_touches_nothing(tmp_path, start_program):
     """
     process = start_program(program)
     process.stdout.readline()
-    os.waitpid(process.pid, os.WUNTRACED)
+    until_frozen(process)
     before = files_of(tmp_path / "run")
     with pytest.raises(CheckpointError, match="another run is writing"), Run(tmp_path / "run"):
         pass

@@ -10,6 +10,7 @@ import threading
 import pytest
 from attempts import starter
 from offline_support import offline_variables
+from warm_support import BASIC, OFFLINE, extended
 
 from stepkeeper import Run
 from stepkeeper._run import _attempt
@@ -24,8 +25,7 @@ def start(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     for name, value in offline_variables(home).items():
         monkeypatch.setenv(name, value)
-    with starter("with_trackers.py", home) as start:
-        yield start
+    return starter("with_trackers.py", extended(BASIC, *OFFLINE, "mlflow", "wandb"))
 
 
 def train_with_mishaps(start, folder, tracker):

@@ -6,14 +6,15 @@ import signal
 import pytest
 from attempts import starter
 from cli_support import command, rows_of, status_of
+from warm_support import KERAS, TRAINERS
 
-TRAINERS = ["lightning", "transformers", "keras"]
+TEMPLATES = {"lightning": TRAINERS, "transformers": TRAINERS, "keras": KERAS["torch"]}
 
 
-def started(name, tmp_path_factory, **variables):
+def starter_of(name, template):
     if not importlib.util.find_spec(name):
         pytest.skip(f"needs {name}")
-    return starter(f"with_{name}.py", tmp_path_factory.mktemp("home"), **variables)
+    return starter(f"with_{name}.py", template)
 
 
 def noted(folder, name):
@@ -28,23 +29,23 @@ def steps_in(folder):
     return list(map(int, noted(folder, "steps")))
 
 
-@pytest.mark.timeout(400)
-@pytest.mark.parametrize("name", TRAINERS)
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_a_trainer_through_every_kind_of_ending(tmp_path, tmp_path_factory, name):
-    with started(name, tmp_path_factory, GLOO_SOCKET_IFNAME="lo") as start:
-        check_signals_and_kills(start, tmp_path, name)
-        check_limits_and_errors(start, tmp_path_factory.mktemp("limits"), name)
-        check_early_stopping(start, tmp_path_factory.mktemp("choosy"), name)
-        if name == "lightning":
-            check_two_ranks_stop_together(start, tmp_path_factory.mktemp("ranks"))
+    start = starter_of(name, TEMPLATES[name])
+    check_signals_and_kills(start, tmp_path, name)
+    check_limits_and_errors(start, tmp_path_factory.mktemp("limits"), name)
+    check_early_stopping(start, tmp_path_factory.mktemp("choosy"), name)
+    if name == "lightning":
+        check_two_ranks_stop_together(start, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("backend", ["jax", "tensorflow"])
-def test_keras_on_its_other_back_ends(tmp_path, tmp_path_factory, backend):
+def test_keras_on_its_other_back_ends(tmp_path, backend):
     if not importlib.util.find_spec(backend):
         pytest.skip(f"needs {backend}")
-    with started("keras", tmp_path_factory, KERAS_BACKEND=backend) as start:
-        check_signals_and_kills(start, tmp_path, "keras")
+    check_signals_and_kills(starter_of("keras", KERAS[backend]), tmp_path, "keras")
+    assert set(noted(tmp_path, "backend")) == {backend}
 
 
 def check_signals_and_kills(start, folder, name):

@@ -1,17 +1,8 @@
-import importlib.util
-import os
-
 import keras
 import numpy as np
 from mishaps import befall, note
 
 from stepkeeper.integrations import KerasCallback
-
-# Each attempt would import these for itself.
-if os.environ["KERAS_BACKEND"] == "torch":
-    importlib.import_module("torch._dynamo")
-if importlib.util.find_spec("tensorflow"):
-    importlib.import_module("tensorflow")
 
 
 def main(mishaps, rate=0.1, is_choosy=False, **options):
@@ -22,6 +13,7 @@ def main(mishaps, rate=0.1, is_choosy=False, **options):
             note("steps", step := int(self.model.optimizer.iterations.numpy()))
             befall(mishaps.get(str(step)))
 
+    note("backend", keras.backend.backend())
     keras.utils.set_random_seed(0)
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1)])
     model.compile(keras.optimizers.Adam(rate), "mse", jit_compile=keras.backend.backend() == "jax")

@@ -1,6 +1,5 @@
 import lightning
 import torch
-import torch._dynamo  # which the first optimizer would import in each attempt
 from mishaps import befall, note
 
 from stepkeeper.integrations import LightningCallback

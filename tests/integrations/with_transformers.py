@@ -1,5 +1,4 @@
 import torch
-import torch._dynamo  # which the first optimizer would import in each attempt
 from mishaps import befall, note
 from transformers import EarlyStoppingCallback, Trainer, TrainingArguments
 

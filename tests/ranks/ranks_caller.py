@@ -11,7 +11,6 @@ import torch.distributed as dist
 source, name, folder, *arguments = json.loads(Path(sys.argv[1]).read_text())
 sys.path.insert(0, str(Path(source).parent))
 function = getattr(importlib.import_module(Path(source).stem), name)
-gc.freeze()  # entering a Run looks through the heap, which is mostly torch's modules
 dist.init_process_group("gloo")
 result = function(Path(folder), *arguments)
 Path(f"{sys.argv[1]}.{dist.get_rank()}").write_text(json.dumps(result))

@@ -1,48 +1,40 @@
 """Real torchrun on loopback.
 
-Importing torch takes most of a short launch, so by default the launcher is forked from a server that has
-imported it, and forks its workers in turn. `plain=True` runs the command as a user types it, and
-`launched=True` has each rank run under `stepkeeper launch`.
+Importing torch takes most of a short launch, so by default the launcher is forked from a template that has
+imported it, and forks its workers in turn. `plain=True` has it start its workers as new interpreters, as it
+does for a user, and `launched=True` has each rank run under `stepkeeper launch`.
 """
 
 import contextlib
-import gc
 import json
-import multiprocessing.forkserver
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
-from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1]))  # for a script in tests/stress
+
+from crash_support import ENVIRONMENT
+from warm_support import DIGITS, WarmProcess, extended
 
 TRAINER = Path(__file__).with_name("ranks_trainer.py")
 CALLER = Path(__file__).with_name("ranks_caller.py")
+PATIENCE_SECS = 240
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch.distributed.run",
-        "torch._dynamo",
-        "torch.distributed.fsdp",
-        "torch.distributed.checkpoint",
-        "torch.distributed.optim",
-        "torchdata.stateful_dataloader",
-        "torch.distributed.pipelining",
-        "accelerate",
-        "datasets",  # which accelerate looks into
-        "sklearn.datasets",
-        "hypothesis",
-        "pytest",
-        "stepkeeper",
-        # What a run imports late.
-        "filelock",
-        "numpy.ma",
-        "psutil",
-        "tensorboard.compat.proto.event_pb2",
-        "tensorboard.summary.writer.record_writer",
-    ]
+RANKS = extended(
+    DIGITS,
+    "torch.distributed.launcher.api",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torch.distributed.optim",
+    "torch.distributed.pipelining",
+    "torchdata.stateful_dataloader",
+    "hypothesis",
+    "pytest",
+    "stepkeeper",
 )
 
 
@@ -50,19 +42,6 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def _torchrun(arguments, log, environment, plain):
-    os.setsid()
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(descriptor, 1), os.dup2(descriptor, 2)
-    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
-    if plain:
-        os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *arguments])
-    from torch.distributed.run import main
-
-    gc.freeze()  # entering a Run looks through the heap, and a collection would copy every page of it
-    main(["--start-method=fork", "--run-path", *arguments])
 
 
 class Launch:
@@ -78,6 +57,7 @@ class Launch:
         environment=None,
         script=None,
         launched=False,
+        template=RANKS,
         **options,
     ):
         self.folder = Path(folder)
@@ -94,23 +74,26 @@ class Launch:
         ]
         if launched:
             program, plain = ["-m", "stepkeeper", "launch", *program], True
-        # As torchrun sets it, but before the server imports torch.
-        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            multiprocessing.forkserver.ensure_running()
+        if not plain:
+            shared += ["--start-method=fork", "--run-path"]
+        variables = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}
+        environment = os.environ | variables | (environment or {})
         self.launchers = []
         for node in range(nodes):
-            arguments = [*shared, f"--node-rank={node}", *map(str, program)]
-            launcher = _context.Process(
-                target=_torchrun, args=(arguments, self._log, environment or {}, plain)
-            )
-            launcher.start()
-            self.launchers.append(launcher)
+            arguments = ["-m", "torch.distributed.run", f"--node-rank={node}", *shared, *program]
+            with self._log.open("a") as log:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self.launchers.append(WarmProcess(template, arguments, env=environment, **streams))
+
+    @property
+    def is_alive(self):
+        return any(launcher.poll() is None for launcher in self.launchers)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exc_info):
-        if any(launcher.is_alive() for launcher in self.launchers):
+        if self.is_alive:
             for pid in [
                 *(each["pid"] for each in self.events("started")),
                 *(each.pid for each in self.launchers),
@@ -129,16 +112,16 @@ class Launch:
             (each for each in map(json.loads, lines) if each["kind"] == kind), key=lambda each: each["rank"]
         )
 
-    def wait_for(self, kind, count=None, timeout=90):
+    def wait_for(self, kind, count=None, timeout=PATIENCE_SECS):
         deadline = time.monotonic() + timeout
         while True:
-            alive = any(launcher.is_alive() for launcher in self.launchers)
+            alive = self.is_alive
             if len(found := self.events(kind)) >= (count or self.ranks):
                 return found
             assert alive and time.monotonic() < deadline, f"no {kind!r} from every rank:\n{self.output}"  # noqa: PT018
             time.sleep(0.005)
 
-    def wait_for_exit_of(self, pids, timeout=90):
+    def wait_for_exit_of(self, pids, timeout=PATIENCE_SECS):
         """`wait` for the ranks alone: a launcher whose ranks succeed waits minutes for one that failed."""
         deadline = time.monotonic() + timeout
         for pid in pids:
@@ -149,11 +132,12 @@ class Launch:
                     time.sleep(0.005)
         return self.events("ended")
 
-    def wait(self, timeout=90):
+    def wait(self, timeout=PATIENCE_SECS):
         """Wait for the launchers, and return each rank's ending."""
         for launcher in self.launchers:
-            launcher.join(timeout)
-            assert not launcher.is_alive(), f"hang:\n{self.output}"
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(timeout)
+            assert launcher.returncode is not None, f"hang:\n{self.output}"
         return self.events("ended")
 
 
@@ -172,5 +156,5 @@ def run_on_ranks(folder, ranks, function, *arguments):
     call.write_text(json.dumps([function.__code__.co_filename, function.__name__, str(folder), *arguments]))
     with Launch(folder, ranks=ranks, script=[CALLER, call]) as launch:
         launch.wait()
-    assert launch.launchers[0].exitcode == 0, launch.output
+    assert launch.launchers[0].returncode == 0, launch.output
     return [json.loads(Path(f"{call}.{rank}").read_text()) for rank in range(ranks)], launch.output

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 import pytest
-from ranks_launcher import Launch, train
+from ranks_launcher import RANKS, Launch, train
+from warm_support import extended
 
 from stepkeeper import Checkpointer
 from stepkeeper._cli.check import Check, Outcome
@@ -74,11 +75,12 @@ with Run("unused", {"model": model, "optimizer": optimizer}) as run:
 def test_check_proves_accelerate_exact_on_two_processes_also_in_mid_accumulation(tmp_path):
     pytest.importorskip("accelerate")
     (script := tmp_path / "train.py").write_text(ACCELERATE)
+    template = extended(RANKS, "accelerate", "datasets")  # which accelerate looks into
 
     def program(variables):
-        with Launch(tmp_path, script=[script], environment=variables) as launch:
+        with Launch(tmp_path, script=[script], environment=variables, template=template) as launch:
             launch.wait()
-        return Outcome(launch.launchers[0].exitcode, launch.output)
+        return Outcome(launch.launchers[0].returncode, launch.output)
 
     verdict = Check(program, 8, tmp_path, say=print).verdict()
     assert (verdict.result, verdict.steps, len(verdict.stops), verdict.warning) == ("exact", 8, 4, [])
@@ -181,8 +183,7 @@ def test_when_a_rank_is_killed_the_others_name_it(tmp_path):
 def test_when_a_rank_freezes_the_others_end_in_a_bounded_time(tmp_path):
     options = {"fault": [1, "step", 9, "SIGSTOP"], "run": {"save_every_steps": 4}}
     with Launch(tmp_path, nodes=2, environment=IMPATIENT, **options) as launch:
-        launch.launchers[0].join(90)
-        assert launch.launchers[0].exitcode == 1, launch.output
+        assert launch.launchers[0].wait() == 1, launch.output
     assert "no answer from rank 1: killed or frozen" in launch.output
     assert checkpoints(tmp_path).restore({"own": None}) in (4, 8)
 
@@ -208,7 +209,7 @@ def test_the_ddp_example_is_preempted_and_resumes_to_the_same_bits(tmp_path):
 
     def last_words(launch):
         launch.wait()
-        assert launch.launchers[0].exitcode == 0, launch.output
+        assert launch.launchers[0].returncode == 0, launch.output
         return [line for line in launch.output.splitlines() if line.startswith("done")]
 
     with Launch(tmp_path, script=[example, tmp_path / "whole", "--epochs=12"]) as launch:
@@ -216,7 +217,7 @@ def test_the_ddp_example_is_preempted_and_resumes_to_the_same_bits(tmp_path):
     script = [example, tmp_path / "run", "--epochs=12"]
     with Launch(tmp_path, script=script) as launch:
         while "epoch 0" not in launch.output:
-            assert launch.launchers[0].is_alive(), launch.output
+            assert launch.is_alive, launch.output
             time.sleep(0.002)
         launch.launchers[0].terminate()
         launch.wait()

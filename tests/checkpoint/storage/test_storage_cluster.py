@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from checkpoint_support import contents, listing, restored_step, save_steps, state_at
+from cli_support import until_frozen
 
 from stepkeeper import Checkpointer, CheckpointError
 from stepkeeper.checkpoint import LocalFiles
@@ -96,7 +97,7 @@ def test_a_frozen_writer_that_wakes_commits_and_deletes_nothing(tmp_path, start_
     holder = start_holder("node-a")
     holder.send_signal(signal.SIGSTOP)
     expire_after(monkeypatch, 0.2)
-    os.waitpid(holder.pid, os.WUNTRACED)
+    until_frozen(holder)
     save_steps(tmp_path / "run", 2)
     before = contents(tmp_path / "run")
     holder.send_signal(signal.SIGCONT)
