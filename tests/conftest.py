@@ -3,6 +3,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import runpy
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import textwrap
 import threading
 import traceback
+from pathlib import Path
 
 import bucket_gcs
 import bucket_servers
@@ -35,11 +37,15 @@ for environment in (os.environ, crash_support.ENVIRONMENT):
         del environment[name]
     environment.update(bucket_servers.isolation() | bucket_servers.nowhere())
 
+STARTUP = Path(__file__).with_name("startup")
 for environment in (os.environ, crash_support.ENVIRONMENT):
     # The tests' tensors are tiny, and threads that spin while they wait for more take the other tests' cores.
     environment["OMP_NUM_THREADS"] = "1"
     # Optimizing their arithmetic would take far longer than it saves.
     environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(STARTUP)]))
+
+runpy.run_path(str(STARTUP / "sitecustomize.py"))  # this interpreter has started without it
 
 # Datasets that are defined inside a test cannot be pickled for a fork server.
 multiprocessing.set_start_method("fork")
@@ -56,13 +62,13 @@ def small_heap():
     exact_support.freeze_heap()
 
 
-# The tests in these folders start thousands of small runs, and none is about the disk that they would await.
-IN_MEMORY = {"data_position", "exact", "loop"}
+# The other tests start thousands of small runs, and are not about the disk that they would await.
+ON_DISK = {"storage", "gpu"}
 
 
 @pytest.fixture
 def tmp_path(tmp_path, request):
-    if request.path.parent.name not in IN_MEMORY:
+    if request.path.parent.name in ON_DISK:
         yield tmp_path
         return
     with folder_in_memory() as folder:
@@ -73,16 +79,17 @@ def tmp_path(tmp_path, request):
 def start_program(tmp_path, request):
     """Start Python source as a real process in tmp_path, with text pipes. It is killed after the test.
 
-    Its libraries are imported already, unless it is `cold`, looks at `sys.modules` or uses a GPU.
+    Its libraries are imported already, unless the test is marked `cold` or `gpu`, or no template fits.
     """
     started = []
+    is_cold = any(request.node.get_closest_marker(name) for name in ("cold", "gpu"))
 
-    def start(source, *args, cold=False, **popen_options):
+    def start(source, *args, **popen_options):
         script = tmp_path / f"program_{len(started)}.py"
         script.write_text(textwrap.dedent(source))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": tmp_path}
         arguments, template = [script, *map(str, args)], template_for(source)
-        if cold or template is None or request.node.get_closest_marker("gpu"):
+        if is_cold or template is None:
             started.append(subprocess.Popen([sys.executable, "-u", *arguments], **pipes | popen_options))
         else:
             started.append(WarmProcess(template, arguments, **pipes | popen_options))

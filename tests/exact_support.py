@@ -19,15 +19,10 @@ from stepkeeper._cli.check import Check, Outcome
 _ROUTINE = r"stepkeeper: (resumed \S+ at step \d+(; it has finished.*)?|at step .*|nothing to do: .*)"
 
 
-_frozen_modules = set()
-
-
 def freeze_heap():
-    """Entering a run searches the heap for loaders, so keep the frameworks that tests import out of it."""
-    if len(sys.modules) > len(_frozen_modules) + 200:
-        _frozen_modules.update(sys.modules)
-        gc.collect()
-        gc.freeze()
+    """Entering a run searches the heap for loaders, so keep the libraries and earlier tests out of it."""
+    gc.collect()
+    gc.freeze()
 
 
 class Warnings(logging.Handler):

@@ -52,7 +52,7 @@ class Launches:
         return self.finish(self.start(source, *options))
 
     def finish(self, process, typed=""):
-        stdout, stderr = process.communicate(typed, timeout=100)
+        stdout, stderr = process.communicate(typed, timeout=240)
         assert marked(self.mark) == []
         return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
 

@@ -60,13 +60,13 @@ DIGITS = extended(OPTIMIZERS, "sklearn.datasets", "sklearn.model_selection")
 # Or each start of a program would compile anew.
 JAX_CACHE = [f"JAX_COMPILATION_CACHE_DIR={_FOLDER}/jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0"]
 OFFLINE = [f"{name}={value}" for name, value in offline_variables(f"{_FOLDER}/home").items()]
-TRAINERS = extended(DIGITS, *OFFLINE, "lightning", "transformers.trainer", "stepkeeper")
+TRAINERS = extended(DIGITS, *OFFLINE, "lightning", "transformers.trainer")
 TENSORFLOW = extended(BASIC, *OFFLINE, "KERAS_BACKEND=tensorflow", "tensorflow")  # which imports Keras
 # Keras's `fit` imports TensorFlow on any back end.
 KERAS = {
     "torch": extended(TRAINERS, "KERAS_BACKEND=torch", "keras", "tensorflow"),
-    "jax": extended(BASIC, *OFFLINE, *JAX_CACHE, "KERAS_BACKEND=jax", "keras", "tensorflow", "stepkeeper"),
-    "tensorflow": extended(TENSORFLOW, "keras", "stepkeeper"),
+    "jax": extended(BASIC, *OFFLINE, *JAX_CACHE, "KERAS_BACKEND=jax", "keras", "tensorflow"),
+    "tensorflow": TENSORFLOW,
 }
 
 

@@ -16,6 +16,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import types
 import warnings
 from importlib.machinery import SourceFileLoader
@@ -88,6 +89,7 @@ class Template:
         os.environ.update(dict(set_by_steps) | request["environment"])
         sys.path[:] = [*_python_path(), *self._standard_path]
         importlib.invalidate_caches()
+        tempfile.tempdir = None
         # As in a new process, or a program that forgot its seed would pass. `random` sees to that itself.
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed(numpy_random.SeedSequence().generate_state(1))

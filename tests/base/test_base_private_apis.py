@@ -104,11 +104,13 @@ THREADS_AS_IN_JUPYTER = """
 
 
 @pytest.mark.parametrize("setup", [TORCH_IN_MID_IMPORT, STUB_OF_TORCH, LAZY_TORCH, THREADS_AS_IN_JUPYTER])
+@pytest.mark.cold
 def test_the_check_neither_waits_nor_loads_nor_warns_falsely(run_program, setup):
     result = run_program(setup + "    import stepkeeper\n    stepkeeper.Coordinator()\n")
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
+@pytest.mark.cold
 def test_a_user_whose_asyncio_lacks_a_name_is_told_once_what_depends_on_it(run_program):
     source = """
         import stepkeeper, asyncio
@@ -119,6 +121,7 @@ def test_a_user_whose_asyncio_lacks_a_name_is_told_once_what_depends_on_it(run_p
     assert run_program(source).stderr.count(told) == 1
 
 
+@pytest.mark.cold
 def test_a_library_that_is_imported_late_is_checked_at_its_first_use(run_program):
     pytest.importorskip("torch")
     source = """

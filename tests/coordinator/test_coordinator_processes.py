@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.cold  # what has been imported bears on forks and on the exit
+
 
 def test_exit_during_a_tick_lets_it_end_and_runs_stop_loop(run_program, tmp_path):
     result = run_program("""

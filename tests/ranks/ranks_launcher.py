@@ -18,14 +18,14 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for a script in tests/stress
 
 from crash_support import ENVIRONMENT
-from warm_support import DIGITS, WarmProcess, extended
+from warm_support import OPTIMIZERS, WarmProcess, extended
 
 TRAINER = Path(__file__).with_name("ranks_trainer.py")
 CALLER = Path(__file__).with_name("ranks_caller.py")
 PATIENCE_SECS = 240
 
 RANKS = extended(
-    DIGITS,
+    OPTIMIZERS,
     "torch.distributed.launcher.api",
     "torch.distributed.fsdp",
     "torch.distributed.checkpoint",
@@ -34,7 +34,8 @@ RANKS = extended(
     "torchdata.stateful_dataloader",
     "hypothesis",
     "pytest",
-    "stepkeeper",
+    "stepkeeper._frameworks.torch",
+    "stepkeeper._cli.commands",
 )
 
 

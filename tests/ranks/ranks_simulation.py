@@ -1,6 +1,7 @@
 """The real protocol and step driver, one thread per rank, on a store in memory with random delays."""
 
 import contextlib
+import ctypes
 import math
 import random
 import sys
@@ -103,13 +104,20 @@ def patient_threads(size):
         sys.setswitchinterval(usual)
 
 
+def _widen_futex_table():
+    """Linux 6.17 gives a process 16 slots for its waiting threads, and searches one at every wake-up."""
+    if sys.platform == "linux":
+        futex_hash, set_slots = 78, 1
+        ctypes.CDLL(None).prctl(*map(ctypes.c_ulong, (futex_hash, set_slots, 4096, 0, 0)))
+
+
 def simulate(
     size,
     program,
     seed=0,
     delay_secs=0.0,
     server=None,
-    timeout_secs=100,
+    timeout_secs=240,
     whole_runs=False,
     silence_secs=math.inf,
 ):
@@ -139,6 +147,7 @@ def simulate(
 
     threads = [threading.Thread(target=main, args=(number,), daemon=True) for number in range(size)]
     deadline = time.monotonic() + timeout_secs
+    _widen_futex_table()
     with patient_threads(size):
         for thread in threads:
             thread.start()

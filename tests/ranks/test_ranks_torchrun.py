@@ -206,16 +206,17 @@ def test_signals_at_random_instants(monkeypatch):
 
 def test_the_ddp_example_is_preempted_and_resumes_to_the_same_bits(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "ddp.py"
+    template = extended(RANKS, "sklearn.datasets")
 
     def last_words(launch):
         launch.wait()
         assert launch.launchers[0].returncode == 0, launch.output
         return [line for line in launch.output.splitlines() if line.startswith("done")]
 
-    with Launch(tmp_path, script=[example, tmp_path / "whole", "--epochs=12"]) as launch:
+    with Launch(tmp_path, script=[example, tmp_path / "whole", "--epochs=12"], template=template) as launch:
         (whole,) = last_words(launch)
     script = [example, tmp_path / "run", "--epochs=12"]
-    with Launch(tmp_path, script=script) as launch:
+    with Launch(tmp_path, script=script, template=template) as launch:
         while "epoch 0" not in launch.output:
             assert launch.is_alive, launch.output
             time.sleep(0.002)
@@ -223,7 +224,7 @@ def test_the_ddp_example_is_preempted_and_resumes_to_the_same_bits(tmp_path):
         launch.wait()
     assert "done" not in launch.output
     assert checkpoints(tmp_path).steps()
-    with Launch(tmp_path, script=script) as launch:
+    with Launch(tmp_path, script=script, template=template) as launch:
         assert last_words(launch) == [whole]
 
 

@@ -335,7 +335,7 @@ def test_workers_end_with_a_killed_run_and_the_programs_own_processes_hear_signa
                     os.kill(os.getpid(), 9)
     """
     # The pipes close only once the worker and the fork servers have ended too.
-    assert start_program(source).communicate(timeout=60)[0] == "-15\n"
+    assert start_program(source).communicate(timeout=240)[0] == "-15\n"
 
 
 def test_a_run_leaves_no_thread_and_no_handler_behind(tmp_path):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoint_support import listing, restored_step, save, save_steps, state_at
+from memory_support import folder_in_memory
 
 from stepkeeper.checkpoint import Checkpointer, CheckpointError
 from stepkeeper.checkpoint._format._reader import Reader
@@ -132,12 +133,20 @@ def test_each_change_is_durable_before_anything_depends_on_it(tmp_path, monkeypa
     assert events[commit + 1 : commit + 5] == then
 
 
+@pytest.fixture
+def scratch_in_memory(monkeypatch):
+    """A kill loses nothing that the disk has yet to get, so waiting for the disk would show no more."""
+    with folder_in_memory() as folder:
+        monkeypatch.setenv("TMPDIR", str(folder))
+        yield
+
+
 def test_a_run_survives_random_kills(run_program):
     result = run_program((Path(__file__).parents[2] / "stress" / "stress_kills.py").read_text(), "--runs", 25)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def test_nothing_that_matters_is_lost_to_restarts_divergence_errors_and_kills(run_program):
+def test_nothing_that_matters_is_lost_to_restarts_divergence_errors_and_kills(run_program, scratch_in_memory):
     result = run_program(
         (Path(__file__).parents[2] / "stress" / "stress_keeping.py").read_text(), "--lives", 12
     )
