@@ -7,7 +7,6 @@ once for all workers. A stage is a tuple of modules to import and of `NAME=value
 A variable that a library reads as it is imported belongs in a stage: a program's own comes too late.
 """
 
-import fcntl
 import hashlib
 import inspect
 import json
@@ -19,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import uuid
+from fcntl import LOCK_EX, flock  # bound now, since some tests replace it
 from pathlib import Path
 
 from crash_support import ENVIRONMENT
@@ -155,7 +155,7 @@ def _address_of(template):
     os.makedirs(_FOLDER, 0o700, exist_ok=True)
     address = f"{_FOLDER}/{hashlib.sha256(repr(template).encode()).hexdigest()[:12]}"
     with open(f"{address}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        flock(lock, LOCK_EX)
         if not os.path.exists(address):
             with socket.socket(socket.AF_UNIX) as listener:
                 listener.bind(address)
@@ -173,4 +173,5 @@ def _start(template, listener):
     command = [sys.executable, "-u", Path(__file__).with_name("warm_template.py"), _OWNER, _FOLDER, *steps]
     with open(f"{_FOLDER}/log", "a") as log:
         streams = {"stdin": listener, "stdout": log, "stderr": log}
-        _left_running.append(subprocess.Popen(command, **streams, env=ENVIRONMENT, start_new_session=True))
+        first = subprocess.Popen(command, **streams, cwd=_FOLDER, env=ENVIRONMENT, start_new_session=True)
+    _left_running.append(first)  # or Popen would warn that nobody has waited for it

@@ -23,6 +23,8 @@ from importlib.machinery import SourceFileLoader
 
 MOST_BYTES = 1 << 20  # of a request
 
+_preloaded = {}
+
 
 class Template:
     def __init__(self, owner, folder):
@@ -143,12 +145,9 @@ def _python_path():
     return [os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each]
 
 
-_preloaded = {}
-
-
 def _spare_the_libraries():
     """Python's exit takes apart the modules in `sys.modules`, which in a fork means copying their pages."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_preloaded))
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_preloaded))  # so that they are never freed
     for name in _preloaded:
         if name.partition(".")[0] not in sys.stdlib_module_names and name != "__main__":
             sys.modules.pop(name, None)
