@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stepkeeper._base import Latch, add_notes, format_error
 from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
 from stepkeeper._frameworks import adapters
-from stepkeeper._history import Recorder, RunFolder, Sink
+from stepkeeper._history import Recorder, RunFolder, Sink, Trainer
 from stepkeeper._loop import (
     Boundary,
     CheckpointJob,
@@ -43,6 +43,7 @@ from stepkeeper.stats import ScopedAllocatorOptions
 from ._edits import Edits
 from ._limits import TimeLimit
 from ._saved_state import RunState, State, collect_state, resume_run
+from ._unwinding import CatchWatch
 
 # How long a process that is ending itself still waits for a write under way.
 LAST_WRITE_SECS = 60
@@ -61,14 +62,6 @@ class Saving(NamedTuple):
     def manager(self, team: Team, shared: Sequence[SharedMemory]) -> CheckpointManager:
         slots = Slots(self.allocator, self.takes_snapshots, shared)
         return CheckpointManager(self.storage, self.retention, slots, team, is_training=True)
-
-
-class Trainer(NamedTuple):
-    """One that saves and restores its state by itself."""
-
-    first_step: int
-    resumed_from: str | None
-    save_secs: Callable[[], float]
 
 
 class Options(NamedTuple):
@@ -94,7 +87,7 @@ class Training:
     ) -> None:
         """Restores the state. `entering` is the frame that has the `with` statement."""
         self.context, self.recorder = context, recorder
-        self.trainer = options.trainer
+        self._catches: CatchWatch | None = None
         self.checkpoints = checkpoints = None if options.trainer else recorder.checkpoints
         streams = Streams({**state, RUN_STATE_NAME: generators_of_all_loaders() if checkpoints else None})
         around = Surroundings(
@@ -117,13 +110,18 @@ class Training:
             snapshots = self._snapshot_job(checkpoints, self.saver, options.is_launched)
             self.best = self.saver.best
             checkpoint = CheckpointJob(self.saver, options.save_every, context, snapshots)
+        self.is_resumed = context.counters.step > 0 if options.trainer else self.resumed is not None
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
         self.driver = StepDriver(context, self.boundary, position, self.unlisted)
+        if checkpoints:
+            self.driver.on_pass.subscribe(self._edits.note_pass)
 
-    @property
-    def is_resumed(self) -> bool:
-        return self.trainer.first_step > 0 if self.trainer else self.resumed is not None
+    def begin_own_loop(self, caller: FrameType) -> None:
+        """`caller` is about to end the first step, in a loop that is not ours."""
+        self.driver.begin_own_loop(caller)
+        if self.checkpoints:
+            self._catches = CatchWatch(caller, self._note_caught)
 
     def measure_speed(self) -> None:
         if self.checkpoints:
@@ -131,8 +129,10 @@ class Training:
 
     def save_secs(self) -> float:
         """How long a save takes: as this attempt or the one before measured it, or by the link's speed."""
+        if trainer := self.recorder.trainer:
+            return trainer.save_secs
         if not (self.saver and self.checkpoints):
-            return self.trainer.save_secs() if self.trainer else 0
+            return 0
         earlier_secs = self.resumed["save_secs"] if self.resumed else None
         guess = (self.saver.nbytes or self._entry_bytes) / self.checkpoints.storage.write_speed()
         if earlier_secs and self.recorder.folder and self.recorder.folder.is_remote:
@@ -191,6 +191,8 @@ class Training:
     def close(self) -> None:
         """Let go of the user's objects: a traceback refers to our frames, and may be kept for long."""
         self._position.close()
+        if self._catches:
+            self._catches.close()
         if self.unlisted:
             self.unlisted.close()
             self._edits.close()
@@ -202,8 +204,9 @@ class Training:
         self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
     ) -> Unlisted:
         context = self.context
-        for adapter in () if context.is_alone else adapters():
-            adapter.prepare_ranks(state)
+        if not context.is_alone:
+            for adapter in adapters():
+                adapter.prepare_ranks(state)
         with context.stats.span("restore"):
             # Measuring refuses now, on every rank, whatever a save would.
             self._entry_bytes = context.team.agree("open", lambda: _measure(state), list, scatter=True)
@@ -211,8 +214,8 @@ class Training:
             self._edits = edits = Edits(state, checkpoints.storage.location, speaks=context.leads)
             unlisted.variables.on_carry.subscribe(edits.note_carried)
             self.resumed = resume_run(context, checkpoints, state, self._position, edits, resume)
-            unlisted.begin(self.resumed.get("unlisted") if self.resumed else None)
-        saved = self.resumed.get("unlisted") if self.resumed else None
+            saved = self.resumed.get("unlisted") if self.resumed else None
+            unlisted.begin(saved)
         self.recorder.note_contents(has_state=bool(state or (saved and saved_unlisted(saved))))
         return unlisted
 
@@ -258,11 +261,17 @@ class Training:
                 self.checkpoints.storage.give_up_after(QUITTING_SECS)
             self.saver.wait(None if is_agreed else LAST_WRITE_SECS)
 
+    def _note_caught(self, error: BaseException) -> None:
+        # What a boundary raises finds the state whole.
+        if self.context.on_training_thread() and self.shutdown.raised is None:
+            self.shutdown.errors.note_failure(f"step {self.context.counters.step:,}", error)
+            self.context.counters.alert()
+
     def _report_write_failure(self, surprise: BaseException | None) -> None:
         """No boundary is left to raise it. An error that ended the run stays in front."""
         failure = self.saver.take_failure() if self.saver else None
         if self.context.stop.interrupts.twice and isinstance(failure, TimeoutError):
-            return  # we have left it ourselves
+            return  # a second Ctrl-C has made us give the write up
         if failure is not None and isinstance(surprise, Exception):
             add_notes(surprise, [f"A checkpoint failed too:\n{format_error(failure)}"])
         elif failure is not None:

@@ -1,7 +1,8 @@
 """PyTorch's tensors and other values. What concerns training is in the files beside this one."""
 
 import functools
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, SupportsFloat
 
 import torch
@@ -25,7 +26,8 @@ from stepkeeper.stats import cuda
 
 from . import _dtensors
 from ._device_random import ON_DEVICES, GpuGenerators, MpsGenerator
-from ._distributed import distributed_team, flaw_of, is_of_pipeline, replicas_of, settle_buckets
+from ._distributed import distributed_team, is_of_pipeline, replicas_of, settle_buckets
+from ._flaws import flaw_of, on_backward_through
 from ._from_gpu import Downloader, copy_to_host, on_host
 from ._gradients import ParameterState
 from ._indexed import indexed_pass, spy_on_loads
@@ -37,6 +39,12 @@ from ._samplers import split_of
 from ._tuner import tuners
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
+_TRAITS = (
+    *map(operator.attrgetter, ("dtype", "shape", "device", "requires_grad")),
+    torch.Tensor.stride,
+    torch.Tensor.is_conj,
+    torch.Tensor.is_neg,
+)
 
 
 def capture_tensor(tensor: Any) -> SupportsFloat:
@@ -81,6 +89,7 @@ class TorchAdapter(Adapter):
     team = staticmethod(distributed_team)
     prepare_ranks = staticmethod(settle_buckets)
     flaw_of = staticmethod(flaw_of)
+    on_backward_through = staticmethod(on_backward_through)
     keeps_nothing = staticmethod(is_of_pipeline)
     replicas_of = staticmethod(replicas_of)
     watch_joins = staticmethod(watch_joins)
@@ -94,6 +103,8 @@ class TorchAdapter(Adapter):
     indexed_pass = staticmethod(indexed_pass)
     split_of = staticmethod(split_of)
     spy_on_loads = staticmethod(spy_on_loads)
+    address_of = staticmethod(torch.Tensor.data_ptr)
+    stack = staticmethod(torch.stack)
     hidden_state = ParameterState
 
     def is_array(self, kind: type) -> bool:
@@ -106,7 +117,7 @@ class TorchAdapter(Adapter):
             if isinstance(array, torch.nn.Parameter):
                 details["parameter"] = True
             array, shard = _plain(array, details)
-        if array.layout is not torch.strided or array.is_quantized or array.is_nested:
+        if not _is_dense(array):
             raise TypeError("it is a sparse, quantized or nested tensor; store its dense parts")
         if not array.is_cpu:
             details["device"] = _device_name(array.device)
@@ -192,6 +203,24 @@ class TorchAdapter(Adapter):
             elif value._local_tensor.numel():
                 array._local_tensor.copy_(value._local_tensor)
 
+    def form_of(self, array: Any) -> Hashable | None:
+        is_special = type(array) is not torch.Tensor or array.requires_grad or not _is_dense(array)
+        if is_special or array.dtype not in _NAMES or array.is_conj() or array.is_neg():
+            return None
+        return array.dtype, array.shape, array.stride(), array.device
+
+    def forms_of(self, arrays: list[Any]) -> list[Any] | None:
+        # One trait at a time, since a call of `form_of` for each tensor takes twice as long.
+        if self.form_of(arrays[0]) is None:
+            return None
+        try:
+            return [list(map(trait, arrays)) for trait in _TRAITS]
+        except RuntimeError:  # a sparse or a nested one
+            return None
+
+    def unstack(self, stack: Any, node: Node) -> list[Any]:
+        return list(torch.unbind_copy(stack)) if "order" not in node else [row.clone() for row in stack]
+
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, torch.Generator)
 
@@ -233,6 +262,10 @@ class TorchAdapter(Adapter):
         if not all(type(part) in (str, list) for part in parts.values()):  # a vast range, say
             raise LookupError(f"the checkpoint's torch.{kind} is malformed")
         return {"dtype": _named_dtype, "device": torch.device, "Size": torch.Size}[kind](*parts.values())
+
+
+def _is_dense(tensor: Any) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_quantized and not tensor.is_nested
 
 
 def _plain(array: Any, details: Node) -> tuple[Any, Any]:

@@ -3,6 +3,7 @@
 torch has no hook around the start of workers, so its loader classes are wrapped while a run is open.
 """
 
+import contextlib
 import functools
 import gc
 import multiprocessing
@@ -11,7 +12,7 @@ import os
 import signal
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ import torch
 from stepkeeper._frameworks._adapter import Rewinder
 
 from . import _indexed
+from ._stream_workers import watching_init
 from ._worker_signals import ObeyOwner, deaf_children
 
 _originals: dict[type, Callable[..., Any]] = {}
@@ -75,11 +77,20 @@ def starting_draws_nothing(get_iterator: Callable[[Any], Any], rewound: Rewinder
                 iterator = get_iterator(loader)
             iterator._reset(loader)  # as every later pass begins
             return iterator
-        is_resuming = getattr(loader, "next_iter_state", None) is not None
-        with torch.random.fork_rng(devices=[], enabled=is_resuming):
+        if getattr(loader, "next_iter_state", None) is None:
+            return get_iterator(loader)
+        with torch.random.fork_rng(devices=[]), _left_as_it_was(loader.generator):
             return get_iterator(loader)
 
     return start
+
+
+@contextlib.contextmanager
+def _left_as_it_was(generator: Any) -> Iterator[None]:
+    state = None if generator is None else generator.get_state()
+    yield
+    if state is not None:
+        generator.set_state(state)
 
 
 def finish_lazy_load(loader: Any) -> bool:
@@ -126,7 +137,7 @@ def _shielded(get_iterator: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if not loader.num_workers or isinstance(own_init, ObeyOwner) or not hasattr(signal, "sigwaitinfo"):
             return get_iterator(loader)
         try:
-            loader.worker_init_fn = ObeyOwner(os.getpid(), own_init)
+            loader.worker_init_fn = ObeyOwner(os.getpid(), watching_init(loader))
             with deaf_children(loader.multiprocessing_context or multiprocessing):
                 iterator = get_iterator(loader)
             _started[iterator] = weakref.ref(loader)
