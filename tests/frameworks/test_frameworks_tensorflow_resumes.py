@@ -6,7 +6,12 @@ from exact_support import assert_exact, warning_of
 
 from stepkeeper import Checkpointer, Run
 
-tf = pytest.importorskip("tensorflow")
+
+@pytest.fixture(autouse=True)
+def tensorflow():
+    """Not at the top of the file, where every worker would import it."""
+    global tf
+    tf = pytest.importorskip("tensorflow")
 
 
 def adding(noise):
