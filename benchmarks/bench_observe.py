@@ -25,7 +25,7 @@ LONG_RUN = 10_000_000
 SPIKE = 1234.5
 PARSE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
 
-# Without TensorBoard, whose checksums in Python would take minutes and which neither command reads.
+# Without TensorBoard's files, which neither command reads.
 TRAIN = f"""
 import sys
 sys.modules["tensorboard"] = None

@@ -1,18 +1,19 @@
 """The metrics again, for TensorBoard.
 
 Its `EventFileWriter` would import TensorFlow where that is installed, and cannot make a file durable.
-So the events go through its `RecordWriter`.
+Its `RecordWriter` is slow to import, and works its checksums out in Python. So only its messages are used.
 """
 
 import bisect
-import io
 import os
 import re
+import struct
 import time
 from array import array
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 from google.protobuf.message import DecodeError
 
 from stepkeeper._base import import_lock, log, storable, sync
@@ -41,48 +42,44 @@ class EventFile:
     def cut(self, step: int) -> None:
         """Remove the steps from `step` on: TensorBoard's default loader ignores a request to purge them."""
         self._first_step = step
-        if not ((paths := own_files(self._run)) and (modules := self._import())):
+        if not ((paths := own_files(self._run)) and (protos := self._import())):
             return
         for path in reversed(paths):
             self._run.fetch(path)
-            if path.exists() and _cut_file(path, step, modules[0]):
+            if path.exists() and _cut_file(path, step, protos):
                 break  # the older ones were cut when this one began
             self._run.remove(path)
         self.append([])
 
     def append(self, rows: list[Row]) -> None:
-        if not (self._is_usable and (modules := self._import())):
+        if not (self._is_usable and (protos := self._import())):
             return
-        protos, record_writer = modules
         if rows and self._size >= self._run.piece_bytes:
             self._path, self._size, self._first_step = None, 0, rows[0]["step"]
-        data = io.BytesIO()
-        writer = record_writer(data)
-        for event in [*(() if self._size else self._opening(protos)), *(_event(protos, row) for row in rows)]:
-            writer.write(event.SerializeToString())
+        events = [*(() if self._size else self._opening(protos)), *(_event(protos, row) for row in rows)]
+        data = b"".join(_record(event.SerializeToString()) for event in events)
         self._path = self._path or self._new_path()
         self._folder.mkdir(exist_ok=True)
         with self._path.open("ab") as file:
             if file.tell() > self._size:
                 file.truncate(self._size)  # what a failed write left
-            file.write(data.getbuffer())
-        self._size += data.tell()
+            file.write(data)
+        self._size += len(data)
 
     def sync(self) -> None:
         if self._path and self._path.exists():
             sync(self._path, self._folder)
 
-    def _import(self) -> tuple[Any, Any] | None:
+    def _import(self) -> Any:
         try:
             with import_lock:
                 from tensorboard.compat.proto import event_pb2
-                from tensorboard.summary.writer.record_writer import RecordWriter
         except Exception as error:
             self._is_usable = False
             if not (isinstance(error, ImportError) and (error.name or "").startswith("tensorboard")):
                 log.warning("tensorboard cannot be imported, so it gets no metrics", error=error)
             return None
-        return event_pb2, RecordWriter
+        return event_pb2
 
     def _opening(self, protos: Any) -> list[Any]:
         # TensorBoard's Python loader purges at every START but the first, so the first file needs one too.
@@ -98,6 +95,17 @@ class EventFile:
         )
         stamp = max([int(time.time()), *(int(match[1]) + 1 for match in found if match)])
         return self._folder / f"events.out.tfevents.{stamp:010d}.stepkeeper"
+
+
+def _record(event: bytes) -> bytes:
+    length = struct.pack("<Q", len(event))
+    return length + _checksum(length) + event + _checksum(event)
+
+
+def _checksum(data: bytes) -> bytes:
+    """CRC-32C, rotated and offset as the TFRecord format asks."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
 def _cut_file(path: Path, step: int, protos: Any) -> bool:
