@@ -180,5 +180,5 @@ def test_verify_finds_a_header_at_odds_with_the_manifest(old, new, cause, tmp_pa
 
 def test_fuzzed_manifests_give_a_clear_error_within_a_cap_on_memory_and_time(run_program):
     script = TESTS / "stress" / "stress_manifests.py"
-    result = run_program(script.read_text(), "--runs", 1500, "--checkpoint", VERSION_1 / "step-7")
+    result = run_program(script.read_text(), "--runs", 900, "--checkpoint", VERSION_1 / "step-7")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -32,7 +32,7 @@ from ._refusals import one_checkpoint_error
 
 _MAX_VECTORS = 1024  # what one `preadv` takes
 # Writing leaves most cores to training.
-_WRITERS = min(max(CORES // 2, 2), 8)
+_WRITERS = min(max(CORES // 2, 1), 8)
 # Chunks written per opening of a file, since closing one flushes it on a network file system.
 _RUN = 32
 
