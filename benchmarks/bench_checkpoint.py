@@ -228,7 +228,7 @@ def training_during_a_write(case):
     case.report(
         "mean step during a write", np.mean(during), "with none", np.mean(alone), 1.2 if is_large else None
     )
-    case.report("longest step during a write", np.median(longest), "10 ms", 0.01, 1 if is_large else None)
+    case.report("longest step during a write", np.median(longest), "allowed", 0.01, 1 if is_large else None)
 
 
 def main():

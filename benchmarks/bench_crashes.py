@@ -179,9 +179,9 @@ def best_interval(costs: dict[int, float], size: Size, unsaved_crashes: float) -
     return secs, NEVER if interval == size.job.steps else interval
 
 
-def compare(size: Size, scenario: str, costs: dict, bare: Outcome, runs: int) -> list[Outcome]:
+def compare(label: str, scenario: str, costs: dict, bare: Outcome, runs: int) -> list[Outcome]:
     """Return stepkeeper's outcomes."""
-    signals, is_kills = SCENARIOS[scenario], scenario == "kills"
+    size, signals, is_kills = SIZES[label], SCENARIOS[scenario], scenario == "kills"
     exposure = {
         name: size.crashes * statistics.mean(each in UNSAVED_BY[name] for each in signals) for name in PEERS
     }
@@ -210,7 +210,7 @@ def compare(size: Size, scenario: str, costs: dict, bare: Outcome, runs: int) ->
         sys.exit("stepkeeper did not end on the bare loop's bits")
     means = {name: statistics.mean(each) for name, each in lost.items()}
     peer = min(best, key=means.get)
-    report(f"time lost to {scenario}", means[OURS], peer, means[peer], 0.2 if is_kills else 0.5)
+    report(f"{label}, time lost to {scenario}", means[OURS], peer, means[peer], 0.2 if is_kills else 0.5)
     return outcomes[OURS]
 
 
@@ -243,10 +243,10 @@ def measure(label: str, runs: int) -> None:
             f"  a save of {name} costs",
             ", ".join(f"{secs:.3f} s at every {each}" for each, secs in own.items()),
         )
-    launched = compare(size, "kills", costs, bare, runs)
+    launched = compare(label, "kills", costs, bare, runs)
     warm = statistics.median(secs for each in launched for secs in each.rescued_restart_secs())
-    report("from a death to the next step", warm, "a cold start", cold_start_secs(size), 0.2)
-    compare(size, "errors and SIGTERMs", costs, bare, runs)
+    report(f"{label}, from a death to the next step", warm, "a cold start", cold_start_secs(size), 0.2)
+    compare(label, "errors and SIGTERMs", costs, bare, runs)
     quiet_run(size)
 
 
