@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 from checkpoint_support import exact, read_manifest, save
 
 from stepkeeper import Checkpointer
+
+torch = pytest.importorskip("torch")
 
 EDITS = {
     "values": lambda state, weights: weights["3"].__imul__(2),

@@ -7,7 +7,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 from checkpoint_support import exact, read_manifest, round_trip, save
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,6 +14,8 @@ from test_state_values import Holder, arrays, hashables
 
 from stepkeeper import Checkpointer, Run
 from stepkeeper.checkpoint import SignatureMismatchError, UnstorableError, encode_apart, freeze, thaw
+
+torch = pytest.importorskip("torch")
 
 LONG = 1200
 Transition = collections.namedtuple("Transition", "state action next_state reward")
