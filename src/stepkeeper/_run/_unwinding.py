@@ -55,7 +55,8 @@ class CatchWatch(_Watch):
     def __init__(self, caller: FrameType, on_catch: Callable[[BaseException], object]) -> None:
         self._on_catch = on_catch
         frames = (each for each in frames_from(caller) if is_user_module(each.f_globals.get("__name__")))
-        self._guards = {each.f_code: guards for each in frames if (guards := guards_around(each))}
+        found = ((each.f_code, guards_around(each.f_code, each.f_lineno)) for each in frames)
+        self._guards = {code: guards for code, guards in found if guards}
         if self._guards:
             self._listen(sys.monitoring.events.EXCEPTION_HANDLED, self._note_handling)
 

@@ -21,10 +21,10 @@ def stack_of(frame: FrameType | None) -> Stack:
     return {(id(each), each.f_code): each.f_lineno for each in frames_from(frame)}
 
 
-def guards_around(frame: FrameType) -> list[range]:
-    """The lines of each `try` or `suppress` that `frame` stands in, and that may swallow an error."""
-    bodies = _guarded_lines(source_of(frame.f_code))
-    return [body for body in bodies if frame.f_lineno in body and body.start >= frame.f_code.co_firstlineno]
+def guards_around(code: CodeType, line: int) -> list[range]:
+    """The lines of each `try` or `suppress` in `code` that `line` is in, and that may swallow an error."""
+    bodies = _guarded_lines(source_of(code))
+    return [body for body in bodies if line in body and body.start >= code.co_firstlineno]
 
 
 def is_harmless(error: BaseException) -> bool:
@@ -38,9 +38,8 @@ def catcher_between(then: Stack, now: Stack) -> str | None:
     """
     for frame, line in then.items():
         code = frame[1]
-        for body in _guarded_lines(source_of(code)):
-            if line in body and body.start >= code.co_firstlineno and now.get(frame, 0) not in body:
-                return f"{code.co_filename}:{line}"
+        if any(now.get(frame, 0) not in body for body in guards_around(code, line)):
+            return f"{code.co_filename}:{line}"
         if frame in now:
             break
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stepkeeper._base import log
+from stepkeeper._base import first_few, log
 from stepkeeper._frameworks import array_adapter, parts_of, stateful
 from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, data_in, objects_of
 
@@ -60,8 +60,7 @@ class Fit:
         return found
 
     def _tell(self, name: str, differences: list[str]) -> None:
-        more = f", and {len(differences) - _MOST_SHOWN} more" if len(differences) > _MOST_SHOWN else ""
-        shown = "; ".join(differences[:_MOST_SHOWN]) + more
+        shown = first_few(differences, _MOST_SHOWN, "; ")
         self.misfits[name] = f"state[{name!r}] no longer fits what a restart builds ({shown})"
         if self._speaks:
             advice = "Give it this form above the block, as prune.identity does for pruning"
