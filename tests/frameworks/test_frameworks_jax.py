@@ -1,10 +1,11 @@
+import collections
 import dataclasses
 
 import numpy as np
 import pytest
 from checkpoint_support import round_trip
 
-from stepkeeper.checkpoint import SignatureMismatchError, UnstorableError
+from stepkeeper.checkpoint import Checkpointer, SignatureMismatchError, UnstorableError
 from stepkeeper.checkpoint._snapshot._result_copy import ResultCopier
 
 jax = pytest.importorskip("jax")
@@ -97,3 +98,26 @@ def test_a_jobs_result_outlives_donation():
     copied, _ = ResultCopier("evaluate", None)({"w": array})
     array.delete()
     assert bits(copied) == bits({"w": jnp.ones(2)})
+
+
+def test_a_replay_buffer_of_arrays_is_stacked_and_comes_back_exactly(tmp_path):
+    states = list(jnp.arange(2402, dtype=jnp.bfloat16).reshape(-1, 2))
+    rewards = list(jnp.full(1200, 0.5))
+    saved = collections.deque(zip(states, rewards, states[1:], strict=False))
+    assert rewards[0].weak_type
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"buffer": saved, "last": states[-1]})
+        checkpointer.restore(state := {"buffer": collections.deque(), "last": states[0]})
+        assert len(checkpointer.signature()) < 20
+    assert bits([*state["buffer"], state["last"]]) == bits([*saved, states[-1]])
+
+
+def test_a_long_list_of_keys_comes_back_and_a_donated_array_in_one_is_refused():
+    keys = list(jax.random.split(jax.random.key(0), 1001))
+    assert bits(list(map(jax.random.key_data, round_trip(keys)))) == bits(
+        list(map(jax.random.key_data, keys))
+    )
+    arrays = list(jnp.zeros((1001, 2)))
+    arrays[7].delete()
+    with pytest.raises(UnstorableError, match=r"\[7\] cannot be stored: it was donated"):
+        round_trip(arrays)

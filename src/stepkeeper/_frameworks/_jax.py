@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any, SupportsFloat
 
 import jax
@@ -59,6 +59,22 @@ class JaxAdapter(Adapter):
         if "prng" in node:
             array = jax.random.wrap_key_data(array, impl=node["prng"])
         return jax.device_put(array, like.sharding) if getattr(like, "committed", False) else array
+
+    def form_of(self, array: Any) -> Hashable | None:
+        is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        if is_key or array.is_deleted() or not array.is_fully_addressable:
+            return None
+        return array.dtype, array.shape, array.weak_type
+
+    def address_of(self, array: Any) -> int:
+        return id(array)
+
+    def stack(self, arrays: list[Any]) -> Any:
+        # On the host, since `jnp.stack` compiles a program with an argument for each array.
+        return jax.device_put(np.array(jax.device_get(arrays), arrays[0].dtype))
+
+    def unstack(self, stack: Any, node: Node) -> list[Any]:
+        return list(stack)
 
     def split(self, value: Any) -> tuple[str, dict[str, Any]] | None:
         if isinstance(value, tuple | list) or tree_util.all_leaves([value]):
