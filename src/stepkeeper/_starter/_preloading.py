@@ -112,8 +112,8 @@ def _other_threads() -> list[str]:
     for thread in set(os.listdir("/proc/self/task")) - {os.path.basename(os.readlink("/proc/thread-self"))}:
         with contextlib.suppress(OSError), open(f"/proc/self/task/{thread}/stat", "rb") as stat:
             head, _, fields = stat.read().rpartition(b")")
-            is_exiting = int(fields.split()[6]) & _PF_EXITING
-            names += [] if is_exiting else [head.partition(b"(")[2].decode(errors="replace")]
+            if not int(fields.split()[6]) & _PF_EXITING:
+                names.append(head.partition(b"(")[2].decode(errors="replace"))
     return names
 
 

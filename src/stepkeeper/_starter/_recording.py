@@ -64,7 +64,9 @@ class ImportRecorder:
                 continue
             del self._begun[name]
             if module and isinstance(file := module.get("__file__"), str):
-                self._is_on &= self._launcher.send(message if is_of_library else ("watch", file))
+                has_launcher = self._launcher.send(message if is_of_library else ("watch", file))
+                if not has_launcher:
+                    self._is_on = False
 
     def _is_inside_library(self, frame: FrameType | None) -> bool:
         while frame and not (

@@ -79,6 +79,10 @@ class Catalog:
         self._deciding, self._listings_to_skip = [], 0 if is_remote else _listings_to_skip(len(known))
         return known.copy()
 
+    @property
+    def may_skip_listing(self) -> bool:
+        return self._listings_to_skip > 0
+
     def narrow_to(self, deciding: Iterable[int]) -> None:
         """Until the next `read`, no other checkpoints bear on what is kept."""
         self._deciding = sorted(deciding)
@@ -86,7 +90,7 @@ class Catalog:
     def read_deciding(self, step: int) -> Checkpoints | None:
         """Those that bear on a commit of `step`, or None if it is time for a `read`."""
         deciding, self._deciding = self._deciding, []  # a commit that fails leaves them in doubt
-        if not (deciding and self._listings_to_skip) or step <= deciding[-1]:
+        if not (deciding and self.may_skip_listing) or step <= deciding[-1]:
             return None
         if not all(each in self._known and self._known[each].folder.identity() for each in deciding):
             return None

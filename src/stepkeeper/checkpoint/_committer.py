@@ -116,7 +116,7 @@ class Committer:
                     log.warning(error, moved_to=moved.name)
         surplus = self._retention.surplus(checkpoints)
         are_deleted = [self._delete(step, checkpoints) for step in surplus]
-        if all(are_deleted):
+        if all(are_deleted) and self._catalog.may_skip_listing:
             self._catalog.narrow_to(self._retention.deciding(checkpoints).difference(surplus))
         if has_listed or not all(are_deleted):
             self._storage.recover()

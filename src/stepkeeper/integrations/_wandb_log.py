@@ -16,8 +16,8 @@ _WHOLE, _FIRST, _LAST = 1, 2, 4
 def next_step_after(logs: list[Path]) -> int:
     """The first step that none of them has. They are in the order in which they were written."""
     for log in reversed(logs):
-        size, tail = log.stat().st_size, _BLOCK_BYTES
-        while tail < 16 * max(size, _BLOCK_BYTES):
+        size, tail, first_block = log.stat().st_size, _BLOCK_BYTES, None
+        while first_block != 0:
             first_block = max(size - tail, 0) // _BLOCK_BYTES
             if steps := [each.step.num for each in history_in(log, first_block)]:
                 return int(steps[-1]) + 1

@@ -1,10 +1,10 @@
-"""From a checkpoint back into a live state: first a plan that changes nothing, then the changes."""
+"""From a stored tree back to a value, guided by the live one."""
 
 import collections
 import copy
 import enum
 import functools
-from collections.abc import Callable, Container, Hashable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from stepkeeper._base import describe
 from stepkeeper._frameworks import (
     Node,
-    Revisions,
     ShardedLike,
     Spread,
     Stored,
@@ -40,49 +39,7 @@ from ._walk import (
 )
 
 
-def plan_restore(
-    reader: StoredState,
-    state: MutableMapping[str, Any],
-    rebuilt: Mapping[str, bool] | None = None,
-    revisions: Revisions | None = None,
-    added_keys: Container[tuple[int, Any]] = (),
-) -> Callable[[], None]:
-    """Read and check all that `state` names, and return the function that puts it in place.
-
-    The names in `rebuilt` get new values. It says of each whether that must still fit the live one.
-    `added_keys` are those of a dict, given by its id, that the checkpoint need not have.
-    """
-    rebuilt = rebuilt or {}
-    homes: dict[Hashable, Any] = {}
-    for _ in range(2):  # a second time, knowing the homes, if ties would depend on the order of the names
-        plan = Plan(revisions, added_keys)
-        arrays = ArrayDecoder(plan, homes)
-        decoder = _Decoder(reader, plan, arrays, state)
-        values = {}
-        for name, live in state.items():
-            plan.is_strict = rebuilt.get(name, True)
-            values[name] = decoder.entry(name, live, in_place=name not in rebuilt)
-        plan.check(reader.location)
-        if not arrays.missed_a_home:
-            break
-    if replaced := {name: value for name, value in values.items() if value is not state[name]}:
-        if not isinstance(state, MutableMapping):
-            raise TypeError(f"state must be a dict, so that {next(iter(replaced))!r} can be replaced in it")
-        plan.changes.append(functools.partial(state.update, replaced))
-    return plan.apply
-
-
-def restore_value(reader: StoredState, name: str, live: Any, state: Mapping[str, Any], in_place: bool) -> Any:
-    """The stored value of one name that belongs with `state`. It need not fit `live`."""
-    plan = Plan()
-    plan.is_strict = False
-    value = _Decoder(reader, plan, ArrayDecoder(plan, {}), state).entry(name, live, in_place)
-    plan.check(reader.location)
-    plan.apply()
-    return value
-
-
-class _Decoder:
+class Decoder:
     """Walks a stored tree and the live value side by side.
 
     Each method returns the restored value. Where that is the live object itself, the change to it waits
@@ -188,7 +145,8 @@ class _Decoder:
         elif guide is not live:
             self._plan.lacks(live, path, "a dict")
         mapping: Any = MAPPINGS[node["type"]]()
-        values = self._unguided(node["values"], path) if are_plain(guide.values()) else None
+        is_spread = type(live) is Spread
+        values = self._unguided(node["values"], path) if are_plain(guide.values()) and not is_spread else None
         if values is None:
             mapping.update(self._children(self._item_nodes(node, live, path), guide, path))
         else:
@@ -237,13 +195,13 @@ class _Decoder:
         return self._refill(live, node, value)
 
     def _items(self, nodes: Any, guide: Sequence[Any], path: KeyPath) -> list[Any]:
-        is_replaced = are_plain(guide) or (type(nodes) is dict and self._is_data(nodes, guide))
+        is_replaced = are_plain(guide) or (type(nodes) is dict and self._has_moved_on(nodes, guide))
         if is_replaced and (items := self._unguided(nodes, path)) is not None:
             return items
         trees = TableTrees(self, path).column(nodes)
         return list(self._children(dict(enumerate(trees)), dict(enumerate(guide)), path).values())
 
-    def _is_data(self, table: Node, guide: Sequence[Any]) -> bool:
+    def _has_moved_on(self, table: Node, guide: Sequence[Any]) -> bool:
         """In a deque, or a list that has grown, a live item has nothing to do with the one in its place."""
         has_grown = len(guide) < self._stored(table["which"]).shape[0]
         return has_grown or type(guide) is collections.deque

@@ -134,7 +134,7 @@ class _Encoder:
         if MAPPINGS.get(name) is kind:
             return self._mapping(value, path)
         if kind is list:
-            return self._items(value, path)
+            return self._items(list(value), path)
         if COLLECTIONS.get(name) is kind:
             node = {"type": name, "items": self._items(list(value), path)}
             if kind is deque:
@@ -212,11 +212,11 @@ class _Encoder:
         if kinds in ({float}, {int}) and (numbers := numbers_of(items, *kinds)) is not None:
             return {"type": "buffer", "as": "list", "data": self.files.packed(numbers, path)}
         if len(items) > MOST_OBJECTS and self._makes_tables:
-            return table_of(self.node, self.files, Column.of(list(items), range(len(items)), path))
+            return table_of(self.node, self.files, Column.of(items, range(len(items)), path))
         return [self.node(item, (*path, index)) for index, item in enumerate(items)]
 
     def _mapping(self, items: Any, path: KeyPath, may_be_table: bool = True) -> Node:
-        if len(items) > MOST_OBJECTS and may_be_table and self._makes_tables and _is_data(items):
+        if len(items) > MOST_OBJECTS and may_be_table and self._makes_tables and not _has_named_arrays(items):
             names = list(items)
             keys = table_of(self.node, self.files, Column.of(names, names, path, "(key)"))
             values = table_of(self.node, self.files, Column.of(list(items.values()), names, path))
@@ -239,9 +239,9 @@ class _Encoder:
         return keys, [self.node(value, (*path, key)) for key, value in items.items()]
 
 
-def _is_data(items: dict[Any, Any]) -> bool:
-    """As opposed to named weights, each of which should be under its own key in the file."""
-    return are_plain(items.values()) or any(type(key) is not str for key in items)
+def _has_named_arrays(items: dict[Any, Any]) -> bool:
+    """Such as weights, each of which should be under its own key in the file."""
+    return not are_plain(items.values()) and all(type(key) is str for key in items)
 
 
 class _Refusal(Exception):

@@ -7,8 +7,8 @@ from typing import Any
 
 from stepkeeper._frameworks import DTYPES, Adapter, FoundMeshes, Node, Stored, aligned_array, nbytes_of
 
-from ._decode import restore_value
 from ._frozen import ArrayCopy, Entry, Frozen
+from ._restore import restore_value
 
 
 def nbytes_in(entry: Entry) -> int:

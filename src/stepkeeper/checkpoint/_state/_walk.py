@@ -95,15 +95,15 @@ def objects_of(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def data_in(state: Mapping[str, Any]) -> list[str]:
     """The paths of the containers that are too long for `objects_of` to look into."""
-    return [path for path, value in _found_in(state) if _is_data(value) and value is not state]
+    return [path for path, value in _found_in(state) if _is_long(value) and value is not state]
 
 
-def _is_data(value: Any) -> bool:
+def _is_long(value: Any) -> bool:
     return isinstance(value, list | tuple | dict) and len(value) > MOST_OBJECTS
 
 
 def _found_in(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     def children(value: Any) -> Iterable[tuple[Any, Any]]:
-        return () if _is_data(value) and value is not state else contents_of(value)
+        return () if _is_long(value) and value is not state else contents_of(value)
 
     return (("/".join(map(str, path)), value) for path, value in walk(state, children, breadth_first=True))
