@@ -80,7 +80,7 @@ def test_every_command_works_on_a_live_run_and_on_a_killed_one(tmp_path, live):
 def test_stop_saves_and_exits_with_130_and_an_old_request_stops_no_later_attempt(tmp_path, live):
     folder = tmp_path / "run"
     token = json.loads((folder / "stats/attempt-1/rank-0.json").read_text())["attempt"]["token"]
-    assert "stopped: asked by `stepkeeper stop`" in command("stop", folder, "--wait").stdout
+    assert "stopped by `stepkeeper stop`" in command("stop", folder, "--wait").stdout
     assert live.wait() == 130
     status = status_of(folder)
     assert (status["checkpoints"], status["ending"]["kind"]) == ([status["step"]], "command")

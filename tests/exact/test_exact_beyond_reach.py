@@ -1,10 +1,10 @@
-"""What torch keeps where no checkpoint can reach is named."""
+"""What no checkpoint can reach is named."""
 
 import functools
 
 import numpy as np
 import pytest
-from exact_support import assert_exact, warning_of
+from exact_support import Warnings, assert_exact, warning_of
 
 from stepkeeper import Run
 
@@ -71,3 +71,34 @@ def test_dropout_inside_cudnn_is_named(tmp_path, monkeypatch):
     assert_exact(tmp_path, train, strides=[])
     monkeypatch.setattr("stepkeeper._frameworks.torch._flaws._runs_on_cudnn", lambda tensor: True)
     assert "its LSTM has a dropout=" in warning_of(train, tmp_path / "on a GPU")
+
+
+def test_seeding_inside_the_block_ahead_of_a_loop_of_ones_own_is_named(tmp_path):
+    def train(directory):
+        with Run(directory, {"w": (weights := torch.zeros(2))}) as run:
+            torch.manual_seed(0)
+            while run.step < 4:
+                weights += torch.randn(2)
+                run.end_step()
+
+    def train_guarded(directory):
+        with Run(directory, {"w": (weights := torch.zeros(2))}) as run:
+            if run.step == 0:
+                torch.manual_seed(0)
+            while run.step < 4:
+                weights += torch.randn(2)
+                run.end_step()
+
+    def train_with_own_generators(directory):
+        with Run(directory, {"w": (weights := torch.zeros(2))}) as run:
+            rng = np.random.default_rng(0)
+            data = rng.normal() + torch.randn(2, generator=torch.Generator().manual_seed(0))
+            while run.step < 4:
+                weights += data
+                run.end_step()
+
+    assert "manual_seed at test_exact_beyond_reach.py" in warning_of(train, tmp_path / "seeded")
+    with Warnings() as said:
+        train_guarded(tmp_path / "guarded")
+        train_with_own_generators(tmp_path / "own")
+    assert said == []

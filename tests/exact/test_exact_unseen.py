@@ -81,6 +81,58 @@ def test_a_number_that_a_state_dict_leaves_out_is_named_and_an_array_is_saved(tm
     assert assert_exact(tmp_path, heeded, strides=[2]) == (7, 9, 5)
 
 
+def add_to(average, value):
+    average.add(value)
+
+
+def averaging_by_key(directory, kind=Average, carried=()):
+    state = {"mean": kind(), "passed": kind()}
+    with Run(directory, state) as run:
+        run.carry(*carried)
+        for step in run.steps(5):
+            state["mean"].add(9 - step)
+            add_to(state["passed"], step)
+    return [(each.mean.item(), each.peak.item(), each.count) for each in state.values()]
+
+
+def test_so_is_that_of_an_object_which_the_loop_reaches_only_by_its_key(tmp_path):
+    assert 'run.carry("mean.count", "passed.count")' in warning_of(averaging_by_key, tmp_path / "warned")
+    heeded = functools.partial(averaging_by_key, carried=["mean.count", "passed.count"])
+    assert assert_exact(tmp_path / "heeded", heeded, strides=[2]) == [(7, 9, 5), (2, 4, 5)]
+    assert_exact(tmp_path / "whole", functools.partial(averaging_by_key, kind=SavesItsVars), strides=[2])
+
+
+class Corridor:
+    """It hands out its own array, and goes on changing that."""
+
+    def __init__(self):
+        self.sensors = {"place": np.zeros(1)}
+
+    def reset(self):
+        self.sensors["place"] = np.zeros(1)
+        return self.sensors["place"]
+
+    def step(self):
+        self.sensors["place"] += 1
+
+
+@pytest.mark.parametrize("episode", [3, 100])
+def test_an_array_that_a_variable_shares_with_a_pickled_object_stays_shared(tmp_path, episode):
+    def train(directory):
+        corridor, total = Corridor(), np.zeros(1)
+        seen = corridor.reset()
+        with Run(directory, {"corridor": Pickled(corridor), "total": total}) as run:
+            for _ in run.epochs(2):
+                for _ in run.batches(range(4)):
+                    corridor.step()
+                    total += seen
+                    if seen == episode:
+                        seen = corridor.reset()
+        return total.item()
+
+    assert assert_exact(tmp_path, train, strides=[1, 3]) == {3: 15, 100: 36}[episode]
+
+
 @pytest.mark.parametrize(
     "options", [{"kind": SavesItsVars}, {"kind": SavesThroughProperties}, {"wrap": Pickled}]
 )

@@ -93,7 +93,7 @@ def test_a_stop_between_two_attempts_is_obeyed_by_the_second(launches):
     assert "asked attempt 2" in stop.stdout.readline()
     launcher.communicate("\n")
     assert (launcher.returncode, launches.starts) == (130, 2)
-    assert "asked by `stepkeeper stop`" in launches.finish(stop).stdout
+    assert "stopped by `stepkeeper stop`" in launches.finish(stop).stdout
 
 
 def test_a_program_that_is_killed_after_a_signal_to_the_launcher_is_not_started_again(launches):

@@ -318,13 +318,14 @@ def test_an_edit_to_a_carried_variable_is_named(tmp_path):
                 rate /= 2
         return rate, said
 
-    assert [attempt(8.0, 1), attempt(8.0, 2)] == [(4, []), (2, [])]
-    rate, (line,) = attempt(1.0, 3)
+    assert attempt(8.0, 1) == (4, [])
+    assert attempt(8.0, 2) == (2, ["stepkeeper: taken from the checkpoint: began"])
+    rate, (line, _) = attempt(1.0, 3)
     assert rate == 1
     assert "rate is 2.0, not 1.0" in line
 
 
-def test_what_is_made_anew_at_each_start_comes_from_the_checkpoint_in_silence(tmp_path):
+def test_what_is_made_anew_at_each_start_comes_from_the_checkpoint_and_is_only_listed(tmp_path):
     def state(start):
         draws = random.Random(start)
         made = {"tracker": uuid.UUID(int=draws.getrandbits(128)).hex, "seed": draws.getrandbits(32)}
@@ -336,7 +337,8 @@ def test_what_is_made_anew_at_each_start_comes_from_the_checkpoint_in_silence(tm
         return {**made, "args": argparse.Namespace(**made), "rng": np.random.default_rng()}
 
     count(tmp_path, first := state(1), 1)
-    assert count(tmp_path, second := state(2), 2) == []
+    (line,) = count(tmp_path, second := state(2), 2)
+    assert line.startswith("stepkeeper: taken from the checkpoint: state['tracker'], state['seed'], ")
     assert second["args"] == first["args"]
     assert second["tracker"] == first["tracker"]
 

@@ -21,7 +21,7 @@ SCHEDULES = {
 }
 
 
-def rates(folder, batch_size, schedule, stop_at=None, each_step=True):
+def rates(folder, batch_size, schedule, stop_at=None, each_step=True, only_saves=False):
     """By the epoch and the first example of each batch."""
     weight, found = torch.ones(2, requires_grad=True), {}
     loader = torch.utils.data.DataLoader(range(32), batch_size)
@@ -30,6 +30,9 @@ def rates(folder, batch_size, schedule, stop_at=None, each_step=True):
     with Run(folder, {"weight": weight, "optimizer": optimizer, "scheduler": scheduler}) as run:
         run.ignore("found")
         run.every(lambda step: step == stop_at and run.request_stop(), steps=1, name="stop")
+        if only_saves:
+            run.save()
+            run.request_stop()
         for epoch in run.epochs(EPOCHS):
             for batch in run.batches(loader):
                 found[epoch, int(batch[0])] = optimizer.param_groups[0]["lr"]
@@ -48,6 +51,15 @@ def test_it_goes_on_from_the_same_place_in_the_data(tmp_path, schedule, batch_si
     rates(tmp_path / "edited", 4, schedule, stop_at=12)
     resumed = rates(tmp_path / "edited", batch_size, schedule, stop_at=15)
     resumed |= rates(tmp_path / "edited", batch_size, schedule)
+    assert resumed == pytest.approx({place: rate for place, rate in unbroken.items() if place >= (1, 16)})
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_a_save_before_the_first_pass_does_not_cancel_the_move(tmp_path, schedule):
+    unbroken = rates(tmp_path / "unbroken", 8, schedule)
+    rates(tmp_path / "edited", 4, schedule, stop_at=12)
+    assert rates(tmp_path / "edited", 8, schedule, only_saves=True) == {}
+    resumed = rates(tmp_path / "edited", 8, schedule)
     assert resumed == pytest.approx({place: rate for place, rate in unbroken.items() if place >= (1, 16)})
 
 

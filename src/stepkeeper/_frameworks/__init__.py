@@ -25,6 +25,7 @@ from ._registry import (
     adapters,
     array_adapter,
     parts_of,
+    prepare_ranks,
     records,
     register_adapter,
     registered,

@@ -296,6 +296,10 @@ class Adapter:
     def hidden_state(self, objects: Mapping[str, Any], step: Callable[[], int]) -> HiddenState | None:
         """Whatever else of the `objects` of a state must be saved. `step` counts the finished steps."""
 
+    def attached_code(self, value: Any, /) -> Iterable[tuple[str, str]]:
+        """The hooks and functions that are set on `value`: the path of each one's part, and what it is."""
+        return ()
+
     def flaw_of(self, value: Any, /) -> str | None:
         """What this object of a state, or this loader, keeps that cannot be saved, if it does."""
 
@@ -318,7 +322,7 @@ class Adapter:
         """The ranks that the program has set up, if there are several."""
 
     def prepare_ranks(self, state: Mapping[str, Any]) -> None:
-        """Called on all of several ranks, before the restore."""
+        """Called on every rank before the restore, and again when the first loop starts."""
 
     def replicas_of(self, value: Any, /) -> int | None:
         """If `value` is a model, on how many ranks it is kept alike."""

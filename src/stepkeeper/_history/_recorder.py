@@ -82,6 +82,13 @@ class Recorder:
     def reliability(self, counts_kills: bool) -> Reliability:
         return self._journal.history.reliability(counts_kills)
 
+    def may_have_cut_then(self, job: str, step: int) -> bool:
+        """Whether the last attempt crashed before that call was known to have ended. Only rank 0 knows."""
+        before = self._journal.history.last_entered
+        if not (before and before.ending and before.ending.is_crash):
+            return False
+        return (before.first_step or 0) <= step and before.finished_thens.get(job, -1) < step
+
     def open(self, launcher_pid: int | None) -> None:
         """Claim the folder, and show there that an attempt is starting."""
         if self.folder and self.checkpoints:
@@ -227,6 +234,7 @@ class Recorder:
 
     def _fill_in(self, record: RankRecord) -> None:
         record.attempt.first_step, record.attempt.saved_step = self._first_step, self.saved_step
+        record.attempt.finished_thens = dict(self.context.finished_thens)
         record.epoch, record.total_steps = self._counters.epoch, self._counters.total_steps
         record.latest, record.gpu = spelled(self.metrics.latest), self._gpu.use
         record.steps_per_sec, record.stopping = self._steps_per_sec, None

@@ -59,7 +59,7 @@ class Ending(NamedTuple):
             "finished": "finished",
             "requested": "stopped on request",
             "time_limit": f"stopped: {detail}",
-            "command": f"stopped: {detail}",
+            "command": "stopped by `stepkeeper stop`",
             "killed": f"killed by {detail}" if detail else "killed, with no ending recorded",
             "forked": f"forked from {detail}",
             "stalled": f"stalled: {detail}",
@@ -85,6 +85,7 @@ class AttemptRecord:
     saved_step: int | None = None  # of the newest checkpoint that it knew to be durable
     launcher_pid: int | None = None  # of one that starts it again after a crash
     first_step_secs: float | None = None  # from its start until its first step began
+    finished_thens: dict[str, int] = field(default_factory=dict)  # by job, the step of its last
 
     @property
     def updated(self) -> float:

@@ -60,6 +60,7 @@ class RunContext:
         self.is_alone = team.size == 1
         self.leads = team.rank == 0  # of several ranks, this one speaks and keeps the run's files
         self.requests: set[Request] = set()
+        self.finished_thens: dict[str, int] = {}  # by job, the step of the last `then` that has ended
         self.must_finish = False  # the training thread has asked, so no further step may run
 
     @property

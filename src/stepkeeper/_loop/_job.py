@@ -108,11 +108,12 @@ class BackgroundCall:
         self._tick = context.tick(f"{job}/then")
         context.stats.series(job).name_allocator(self._copy.allocator_name)
         self.done = Latch(is_set=True)
+        self.step = 0  # of the last call
 
     def start(self, value: Any) -> int:
         """Return the bytes copied."""
         snapshot, nbytes = self._copy(value)
-        pending, done = [snapshot], Latch()
+        pending, done, self.step = [snapshot], Latch(), self._context.counters.step
 
         def call() -> None:
             try:
@@ -122,6 +123,7 @@ class BackgroundCall:
             except BaseException as error:
                 report_error(self._context.coord, error, "job failed in the background", job=self._job)
             finally:
+                self._context.finished_thens[self._job] = self.step
                 done.set()
                 self._context.counters.alert()  # a job that was put off may go now
 

@@ -57,6 +57,7 @@ class Jobs:
             "finished": finished,
             "break": left_loop,
             "owed": [job.name for job in jobs if job.owed],
+            "thens": {job.name: job.then.step for job in jobs if job.then and job.is_busy()},
             "timers": {job.name: max(job.timer.due - now, 0) for job in jobs if job.timer},
             "snapshot_secs": self.snapshots.interval.cost_secs if self.snapshots else None,
         }

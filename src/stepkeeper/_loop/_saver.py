@@ -23,6 +23,7 @@ JobsState = TypedDict(
         "finished": bool,
         "break": NotRequired[str | None],  # the loop that a `break` has just left
         "owed": list[str],
+        "thens": NotRequired[dict[str, int]],  # by job, the step of a `then` that is under way
         "timers": dict[str, int],  # by job, the nanoseconds until it is due
         "snapshot_secs": NotRequired[float | None],  # what one costs
     },

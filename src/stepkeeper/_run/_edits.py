@@ -28,6 +28,8 @@ from ._settings import (
 
 _MOST_SHOWN = 8
 
+Overridden = tuple[str, Any, Any]  # a name, its saved value, and the program's
+
 # Where each optimizer has been trained by this process. Entered again, it is no longer as it was built.
 _trained_in: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
@@ -54,7 +56,18 @@ class Edits:
         self._step: int | None = None
         self._edited: dict[Tuner, list[Edit]] = {}
         self._added_keys: list[tuple[dict[Any, Any], Any, Any]] = []
-        self.record = json.dumps(self._built)  # as text, so that no snapshot has to walk it
+        self._record = json.dumps(self._built)  # as text, so that no snapshot has to walk it
+
+    def record(self, step: int) -> str:
+        """For a checkpoint of `step`."""
+        before = self._before or {}
+        if step != self._step or "steps_per_epoch" in self._built or "steps_per_epoch" not in before:
+            return self._record
+        # No pass has yet shown whether a schedule has to move, so the next attempt must still see its edit.
+        edits = [each for edits in self._edited.values() for each in edits]
+        paths = {each.keys[0] for each in edits if is_scheduler_argument(each) or is_read_by_function(each)}
+        settings = self._built["settings"] | {path: before["settings"][path] for path in paths}
+        return json.dumps(self._built | {"settings": settings, "steps_per_epoch": before["steps_per_epoch"]})
 
     def plan(self, record: str | None) -> Revisions:
         """Compare with a checkpoint's `record`. One of release 0.1 has none."""
@@ -110,17 +123,18 @@ class Edits:
         if edits := [each for edits in self._edited.values() for each in edits if each.keys not in undone]:
             changes = _described(edits)
             self._say("; ".join([f"the program's new settings apply from step {step:,}: {changes}", *notes]))
-        overridden = self._overridden_values() if compares_values else []
-        self._tell_of_overridden([*self._overridden_settings(), *overridden])
-        self.record = json.dumps(self._built)
+        self._tell_of_overridden(self._overridden_settings())
+        if compares_values:
+            self._tell_of_values(self._overridden_values())
+        self._record = json.dumps(self._built)
 
     def note_carried(self, name: str, given: Any, restored: Any) -> None:
         """`run.carry` has found the plain value `given` in a variable."""
         before = self._before["carried"] if self._before else {}
         self._built["carried"][name] = given
-        self.record = json.dumps(self._built)
+        self._record = json.dumps(self._built)
         edits = edits_between(before, {name: given}) if given not in (restored, self._step) else ()
-        self._tell_of_overridden([(name, restored, given) for each in edits if not is_made_anew(each)])
+        self._tell_of_values([((name, restored, given), each) for each in edits])
 
     def note_pass(self, steps: int, epoch: int) -> None:
         """A pass of `steps` begins. Other ranks or batches may have changed a schedule's length."""
@@ -133,7 +147,7 @@ class Edits:
                     )
         if self._built.get("steps_per_epoch") != steps:
             self._built["steps_per_epoch"] = steps
-            self.record = json.dumps(self._built)
+            self._record = json.dumps(self._built)
 
     def close(self) -> None:
         self._state, self._tuners, self._reused, self._edited, self._added_keys = {}, [], [], {}, []
@@ -161,20 +175,17 @@ class Edits:
                 if is_own and not was_own:
                     self._own_paths[edit.keys] = value_at(self._state, edit.keys)
 
-    def _overridden_values(self) -> list[tuple[str, Any, Any]]:
+    def _overridden_values(self) -> list[tuple[Overridden, Edit]]:
         if not self._before:
             return []
         built = self._built["values"]
         edited = {each.keys: each for each in edits_between(self._before["values"], built)}
         if not edited:
             return []
-        differing = edits_between(self._values(), built)
-        overridden = [
-            each for each in differing if each.keys in edited and not is_made_anew(edited[each.keys])
-        ]
-        return [(spell(each.keys), each.old, each.new) for each in overridden]
+        differing = [each for each in edits_between(self._values(), built) if each.keys in edited]
+        return [((spell(each.keys), each.old, each.new), edited[each.keys]) for each in differing]
 
-    def _overridden_settings(self) -> list[tuple[str, Any, Any]]:
+    def _overridden_settings(self) -> list[Overridden]:
         """Where nothing says how an optimizer was built, an edit cannot be told from training."""
         overridden = []
         for tuner in self._reused if self._before else self._tuners:
@@ -188,7 +199,13 @@ class Edits:
         earlier = self._before["settings"] if self._before else {}
         self._built["settings"] |= {path: earlier[path] for path in tuner.settings() if path in earlier}
 
-    def _tell_of_overridden(self, overridden: list[tuple[str, Any, Any]]) -> None:
+    def _tell_of_values(self, found: list[tuple[Overridden, Edit]]) -> None:
+        """An id or a seed is meant to come from the checkpoint, but an edit may look just like one."""
+        self._tell_of_overridden([each for each, edit in found if not is_made_anew(edit)])
+        if names := [name for (name, _, _), edit in found if is_made_anew(edit)]:
+            self._say(f"taken from the checkpoint: {first_few(names, _MOST_SHOWN, ', ')}")
+
+    def _tell_of_overridden(self, overridden: list[Overridden]) -> None:
         if overridden:
             found = _listed(
                 [f"{name} is {saved!r:.60}, not {given!r:.60}" for name, saved, given in overridden]

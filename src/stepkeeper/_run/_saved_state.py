@@ -70,7 +70,7 @@ def collect_state(
         jobs=jobs,
         position=position.state(),
         unlisted=unlisted.saved(),
-        built=edits.record,
+        built=edits.record(recorder.context.counters.step),
         companions={"metrics": recorder.state()} if recorder.context.leads else {},
     )
     return {**state, RUN_STATE_NAME: own}

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from stepkeeper._base import Latch, add_notes, format_error
+from stepkeeper._base import Latch, add_notes, format_error, log
 from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
-from stepkeeper._frameworks import adapters
+from stepkeeper._frameworks import prepare_ranks
 from stepkeeper._history import Recorder, RunFolder, Sink, Trainer
 from stepkeeper._loop import (
     Boundary,
@@ -110,6 +110,7 @@ class Training:
             snapshots = self._snapshot_job(checkpoints, self.saver, options.is_launched)
             self.best = self.saver.best
             checkpoint = CheckpointJob(self.saver, options.save_every, context, snapshots)
+            self._tell_of_cut_thens()
         self.is_resumed = context.counters.step > 0 if options.trainer else self.resumed is not None
         self.boundary = Boundary(context, checkpoint, streams, self.resumed["jobs"] if self.resumed else None)
         self.shutdown = self.boundary.shutdown
@@ -204,9 +205,7 @@ class Training:
         self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
     ) -> Unlisted:
         context = self.context
-        if not context.is_alone:
-            for adapter in adapters():
-                adapter.prepare_ranks(state)
+        prepare_ranks(state)
         with context.stats.span("restore"):
             # Measuring refuses now, on every rank, whatever a save would.
             self._entry_bytes = context.team.agree("open", lambda: _measure(state), list, scatter=True)
@@ -218,6 +217,15 @@ class Training:
             unlisted.begin(saved)
         self.recorder.note_contents(has_state=bool(state or (saved and saved_unlisted(saved))))
         return unlisted
+
+    def _tell_of_cut_thens(self) -> None:
+        """The checkpoint counts their jobs as done, and what they were given is gone."""
+        for job, step in self.resumed["jobs"].get("thens", {}).items() if self.resumed else ():
+            if self.recorder.may_have_cut_then(job, step):
+                log.warning(
+                    f"the `then` of job {job!r} for step {step:,} was not seen to finish before the crash, "
+                    "and is not run again: what it writes may be missing or cut short"
+                )
 
     def _note_contents(self, snapshot: Snapshot) -> None:
         has_variables = self.unlisted is not None and any(each.is_saved for each in self.unlisted.variables)

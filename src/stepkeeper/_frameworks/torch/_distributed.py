@@ -1,4 +1,4 @@
-"""torch.distributed: its ranks as a team, and DDP's buckets, which are in no `state_dict`."""
+"""torch.distributed: its ranks as a team, and what it shows of a model."""
 
 import os
 from datetime import timedelta
@@ -57,45 +57,3 @@ def flaw_of_communication(value: Any) -> str | None:
 
 def is_of_pipeline(value: Any) -> bool:
     return type(value).__module__.startswith("torch.distributed.pipelining")
-
-
-def settle_buckets(state: Any) -> None:
-    """Fix now the buckets in which each DDP model in `state` sums its gradients. All ranks must call it.
-
-    DDP arranges them anew after a process's first backward pass. So the first step after a resume would
-    add in another order than the same step of an unbroken run, which on three ranks changes the bits.
-    """
-    for value in state.values():
-        for module in value.modules() if isinstance(value, torch.nn.Module) else ():
-            if isinstance(module, torch.nn.parallel.DistributedDataParallel) and _will_rearrange(module):
-                _rehearse_backward(module)
-
-
-def _will_rearrange(model: Any) -> bool:
-    if model.find_unused_parameters or model.static_graph or model._use_python_reducer:
-        return False
-    sparse = any(getattr(part, "sparse", False) is True for part in model.modules())
-    if model.process_group.size() < 3 or model._has_rebuilt_buckets or sparse:
-        return False
-    model._has_rebuilt_buckets = model.reducer._rebuild_buckets()  # true after a warm-up step of the user's
-    # A hook, such as an optimizer that steps in backward, must not see our rehearsal.
-    hooked = (
-        each._backward_hooks or each._post_accumulate_grad_hooks or hasattr(each, "_in_backward_optimizers")
-        for each in model.parameters()
-    )
-    return not model._has_rebuilt_buckets and not any(hooked)
-
-
-def _rehearse_backward(model: Any) -> None:
-    """Autograd reaches the parameters last to first, as a real backward pass roughly does."""
-    parameters = [each for each in model.parameters() if each.requires_grad]
-    gradients = [each.grad for each in parameters]
-    for each in parameters:
-        each.grad = None
-    with torch.enable_grad():
-        model.reducer.prepare_for_forward()
-        model.reducer.prepare_for_backward([])
-        torch.stack([(each * 0).sum().real.float().cpu() for each in parameters]).sum().backward()
-    model._has_rebuilt_buckets = model.reducer._rebuild_buckets()
-    for each, gradient in zip(parameters, gradients, strict=True):
-        each.grad = gradient

@@ -10,6 +10,7 @@ from typing import Any
 from stepkeeper.checkpoint import walk
 
 from ._control import ControlFlow
+from ._left_out import may_leave_out
 from ._names import (
     Callee,
     Target,
@@ -100,8 +101,21 @@ class Flow(ControlFlow):
         if self._uses.has_pass and not self._inner_loops:  # a resume may start below the batch loop
             self._is_after_backward = False
 
-    def _resolve(self, node: ast.expr) -> Target | None:
-        return resolve(node, self._names, self._in_state)
+    def _resolve(self, node: ast.expr, is_changed: bool = False) -> Target | None:
+        return resolve(node, self._names, self._in_state, self._entry, is_changed)
+
+    def _entry(self, node: ast.expr) -> Variable | None:
+        """For `state["key"]`, if that is an object whose `state_dict` may leave some of it out."""
+        if (key := self._key_of_state(node)) is None or not may_leave_out(
+            self._scopes.state.values().get(key)
+        ):
+            return None
+        self._note_key_read(key)
+        return Variable(self._scopes.state, (key,))
+
+    def _note_key_read(self, key: str) -> None:
+        self._uses.read_keys.add(key)
+        self._read.append(self._uses.of_key(key, self._part))
 
     def _variable(self, node: ast.expr) -> Variable | None:
         target = self._resolve(node)
@@ -121,8 +135,7 @@ class Flow(ControlFlow):
             self._uses.attributes.add(node.attr)
             self._note_gradient_read(node)
         if (key := self._key_of_state(node)) is not None:
-            self._uses.read_keys.add(key)
-            self._read.append(self._uses.of_key(key, self._part))
+            self._note_key_read(key)
         elif not (target := self._resolve(node)):
             self._children(node)
         elif callee := callee_of(target) if target.rest else callee_in(target.variable.get()):
@@ -216,7 +229,7 @@ class Flow(ControlFlow):
             return []
         if isinstance(node, ast.Attribute):
             self._uses.attributes.add(node.attr)
-        target = resolve(node, self._names, self._in_state, is_changed=True)
+        target = None if isinstance(node, ast.Subscript) else self._resolve(node, is_changed=True)
         if target is None or target.rest:
             self._store_into(node)
             return []
@@ -248,6 +261,8 @@ class Flow(ControlFlow):
         arguments = [*call.args, *(each.value for each in call.keywords)]
         first = self._variable(call.args[0]) if call.args else None
         self._uses.attributes.add(name)
+        if target and all(each.arg != "generator" for each in call.keywords):
+            self._uses.called.append((name, target.variable))
         self._note_gradient_read(getattr(call.func, "value", None))
         if name == "backward":
             self._is_after_backward = True
@@ -272,7 +287,7 @@ class Flow(ControlFlow):
 
     def _call_method(self, call: ast.Call, target: Target, name: str) -> None:
         if name in _CHANGERS and len(target.rest) > 1 and isinstance(call.func, ast.Attribute):
-            inner = resolve(call.func.value, self._names, self._in_state, is_changed=True)
+            inner = self._resolve(call.func.value, is_changed=True)
             if inner and not inner.rest and type(inner.variable.get()) in (list, dict, set):
                 target = Target(inner.variable, (name,))
         variable, value = target.variable, target.variable.get()

@@ -15,18 +15,21 @@ from ._syntax import definition_of
 _ALL = "__dict__"
 
 
-def is_left_out(owner: Any, name: str) -> bool:
-    """Whether `owner` has a `state_dict` that surely does not save the attribute `name`.
+def may_leave_out(owner: Any) -> bool:
+    """Whether only a `state_dict` of the user's saves it.
 
     A model's attributes are saved as its hidden state, and a loader's with the place in the data.
     """
     kind = type(owner)
     if not (is_user_module(kind.__module__) and hasattr(kind, "state_dict")):
         return False
-    if registered(kind) or is_loader(owner):
-        return False
-    mentioned = _mentioned_by_state_methods(kind)  # type: ignore[arg-type]
-    return _ALL not in mentioned and name not in mentioned and parts_of(owner) is None
+    return not (registered(kind) or is_loader(owner)) and parts_of(owner) is None
+
+
+def is_left_out(owner: Any, name: str) -> bool:
+    """Whether `owner` has a `state_dict` that surely does not save the attribute `name`."""
+    kind: Any = type(owner)
+    return may_leave_out(owner) and _mentioned_by_state_methods(kind).isdisjoint((_ALL, name))
 
 
 @functools.lru_cache(maxsize=256)

@@ -69,9 +69,13 @@ class Target(NamedTuple):
 
 
 def resolve(
-    node: ast.expr, names: Names, in_state: Container[Hashable], is_changed: bool = False
+    node: ast.expr,
+    names: Names,
+    in_state: Container[Hashable],
+    entry: Callable[[ast.expr], Variable | None],
+    is_changed: bool,
 ) -> Target | None:
-    """None unless `node` is a name, or a chain of attributes on one.
+    """None unless `node` is a name or an `entry` of the state, or a chain of attributes on one.
 
     A library's object is one variable, except for what the program's own code `is_changed` in it.
     """
@@ -79,10 +83,11 @@ def resolve(
     while isinstance(node, ast.Attribute):
         attributes.insert(0, node.attr)
         node = node.value
-    if not isinstance(node, ast.Name) or (variable := names(node.id)) is None:
+    root = node.id if isinstance(node, ast.Name) else None
+    if (variable := names(root) if root else entry(node)) is None:
         return None
     found, is_reached = Target(variable, tuple(attributes)), True
-    for at, name in enumerate(() if node.id in names.rebound else attributes, 1):
+    for at, name in enumerate(() if root in names.rebound else attributes, 1):
         owner, variable = variable.get(), variable.attribute(name)
         child = attribute_of(owner, name)
         is_new = child is UNBOUND and not hasattr(owner if isinstance(owner, type) else type(owner), name)

@@ -161,8 +161,9 @@ def _holdings(value: Any) -> Iterable[tuple[Any, Any]]:
 
 
 class Scopes:
-    def __init__(self) -> None:
+    def __init__(self, state: Any) -> None:
         self._by_label: dict[str, Scope] = {}
+        self.state = Scope("the state", state)  # for an object that the program reaches only by its key
 
     def variable(self, frame: types.FrameType, name: str) -> Variable:
         """What `name` means in the code that `frame` runs."""
@@ -177,7 +178,7 @@ class Scopes:
         return Variable(self.of_frame(frame), (name,))
 
     def nearest(self, frame: types.FrameType, name: str) -> Variable:
-        """For a name in a warning, which may be a caller's variable, or a global of a helper's module."""
+        """For a name in a warning: a caller's variable, an entry of the state, or a helper's global."""
         own = [
             each
             for each in frames_from(frame)
@@ -186,6 +187,8 @@ class Scopes:
         for each in own:
             if (variable := self.variable(each, name)).get() is not UNBOUND:
                 return variable
+        if name in self.state.values():
+            return Variable(self.state, (name,))
         modules = [
             vars(each)
             for key, each in list(sys.modules.items())

@@ -72,6 +72,8 @@ class Uses:
         self.read_keys: set[str] = set()  # other than by jobs
         self.assigned_keys: set[str] = set()
         self.attributes: set[str] = set()  # every one that is mentioned
+        # The last name of each call that is given no `generator=`, and the module or object that it is of.
+        self.called: list[tuple[str, Variable]] = []
         self.has_pass = False  # of `run.batches` or `run.steps`
         self.reads_old_gradients = False  # which an earlier step's backward pass has left
 

@@ -1,9 +1,12 @@
 """Which variables of a loop to track, going by its source."""
 
+import inspect
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from stepkeeper._loop._caller import UNBOUND, Flow, Site, Use, Uses
+from stepkeeper._frameworks import adapters
+from stepkeeper._loop._caller import UNBOUND, Flow, Site, Use, Uses, asks_for_step
 
 from ._coverage import Coverage
 from ._tracked import Role, Tracked, is_saved_unasked, is_worth_watching
@@ -12,6 +15,11 @@ from ._variables import Variables
 # Stands for `run.step` among the names that a variable is derived from. No name of a state can be it.
 STEP = "stepkeeper"
 _MOST_HOOKS = 200
+_SEEDS_ALL = frozenset({"set_seed", "seed_everything", "set_random_seed"})
+_DRAWS = re.compile(
+    r"(manual_)?seed|rand(n|int|perm|om|range)?(_like)?|shuffle|permutation|choice"
+    r"|(standard_)?normal_?|uniform_?|multinomial|bernoulli_?|(kaiming|xavier|trunc)_(normal|uniform)_"
+)
 
 
 class Roles:
@@ -35,6 +43,19 @@ class Roles:
             if use.is_bound and (identity in uses.by_identity or identity in after):
                 tracked += self._track_made_before(use, site, is_pass, before, identity in uses.by_identity)
         return uses, tracked
+
+    def draws_before(self, site: Site) -> list[str]:
+        """The calls in the block, ahead of the loop at `site`, whose names say that they draw or seed."""
+        if asks_for_step(site.frame):
+            return []
+        libraries = {each.library for each in adapters() if each.global_generators()}
+        found = set()
+        for name, variable in self._flow(site).before_loop().called:
+            owner = variable.get()
+            is_global = inspect.ismodule(owner) and owner.__name__.partition(".")[0] in libraries
+            if name in _SEEDS_ALL or (_DRAWS.fullmatch(name) and (is_global or id(owner) in self._coverage)):
+                found.add(name)
+        return sorted(found)
 
     def names_read_above(self, uses: Uses, depth: int) -> set[str]:
         """Those of the state that the code above the batch loop reaches through `depth` attributes."""

@@ -3,14 +3,15 @@
 import contextlib
 from collections.abc import Collection, Hashable, Iterable, Iterator, MutableMapping
 from types import FrameType
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from stepkeeper._base import describe
 from stepkeeper._data import DataPosition, Program, Streams
-from stepkeeper._frameworks import adapters
+from stepkeeper._frameworks import adapters, prepare_ranks
 from stepkeeper._loop._caller import (
     UNBOUND,
     Caller,
+    Site,
     Uses,
     asks_for_step,
     frames_from,
@@ -21,6 +22,7 @@ from stepkeeper._loop._caller import (
 from stepkeeper._loop._context import NEVER, RunContext
 from stepkeeper.checkpoint import Snapshot, objects_of
 
+from ._attached import AttachedCode, Changes
 from ._coverage import Coverage
 from ._epoch_start import EpochStart, EpochStartState
 from ._findings import Finding, Findings, Remedy
@@ -40,6 +42,7 @@ class UnlistedState(TypedDict):
     variables: dict[str, SavedVariable]
     hidden: SavedHidden
     epoch_start: EpochStartState
+    attached: NotRequired[Changes]
     unsaved: list[str]  # what the warning has named
 
 
@@ -91,6 +94,8 @@ class Unlisted:
         """The state is restored."""
         counters, self._resumed = self._counters, resumed
         self.hidden = Hidden(self._state, lambda: counters.step)
+        self._attached = AttachedCode(self._state, resumed.get("attached", {}) if resumed else {})
+        self._entered_at_step = counters.step
         if resumed:
             if self._position.is_mid_epoch:
                 self._epoch_start.saved = resumed["epoch_start"]
@@ -110,7 +115,9 @@ class Unlisted:
         self._old = objects_in_reach(puller)
         if not self._has_looped:
             self._note_set_up(puller)
+            prepare_ranks(self._state)  # for a model that is wrapped inside the block
             self._note_flaws()
+            self._attached.begin_training()
             self.fit.begin_training()
             self.hidden.begin_training(read.uses.zeroes_gradients if read.uses else True)
         self.variables.restore_for_loop(is_first=not self._has_looped)
@@ -121,10 +128,13 @@ class Unlisted:
     def begin_own_loop(self, caller: FrameType, jobs: Iterable[Any]) -> None:
         """`caller` has ended its first step with `end_step`. If it stands in a loop, that is read too."""
         self._review.may_save_unasked = False
+        self._note_flaws()
+        self._attached.begin_training()
         with self._reading():
             if (site := loop_around(caller)) is None:
                 return self.variables.follow_unread()
             self._survey()
+            self._note_early_draws(site)
             _, tracked = self._roles.read(site, jobs, is_pass=False)
             for each in tracked:
                 each.is_saved = each.is_asked
@@ -200,6 +210,7 @@ class Unlisted:
 
     def note_caught_up(self) -> None:
         self._resumed = None
+        self._attached.note_redone()
         if lost := [
             name for name in self.variables.forget_checkpoint() if not self.findings.is_ignored(name)
         ]:
@@ -224,6 +235,8 @@ class Unlisted:
                 self.findings.add(flaw, Finding("loader", "run.batches", Remedy.OTHER, flaw))
             for name, flaw in (each for adapter in adapters() for each in adapter.flaws()):
                 self.findings.add(f"function {name}", Finding(name, "its definition", Remedy.OTHER, flaw))
+            if self._counters.step > self._entered_at_step and (warning := self._attached.not_redone()):
+                self.findings.say(warning)
         self.findings.tell()
 
     def saved(self) -> UnlistedState:
@@ -244,6 +257,7 @@ class Unlisted:
             variables=self.variables.saved(),
             hidden=hidden,
             epoch_start=self._epoch_start.saved,
+            attached=self._attached.saved(),
             unsaved=named,
         )
 
@@ -265,7 +279,7 @@ class Unlisted:
     def close(self) -> None:
         for part in (self.hidden, self.variables, self._epoch_start, self.fit):
             part.close()
-        del self._review, self._roles, self._state, self._streams
+        del self._attached, self._review, self._roles, self._state, self._streams
         self._outer = self._resumed = None
         self._passes, self._stale = {}, []
 
@@ -309,6 +323,13 @@ class Unlisted:
                 self.findings.add(
                     name, Finding(name, "the block's start", Remedy.OTHER, fault, "if run.step == 0:")
                 )
+
+    def _note_early_draws(self, site: Site) -> None:
+        """With `end_step`, the random state is restored on entering, and not as the first step begins."""
+        if calls := self._roles.draws_before(site):
+            fault = "called inside the block before the loop, so it shifts the restored random state"
+            finding = Finding(", ".join(calls), site.place, Remedy.OTHER, f"{fault}. Move it above the block")
+            self.findings.add("early draws", finding)
 
     def _note_flaws(self) -> None:
         for name, value in objects_of(self._state).items():

@@ -20,6 +20,7 @@ from stepkeeper.checkpoint import (
 )
 
 from ._fit import Fit
+from ._inside import array_inside_pickled, path_inside_pickled
 from ._tracked import Role, Tracked, holds_arrays
 
 # Of an attribute or a global that each pass binds anew. It may never be read, so a large one is left out.
@@ -30,6 +31,7 @@ _MOST_SETTINGS = 100  # a longer dict holds data
 class SavedVariable(TypedDict):
     value: NotRequired[Entry | Frozen]
     entry: NotRequired[str]  # or else, the name in the state that has its value
+    inside: NotRequired[list[Any]]  # where a `Pickled` of the state has that very array
     is_reshaped: NotRequired[bool]  # that entry has other shapes than a restart builds
     is_assigned: bool  # the loop binds it to new objects, so its old one must not be written to
     is_open: bool
@@ -58,7 +60,7 @@ class Variables:
     """Made before the state is restored, to see which variables hold its entries."""
 
     def __init__(self, state: MutableMapping[str, Any], fit: Fit, entering: FrameType) -> None:
-        self.scopes, self._state, self._fit = Scopes(), state, fit
+        self.scopes, self._state, self._fit = Scopes(state), state, fit
         self.tracked: dict[str, Tracked] = {}
         self.pending: dict[str, SavedVariable] = {}  # until training is back at the checkpoint
         self._restored: set[str] = set()
@@ -153,6 +155,10 @@ class Variables:
         if "value" in saved:
             tracked.is_saved = True
             self.assign(tracked, saved["value"], in_place or not saved["is_assigned"])
+            if "inside" in saved:
+                tracked.variable.set(
+                    array_inside_pickled(self._state, saved["inside"], tracked.variable.get())
+                )
             tracked.last = tracked.variable.get() if tracked.is_following else tracked.last
         elif saved["entry"] in self._state:
             tracked.last = self._followed[saved["entry"]] = self._state[saved["entry"]]
@@ -232,7 +238,7 @@ class Variables:
         return [each for each in saved if each.role >= Role.WATCHED and each.variable.get() is UNBOUND]
 
     def close(self) -> None:
-        self.tracked, self.pending, self.scopes, self._state = {}, {}, Scopes(), {}
+        self.tracked, self.pending, self.scopes, self._state = {}, {}, Scopes({}), {}
         self._followed, self.entering_scopes = {}, set()
 
     def _follow_if_listed(self, tracked: Tracked) -> None:
@@ -272,6 +278,8 @@ class Variables:
         for name, entry in self._state.items() if type(value) not in PLAIN_TYPES else ():
             if entry is value:
                 return saved | {"entry": name}
+        if path := path_inside_pickled(self._state, value):
+            saved["inside"] = path
         encoded = self._encoded_if_wanted(tracked, value)
         return saved | {"value": encoded} if encoded else None
 

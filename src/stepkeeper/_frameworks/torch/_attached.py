@@ -1,0 +1,56 @@
+"""The code that a program attaches to a model or an optimizer: hooks, and functions in place of methods."""
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stepkeeper._base import is_user_module
+
+from ._modules import unwrapped
+
+_FUNCTIONS = frozenset({types.FunctionType, types.BuiltinFunctionType, types.MethodType, functools.partial})
+
+
+def attached_code(value: Any) -> Iterator[tuple[str, str]]:
+    if isinstance(value, torch.optim.Optimizer):
+        for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+            yield from _hooks("", vars(value).get(name))
+    if not isinstance(value, torch.nn.Module):
+        return
+    for path, part in unwrapped(value).named_modules():
+        attributes = vars(part)
+        if not _FUNCTIONS.isdisjoint(map(type, attributes.values())):
+            functions = {name: each for name, each in attributes.items() if type(each) in _FUNCTIONS}
+            yield from ((path, f"{name} = {_name(_inner(each))}") for name, each in functions.items())
+        for table in (
+            part._forward_pre_hooks,
+            part._forward_hooks,
+            part._backward_pre_hooks,
+            part._backward_hooks,
+        ):
+            if table:
+                yield from _hooks(path, table)
+        for name, each in part._parameters.items():
+            for table in () if each is None else (each._backward_hooks, each._post_accumulate_grad_hooks):
+                if table:
+                    yield from _hooks(f"{path}.{name}".lstrip("."), table)
+
+
+def _hooks(path: str, table: dict[int, Any] | None) -> list[tuple[str, str]]:
+    """Only the user's own, since libraries add and remove theirs as they go."""
+    hooks = map(_inner, list(table.values()) if table else ())
+    own = [each for each in hooks if is_user_module(getattr(each, "__module__", None) or "builtins")]
+    return [(path, f"the hook {_name(each)}") for each in own]
+
+
+def _inner(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
