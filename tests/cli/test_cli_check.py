@@ -115,3 +115,21 @@ def test_an_iterator_that_limit_cuts_into_epochs_is_exact(tmp_path):
     ]
     (tmp_path / "train.py").write_text("\n".join(lines))
     assert check_script(tmp_path / "train.py", tmp_path / "scratch").result == "exact"
+
+
+def test_a_long_check_also_stops_after_a_late_change_of_phase(tmp_path):
+    (script := tmp_path / "train.py").write_text("""
+import sys
+from stepkeeper import Run
+
+rate, state = 1.0, {"weight": 0.0}
+with Run(sys.argv[1], state) as run:
+    for epoch in run.epochs(8):
+        if epoch == 4:
+            rate = 0.5
+        for batch in run.batches(range(4)):
+            state["weight"] += rate
+result = None
+""")
+    assert check_script(script, tmp_path / "short", steps=12).status == 0
+    assert check_script(script, tmp_path / "long", steps=32).status == 1

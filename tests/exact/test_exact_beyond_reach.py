@@ -1,10 +1,11 @@
 """What no checkpoint can reach is named."""
 
 import functools
+import threading
 
 import numpy as np
 import pytest
-from exact_support import Warnings, assert_exact, warning_of
+from exact_support import Warnings, assert_exact, through_stops, warning_of
 
 from stepkeeper import Run
 
@@ -102,3 +103,52 @@ def test_seeding_inside_the_block_ahead_of_a_loop_of_ones_own_is_named(tmp_path)
         train_guarded(tmp_path / "guarded")
         train_with_own_generators(tmp_path / "own")
     assert said == []
+
+
+def test_a_new_optimizer_for_other_parameters_is_named_when_it_is_saved(tmp_path):
+    def train(directory):
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD([model.bias])
+        with Run(directory, {"model": model, "optimizer": optimizer}, save_every_steps=1) as run:
+            for step in run.steps(4):
+                if step == 2:
+                    optimizer = torch.optim.SGD(model.parameters())
+                optimizer.step()
+
+    said = warning_of(train, tmp_path)
+    assert "a first group of 2 parameters is new" in said
+    assert "add_param_group" in said
+
+
+@pytest.mark.parametrize("make", [threading.Lock, functools.partial(torch.nn.Linear, 1, 1)])
+def test_a_carried_variable_that_cannot_come_back_costs_no_checkpoint_and_no_resume(tmp_path, make):
+    def train():
+        late, total = None, np.zeros(1)
+        with Run(tmp_path, {"total": total}) as run:
+            run.carry("late")
+            for epoch in run.epochs(4):
+                if epoch >= 1 and late is None:
+                    late = make()
+                for _ in run.batches(range(2)):
+                    total += 1
+        return total.item()
+
+    with Warnings() as said:
+        assert through_stops(train, every=7) == 8
+    assert "late at " in said[0]
+
+
+def test_another_count_of_threads_is_named_at_the_resume(tmp_path):
+    def said_by(total):
+        with Warnings() as said, Run(tmp_path, {"w": torch.zeros(1)}) as run:
+            list(run.steps(total))
+        return said
+
+    threads = torch.get_num_threads()
+    assert said_by(1) == said_by(2) == []
+    try:
+        torch.set_num_threads(threads + 1)
+        (line,) = said_by(3)
+    finally:
+        torch.set_num_threads(threads)
+    assert line.endswith(f"may round differently: torch's threads {threads} -> {threads + 1}")

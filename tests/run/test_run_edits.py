@@ -213,6 +213,27 @@ def test_an_edit_in_mid_epoch_outlasts_the_code_above_the_batches_and_a_group_th
     assert seen == from_step(attempt(tmp_path / "b", 4.0, last=None), 2)
 
 
+@pytest.mark.parametrize("as_rate", [float, torch.tensor])
+@pytest.mark.parametrize("is_scheduled", [False, True])
+def test_a_group_that_was_added_with_no_rate_of_its_own_takes_the_edit(tmp_path, as_rate, is_scheduled):
+    def attempt(folder, rate, total):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([model.weight], as_rate(rate))
+        scheduler = lr.StepLR(optimizer, 3, 0.5 if is_scheduled else 1)
+        state = {"model": model, "optimizer": optimizer, "scheduler": scheduler if is_scheduled else None}
+        with Run(folder, state) as run:
+            for step in run.steps(total):
+                if step == 0:
+                    optimizer.add_param_group({"params": [model.bias]})
+                optimizer.step()
+                if is_scheduled:
+                    scheduler.step()
+        return [float(group["lr"]) for group in optimizer.param_groups]
+
+    attempt(tmp_path, 1.0, total=2)
+    assert attempt(tmp_path, 4.0, total=4) == [2 if is_scheduled else 4] * 2
+
+
 def test_an_optimizer_that_this_process_has_trained_is_not_taken_for_an_edited_one(tmp_path):
     def attempt(optimizer, total, fails_at=None):
         with (

@@ -14,6 +14,7 @@ from stepkeeper._run import PLAN_VARIABLE, ProbeNote, ProbePlan
 from .verdict import Notes, Place, Verdict, compare_resumed, compare_unbroken, describe_place
 
 _LAST_LINES = 25
+_FEW_PLACES = 16
 
 
 class Outcome(NamedTuple):
@@ -102,6 +103,8 @@ def _places_to_stop(places: list[Place]) -> list[Place]:
     later = [place for place in places[:-1] if place[1] > 0]
     if later:
         chosen = [*first[len(first) // 3 :][:1], *first[-1:], later[0], *later[2:3]]
+        if len(later) > _FEW_PLACES:  # a change of phase may come late
+            chosen.append(later[-4])
     else:
         chosen = [*first[:1], *first[len(first) * 2 // 5 :][:1], *first[len(first) * 3 // 4 :][:1]]
     return sorted(set(chosen or places))

@@ -300,6 +300,10 @@ class Adapter:
         """The hooks and functions that are set on `value`: the path of each one's part, and what it is."""
         return ()
 
+    def platform(self) -> dict[str, str]:
+        """What the rounding of this library's kernels may depend on, such as its version."""
+        return {}
+
     def flaw_of(self, value: Any, /) -> str | None:
         """What this object of a state, or this loader, keeps that cannot be saved, if it does."""
 

@@ -95,6 +95,9 @@ class JaxAdapter(Adapter):
     def refiller(self, live: Any, joined: Any) -> Callable[[], None] | None:
         return functools.partial(_refill, live, joined) if _is_mutable(live) else None
 
+    def platform(self) -> dict[str, str]:
+        return {"jax": jax.__version__}
+
     def attributes_of(self, value: Any) -> Iterator[tuple[str, Attributes]]:
         """What `train()` and `eval()` set in a flax nnx model."""
         if (nnx := sys.modules.get("flax.nnx")) and isinstance(value, nnx.Module):

@@ -126,6 +126,9 @@ class NumpyAdapter(Adapter):
         rows = [np.array(stack[at, ...]) for at in range(len(stack))]
         return [row[()] for row in rows] if node.get("scalar") else rows
 
+    def platform(self) -> dict[str, str]:
+        return {"numpy": np.__version__}
+
     def is_generator(self, kind: type) -> bool:
         return issubclass(kind, np.random.Generator | np.random.RandomState | np.random.BitGenerator)
 

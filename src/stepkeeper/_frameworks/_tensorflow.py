@@ -72,6 +72,9 @@ class TensorFlowAdapter(Adapter):
     def copy(self, sources: list[Any], targets: list[Any]) -> None:
         adapter("numpy").copy([np.asarray(tf.convert_to_tensor(each)) for each in sources], targets)
 
+    def platform(self) -> dict[str, str]:
+        return {"tensorflow": tf.__version__}
+
     def sample(self, source: Any, stride: int) -> Any:
         return tf.reshape(source, [-1])[::stride]
 

@@ -49,6 +49,7 @@ class Edits:
             "values": self._values(),
             "settings": {path: each for tuner in self._tuners for path, each in _settings(tuner).items()},
             "carried": {},
+            "platform": {name: each for adapter in adapters() for name, each in adapter.platform().items()},
         }
         self._before: dict[str, Any] | None = None  # `_built` as the checkpoint has it
         self._drawn: list[Edit] = []
@@ -126,6 +127,7 @@ class Edits:
         self._tell_of_overridden(self._overridden_settings())
         if compares_values:
             self._tell_of_values(self._overridden_values())
+            self._tell_of_platform()
         self._record = json.dumps(self._built)
 
     def note_carried(self, name: str, given: Any, restored: Any) -> None:
@@ -198,6 +200,12 @@ class Edits:
         """The checkpoint wins, so a later edit is one of what it was built with."""
         earlier = self._before["settings"] if self._before else {}
         self._built["settings"] |= {path: earlier[path] for path in tuner.settings() if path in earlier}
+
+    def _tell_of_platform(self) -> None:
+        before = self._before.get("platform") if self._before else None
+        edits = list(edits_between(before, self._built["platform"])) if before else []
+        if changes := [f"{each.keys[0]} {each.old} -> {each.new}" for each in edits]:
+            self._say(f"the state is exact, but later steps may round differently: {_listed(changes)}")
 
     def _tell_of_values(self, found: list[tuple[Overridden, Edit]]) -> None:
         """An id or a seed is meant to come from the checkpoint, but an edit may look just like one."""

@@ -252,6 +252,16 @@ class TorchAdapter(Adapter):
     def parts_of(self, value: Any) -> list[Any] | None:
         return parts_of(value) if isinstance(value, torch.nn.Module) else None
 
+    def platform(self) -> dict[str, str]:
+        if (gpu := cuda.training_gpu()) is not None:
+            hardware = {"the GPU": torch.cuda.get_device_name(gpu)}
+        else:
+            hardware = {
+                "the CPU's instructions": torch.backends.cpu.get_cpu_capability(),
+                "torch's threads": str(torch.get_num_threads()),
+            }
+        return {"torch": str(torch.__version__), **hardware}
+
     def attributes_of(self, value: Any) -> Iterable[tuple[str, Attributes]]:
         return attributes_of(value) if isinstance(value, torch.nn.Module) else ()
 

@@ -1,4 +1,4 @@
-"""The code that a program attaches to a model or an optimizer: hooks, and functions in place of methods."""
+"""The code that a program attaches to a model or an optimizer: hooks, functions and bare layers."""
 
 import functools
 import types
@@ -22,6 +22,8 @@ def attached_code(value: Any) -> Iterator[tuple[str, str]]:
         return
     for path, part in unwrapped(value).named_modules():
         attributes = vars(part)
+        if not (part._parameters or part._modules):  # any other that is swapped shows in the model's state
+            yield path, f"the layer {type(part).__name__}"
         if not _FUNCTIONS.isdisjoint(map(type, attributes.values())):
             functions = {name: each for name, each in attributes.items() if type(each) in _FUNCTIONS}
             yield from ((path, f"{name} = {_name(_inner(each))}") for name, each in functions.items())

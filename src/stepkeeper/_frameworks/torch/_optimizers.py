@@ -55,7 +55,15 @@ def optimizer_state(optimizer: Any, objects: StateObjects) -> Stateful:
         _put_back(local, before)
         optimizer._opt_called = True  # or a scheduler that steps next would warn that it comes too early
 
-    return Stateful("state_dict", get, load, template, objection, places_arrays=True, guide=guide)
+    def required() -> dict[str, Any]:
+        # Later groups may have been added by training, and a restore adds those again.
+        return {
+            f"a first group of {len(each['params'])} parameters": None for each in optimizer.param_groups[:1]
+        }
+
+    return Stateful(
+        "state_dict", get, load, template, objection, places_arrays=True, required=required, guide=guide
+    )
 
 
 def _is_standard(state: Any) -> bool:

@@ -121,12 +121,18 @@ class OptimizerTuner:
     def _revise_groups(self, path: str, saved: Any) -> Any:
         self._saved_rates = [_schedulers.plain(group.get("lr")) for group in saved["param_groups"]]
         self._saved_bases = [_schedulers.plain(group.get("initial_lr", 0)) for group in saved["param_groups"]]
+        for group in saved["param_groups"]:
+            if torch.is_tensor(group.get("lr")):  # one that groups share must not be rescaled twice
+                group["lr"] = group["lr"].clone()
         groups = list(zip(saved["param_groups"], copy.deepcopy(self._built), strict=False))
         for group, built in groups:
             group |= {name: value for name, value in built.items() if name not in group}
         edits = [edit for edit in self._edits if edit.keys[0] == path]
         for edit in sorted(edits, key=lambda edit: edit.keys[2] == _HAS_SCHEDULER):
-            _apply(edit, *groups[int(edit.keys[1])])
+            group, built = groups[int(edit.keys[1])]
+            added = saved["param_groups"][len(groups) :] if edit.keys[1] == "0" else []
+            for each in [*(each for each in added if _shares_setting(each, group, edit.keys[2])), group]:
+                _apply(edit, each, built)
             if edit.keys[2] in _OPTIONAL_MOMENTS and edit.new:
                 _add_moments(saved["state"], *_OPTIONAL_MOMENTS[edit.keys[2]])
         return saved
@@ -158,7 +164,7 @@ class OptimizerTuner:
         for scheduler, saved in pairs:
             state = scheduler.state_dict()
             if added:
-                _extend_to_all_groups(state, saved, len(groups))
+                _extend_to_all_groups(state, saved, groups)
             scheduler.load_state_dict(state | self._last_rates(state))
 
     def _reductions(self, pairs: list[tuple[Any, Any]]) -> list[float]:
@@ -210,11 +216,14 @@ def _has_ratio(edit: Edit, ratio: float) -> bool:
     )
 
 
-def _extend_to_all_groups(state: dict[str, Any], saved: Any, groups: int) -> None:
+def _extend_to_all_groups(state: dict[str, Any], saved: Any, groups: list[dict[str, Any]]) -> None:
     """A scheduler's lists by group take the `saved` items for the groups that training has added."""
     for name, value in state.items():
-        if isinstance(value, list) and len(saved.get(name) or ()) == groups:
+        if isinstance(value, list) and len(saved.get(name) or ()) == len(groups):
             state[name] = value + saved[name][len(value) :]
+    if "base_lrs" in state:
+        pairs = zip(groups, state["base_lrs"], strict=False)
+        state["base_lrs"] = [group.get("initial_lr", base) for group, base in pairs]
 
 
 def _without_parameters(group: dict[str, Any]) -> dict[str, Any]:
@@ -237,6 +246,15 @@ def _settings_of_group(group: dict[str, Any]) -> dict[str, Any]:
     for name in _cycled(group):
         settings[name] = ["cycled", *settings[name][1:]] if name == "betas" else "cycled"
     return settings
+
+
+def _shares_setting(group: dict[str, Any], other: dict[str, Any], name: str) -> bool:
+    """As a group does that was added with no value of its own."""
+    names = [name, "initial_lr"] if name == "lr" else [name]
+    return any(
+        each in group and _schedulers.plain(group[each]) == _schedulers.plain(other.get(each))
+        for each in names
+    )
 
 
 def _apply(edit: Edit, group: dict[str, Any], built: dict[str, Any]) -> None:

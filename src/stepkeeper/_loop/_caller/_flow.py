@@ -44,6 +44,7 @@ _COPIERS = frozenset({"copy", "deepcopy", "clone"})
 # These leave what is saved of their object as it is.
 _HARMLESS = frozenset({"train", "eval", "zero_grad", "set_epoch"})
 _CLOCKS = re.compile(r"(time|perf_counter|monotonic|process_time)(_ns)?|now|utcnow|(default_)?timer")
+_REGISTERS_HOOK = re.compile("register_.*hook")
 _MOST_CALLS, _MAX_DEPTH = 500, 8
 _FEW = 32  # a container with no more items may hold callbacks
 
@@ -214,6 +215,8 @@ class Flow(ControlFlow):
                     value, use.variable.get()
                 )
                 use.note_value(sources, operands, is_clock, is_copy=bool(called & _COPIERS))
+                if any(map(_REGISTERS_HOOK.fullmatch, called)):
+                    use.is_handle = True
             if isinstance(target, ast.Name) and target.id in self._names.aliases:
                 self._names.aliases[target.id] = alias
                 self._names.clocks |= {target.id} if is_clock else set()

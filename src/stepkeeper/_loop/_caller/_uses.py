@@ -35,6 +35,7 @@ class Use:
     is_put_in_state: bool = False
     is_clock: bool = False
     is_copy: bool = False
+    is_handle: bool = False  # of a hook, which belongs to this process
     read_in: set[Part] = dataclasses.field(default_factory=set)
     bound_in: set[Part] = dataclasses.field(default_factory=set)
     sources: set[Use] = dataclasses.field(default_factory=set)  # what was read to work out its value

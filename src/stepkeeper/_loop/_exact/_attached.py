@@ -1,5 +1,6 @@
 """Hooks and functions that training attaches to the state's objects, or takes off."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,8 @@ from stepkeeper.checkpoint import objects_of
 
 _MOST_SHOWN = 4
 
-# Each piece of code that has come or gone, as in "model.fc: the hook clip", and whether it is there.
-Changes = dict[str, bool]
+# Each piece of code that has come or gone, as in "model.fc: the hook clip", and how often it is there.
+Changes = dict[str, int]
 
 
 class AttachedCode:
@@ -19,7 +20,8 @@ class AttachedCode:
     def __init__(self, state: Mapping[str, Any], resumed: Changes) -> None:
         self._objects = {path: each for path, each in objects_of(state).items() if stateful(each)}
         self._awaited = resumed
-        self._at_first_step: set[str] | None = None
+        self._piled_up: set[str] = set()
+        self._at_first_step: Counter[str] | None = None
 
     def begin_training(self) -> None:
         self._at_first_step = self._present()
@@ -28,28 +30,35 @@ class AttachedCode:
         if self._at_first_step is None:
             return self._awaited
         present = self._present()
-        return {each: each in present for each in sorted(present ^ self._at_first_step)} | self._awaited
+        changed = sorted(each for each, _ in present.items() ^ self._at_first_step.items())
+        return {each: present[each] for each in changed} | self._awaited
 
-    def note_redone(self) -> None:
-        if self._awaited:
-            present = self._present()
-            self._awaited = {each: was for each, was in self._awaited.items() if was != (each in present)}
+    def note_caught_up(self) -> None:
+        """What is still lacking may yet be attached by the next step, unless it piles up."""
+        present = self._present() if self._awaited else Counter()
+        self._awaited = {each: count for each, count in self._awaited.items() if count != present[each]}
+        self._piled_up = {each for each, count in self._awaited.items() if 0 < present[each] < count}
 
     def not_redone(self) -> str | None:
         """Once the resumed program has taken a step: the warning, if it needs one."""
-        self.note_redone()
-        awaited, self._awaited = self._awaited, {}
+        present = self._present() if self._awaited else Counter()
+        awaited = {
+            each: count
+            for each, count in self._awaited.items()
+            if count != present[each] or each in self._piled_up
+        }
+        self._awaited = {}
         if not awaited:
             return None
-        texts = [f"{each} is {'missing' if was else 'back'}" for each, was in awaited.items()]
+        texts = [f"{each} is {'missing' if count else 'back'}" for each, count in awaited.items()]
         found = first_few(texts, _MOST_SHOWN, "; ")
-        advice = "Make that change on a resume too, as under `if run.step >= n` in place of `== n`"
+        advice = "Attach it once, above the first loop, and have it look at run.step or run.epoch"
         return f"the resume is not exact: training had attached or removed code ({found}). {advice}"
 
-    def _present(self) -> set[str]:
-        return {
+    def _present(self) -> Counter[str]:
+        return Counter(
             f"{name}.{path}: {code}" if path else f"{name}: {code}"
             for name, value in self._objects.items()
             for adapter in adapters()
             for path, code in adapter.attached_code(value)
-        }
+        )

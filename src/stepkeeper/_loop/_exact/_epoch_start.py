@@ -61,7 +61,8 @@ class EpochStart:
         variables = {}
         for tracked in self._variables:
             is_read = tracked.use.is_used_above and tracked.use.is_read_first and not tracked.is_of_pass
-            if is_read and tracked.is_saved and tracked.is_open and (value := tracked.value()) is not UNBOUND:
+            value = tracked.value() if is_read and tracked.is_saved and tracked.is_open else UNBOUND
+            if value is not UNBOUND and not tracked.is_new_object(value):
                 variables[tracked.variable.key] = self._copy(tracked.variable.name, value)
         self.saved = EpochStartState(entries=entries, variables=variables)
 

@@ -8,6 +8,11 @@ from stepkeeper._frameworks import array_adapter, parts_of, stateful
 from stepkeeper.checkpoint import RUN_STATE_NAME, Pickled, Snapshot, data_in, objects_of
 
 _MOST_SHOWN = 4
+_ADVICE_FOR_MODEL = "Give it this form above the block, as prune.identity does for pruning"
+_ADVICE = (
+    "Make each object once, above the block, with its own name in the state. "
+    "An optimizer may hold frozen parameters, or gain a group by add_param_group"
+)
 
 
 class Fit:
@@ -32,7 +37,8 @@ class Fit:
     def check(self, snapshot: Snapshot) -> None:
         for name in snapshot.trees.keys() - self._exempt - self.misfits.keys() - {RUN_STATE_NAME}:
             leaves = snapshot.regions[name].layout.leaves if name in snapshot.regions else []
-            form = type(self._state[name]), leaves
+            value = self._state[name]
+            form = type(value), id(value) if stateful(value) else None, leaves
             if self._forms.get(name) != form and (differences := self._differences(name)):
                 self._tell(name, differences)
             elif self._has_lost_a_member(name):
@@ -63,8 +69,8 @@ class Fit:
         shown = first_few(differences, _MOST_SHOWN, "; ")
         self.misfits[name] = f"state[{name!r}] no longer fits what a restart builds ({shown})"
         if self._speaks:
-            advice = "Give it this form above the block, as prune.identity does for pruning"
-            log.warning(f"{self.misfits[name]}, so a restart cannot go on from this checkpoint. {advice}")
+            advice = _ADVICE_FOR_MODEL if parts_of(self._state[name]) else _ADVICE
+            log.warning(f"{self.misfits[name]}, so a restart cannot resume it from this checkpoint. {advice}")
 
 
 def _members_of(value: Any) -> set[int]:

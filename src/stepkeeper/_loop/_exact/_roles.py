@@ -69,6 +69,8 @@ class Roles:
 
     def _role(self, use: Use, is_local: bool, uses: Uses) -> Role | None:
         value = use.variable.get()
+        if use.is_handle:
+            return None
         if not use.is_bound:
             is_scratch = use.is_only_overwritten and type(value) is dict
             is_watched = use.is_read_first and id(value) not in self._coverage and is_worth_watching(value)

@@ -72,6 +72,10 @@ class Tracked:
         self.had_object = value is not UNBOUND and stateful(value) is not None
         self.is_changing, self._glances = self.role is Role.WATCHED and self._will_change(value), None
 
+    def is_new_object(self, value: Any) -> bool:
+        """Whether a restart would have nothing to restore `value` into."""
+        return stateful(value) is not None and not self.had_object and self.role is not Role.DERIVED
+
     def value(self) -> Any:
         live = self.variable.get() if self.is_open or self.is_asked else UNBOUND
         return self.last if live is UNBOUND else live

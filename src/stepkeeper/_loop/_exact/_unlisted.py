@@ -20,7 +20,7 @@ from stepkeeper._loop._caller import (
     read_caller,
 )
 from stepkeeper._loop._context import NEVER, RunContext
-from stepkeeper.checkpoint import Snapshot, objects_of
+from stepkeeper.checkpoint import Snapshot, UnstorableError, objects_of
 
 from ._attached import AttachedCode, Changes
 from ._coverage import Coverage
@@ -77,6 +77,7 @@ class Unlisted:
         self._counters, self._state, self._position = context.counters, state, position
         self.findings, self.fit = Findings(context.leads), Fit(state, context.leads)
         self.variables = Variables(state, self.fit, entering)
+        self.variables.on_unstorable.subscribe(self._note_unstorable)
         self._streams, self._coverage = streams, Coverage()
         self._roles = Roles(state, self.variables, self._coverage)
         self._review = Review(self.variables, self.findings, self._coverage, position)
@@ -210,7 +211,7 @@ class Unlisted:
 
     def note_caught_up(self) -> None:
         self._resumed = None
-        self._attached.note_redone()
+        self._attached.note_caught_up()
         if lost := [
             name for name in self.variables.forget_checkpoint() if not self.findings.is_ignored(name)
         ]:
@@ -252,9 +253,11 @@ class Unlisted:
             )
             self.findings.add(each.variable.key, Finding(each.variable.name, each.place, Remedy.OTHER, fault))
         self.look(may_wait=False)
+        variables = self.variables.saved()
+        self.findings.tell()
         named = [each.name for each in self.findings.standing().values() if each.remedy is not Remedy.IGNORE]
         return UnlistedState(
-            variables=self.variables.saved(),
+            variables=variables,
             hidden=hidden,
             epoch_start=self._epoch_start.saved,
             attached=self._attached.saved(),
@@ -330,6 +333,10 @@ class Unlisted:
             fault = "called inside the block before the loop, so it shifts the restored random state"
             finding = Finding(", ".join(calls), site.place, Remedy.OTHER, f"{fault}. Move it above the block")
             self.findings.add("early draws", finding)
+
+    def _note_unstorable(self, tracked: Tracked, error: UnstorableError) -> None:
+        finding = Finding(tracked.variable.name, "run.carry", Remedy.OTHER, f"left out, since {error}")
+        self.findings.add(f"value of {tracked.variable.key}", finding)
 
     def _note_flaws(self) -> None:
         for name, value in objects_of(self._state).items():

@@ -68,6 +68,7 @@ class Variables:
         self._listed_ids: dict[str, int] = {}  # of the objects that a restore has replaced in the state
         # A plain variable is carried from now on: its name, the program's value, and the one that it has now.
         self.on_carry: Hook[[str, Any, Any]] = Hook()
+        self.on_unstorable: Hook[[Tracked, UnstorableError]] = Hook()  # of one that is carried
         self.entering_scopes = {self.scopes.of_frame(entering), self.scopes.of_globals(entering.f_globals)}
         for variable in self._variables_of(entering):
             self._follow_if_listed(Tracked(variable, Role.LISTED, Use(variable), is_open=True))
@@ -284,15 +285,16 @@ class Variables:
         return saved | {"value": encoded} if encoded else None
 
     def _encoded_if_wanted(self, tracked: Tracked, value: Any) -> Entry | None:
-        if stateful(value) and not tracked.had_object and tracked.role is not Role.DERIVED:
-            return None  # a restart would have nothing to restore it into, and the user has been told
+        if tracked.is_new_object(value):
+            return None  # the user has been told
         try:
             encoded = self._encoded(tracked, value)
         except UnstorableError as error:
             if "was donated" in str(error) and not tracked.is_of_pass:
                 return None  # to the function that trains for this epoch, whose own variable is saved
-            if tracked.is_asked:
-                raise
+            if tracked.is_asked:  # to fail the save would lose all the rest too
+                self.on_unstorable(tracked, error)
+                return None
             tracked.is_saved = tracked.role < Role.WATCHED  # or else it is named
             return None
         use = tracked.use
