@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from exact_support import Warnings, assert_exact, through_stops
+from exact_support import Warnings, assert_exact, through_stops, warning_of
 
 from stepkeeper import Run
 
@@ -90,3 +90,32 @@ def test_a_handle_is_no_state_and_hooks_that_pile_up_are_counted(tmp_path):
     with Warnings() as said:
         through_stops(functools.partial(hooking, tmp_path / "piled", is_once=False), every=8)
     assert "(model: the hook halve is missing)" in said[0]
+
+
+def test_a_handle_that_tells_of_a_hook_which_is_gone_again_is_named(tmp_path):
+    def train(directory):
+        model, handle = torch.nn.Linear(1, 1), None
+        with Run(directory, {"model": model}) as run:
+            for step in run.steps(6):
+                if handle is None:
+                    handle = model.register_forward_hook(halve)
+                if step == 1:
+                    handle.remove()
+
+    assert "handle" in warning_of(train, tmp_path)
+
+
+def test_one_lambda_for_another_in_the_first_step_of_ones_own_loop_is_named_unless_ignored(tmp_path):
+    def said_by(total, ignored=()):
+        model = torch.nn.Identity()
+        model.forward = lambda x: x
+        with Warnings() as said, Run(tmp_path / str(ignored), {"model": model}) as run:
+            run.ignore(*ignored)
+            while run.step < total:
+                if run.step == 0:
+                    model.forward = lambda x: 2 * x
+                run.end_step()
+        return "".join(said)
+
+    assert said_by(1) == said_by(1, ["model"]) == said_by(5, ["model"]) == ""
+    assert "model: forward = lambda #" in said_by(5)

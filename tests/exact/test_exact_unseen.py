@@ -86,19 +86,23 @@ def add_to(average, value):
 
 
 def averaging_by_key(directory, kind=Average, carried=()):
-    state = {"mean": kind(), "passed": kind()}
+    state = {"mean": kind(), "aliased": kind(), "passed": kind()}
     with Run(directory, state) as run:
         run.carry(*carried)
         for step in run.steps(5):
             state["mean"].add(9 - step)
+            alias = state["aliased"]
+            alias.add(1)
             add_to(state["passed"], step)
     return [(each.mean.item(), each.peak.item(), each.count) for each in state.values()]
 
 
 def test_so_is_that_of_an_object_which_the_loop_reaches_only_by_its_key(tmp_path):
-    assert 'run.carry("mean.count", "passed.count")' in warning_of(averaging_by_key, tmp_path / "warned")
-    heeded = functools.partial(averaging_by_key, carried=["mean.count", "passed.count"])
-    assert assert_exact(tmp_path / "heeded", heeded, strides=[2]) == [(7, 9, 5), (2, 4, 5)]
+    assert 'run.carry("mean.count", "aliased.count", "passed.count")' in warning_of(
+        averaging_by_key, tmp_path / "warned"
+    )
+    heeded = functools.partial(averaging_by_key, carried=["mean.count", "aliased.count", "passed.count"])
+    assert assert_exact(tmp_path / "heeded", heeded, strides=[2]) == [(7, 9, 5), (1, 1, 5), (2, 4, 5)]
     assert_exact(tmp_path / "whole", functools.partial(averaging_by_key, kind=SavesItsVars), strides=[2])
 
 

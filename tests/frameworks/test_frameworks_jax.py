@@ -121,3 +121,10 @@ def test_a_long_list_of_keys_comes_back_and_a_donated_array_in_one_is_refused():
     arrays[7].delete()
     with pytest.raises(UnstorableError, match=r"\[7\] cannot be stored: it was donated"):
         round_trip(arrays)
+
+
+def test_committed_arrays_in_a_long_container_stay_committed():
+    def committed():
+        return collections.deque(jax.device_put(list(np.zeros((1001, 2), "f4")), jax.devices()[0]))
+
+    assert all(each.committed for each in round_trip(committed(), committed()))

@@ -35,3 +35,13 @@ def test_the_resume_names_it_unless_it_had_finished(tmp_path, then):
         assert run.step == 4
     named = "stepkeeper: the `then` of job 'export' for step 4 was not seen to finish"
     assert [line[: len(named)] for line in said] == [named] * (then == "stuck")
+
+
+def test_a_later_crash_does_not_raise_the_doubt_again(tmp_path):
+    (script := tmp_path / "train.py").write_text(KILLED)
+    subprocess.run([sys.executable, script, tmp_path / "run", "finished"])
+    with pytest.raises(ZeroDivisionError), Run(tmp_path / "run", {"w": 0}):
+        raise ZeroDivisionError
+    with Warnings() as said, Run(tmp_path / "run", {"w": 0}) as run:
+        assert run.step == 4
+    assert said == []

@@ -19,11 +19,12 @@ def train(directory, totals, case):
         model[0].weight.register_hook(hooked.append)
         if case != "wrapped in the block":
             wrapper = DistributedDataParallel(model, static_graph=case.startswith("static"))
+        teacher = DistributedDataParallel(nn.Linear(2, 2)).requires_grad_(False)
         for _ in range(2 if case == "static, warmed up" else 0):
             wrapper(torch.zeros(1, 64)).sum().backward()
         hooked.clear()
         torch.manual_seed(dist.get_rank())
-        with Run(directory, {"model": model, "optimizer": optimizer}) as run:
+        with Run(directory, {"model": model, "optimizer": optimizer, "teacher": teacher.module}) as run:
             if case == "wrapped in the block":
                 wrapper = DistributedDataParallel(model)
             first = run.step
@@ -52,4 +53,4 @@ def test_a_resume_is_exact_or_says_why_not(tmp_path):
     assert [found[case] for case in exact] == [[True, []]] * 3
     is_exact, said = found["static"]
     assert not is_exact
-    assert "with static_graph=True, DDP sums in another order" in said[0]
+    assert "with static_graph=True, it sums in another order" in said[0]

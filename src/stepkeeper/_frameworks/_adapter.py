@@ -326,7 +326,11 @@ class Adapter:
         """The ranks that the program has set up, if there are several."""
 
     def prepare_ranks(self, state: Mapping[str, Any]) -> None:
-        """Called on every rank before the restore, and again when the first loop starts."""
+        """Called on every rank before the restore, and again when an outermost loop starts."""
+
+    def flaws_of_ranks(self, state: Mapping[str, Any], /) -> Iterable[tuple[str, str]]:
+        """The objects that `prepare_ranks` could not prepare, each with what follows from that."""
+        return ()
 
     def replicas_of(self, value: Any, /) -> int | None:
         """If `value` is a model, on how many ranks it is kept alike."""

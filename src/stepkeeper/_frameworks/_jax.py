@@ -62,7 +62,8 @@ class JaxAdapter(Adapter):
 
     def form_of(self, array: Any) -> Hashable | None:
         is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        if is_key or array.is_deleted() or not array.is_fully_addressable:
+        # One that is committed to its devices goes back to where its live counterpart is.
+        if is_key or array.is_deleted() or array.committed or not array.is_fully_addressable:
             return None
         return array.dtype, array.shape, array.weak_type
 

@@ -87,7 +87,7 @@ class Recorder:
         before = self._journal.history.last_entered
         if not (before and before.ending and before.ending.is_crash):
             return False
-        return (before.first_step or 0) <= step and before.finished_thens.get(job, -1) < step
+        return (before.first_step or 0) < step and before.finished_thens.get(job, -1) < step
 
     def open(self, launcher_pid: int | None) -> None:
         """Claim the folder, and show there that an attempt is starting."""

@@ -30,7 +30,7 @@ from ._device_random import ON_DEVICES, GpuGenerators, MpsGenerator
 from ._distributed import distributed_team, is_of_pipeline, replicas_of
 from ._flaws import flaw_of, on_backward_through
 from ._from_gpu import Downloader, copy_to_host, on_host
-from ._gradient_buckets import settle_buckets
+from ._gradient_buckets import flaws_of_buckets, settle_buckets
 from ._gradients import ParameterState
 from ._indexed import indexed_pass, spy_on_loads
 from ._joins import open_join, watch_joins
@@ -92,6 +92,7 @@ class TorchAdapter(Adapter):
     capture_scalar = staticmethod(capture_tensor)
     team = staticmethod(distributed_team)
     prepare_ranks = staticmethod(settle_buckets)
+    flaws_of_ranks = staticmethod(flaws_of_buckets)
     attached_code = staticmethod(attached_code)
     flaw_of = staticmethod(flaw_of)
     on_backward_through = staticmethod(on_backward_through)

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -55,4 +56,9 @@ def _inner(function: Any) -> Any:
 
 
 def _name(function: Any) -> str:
-    return str(getattr(function, "__name__", type(function).__name__))
+    name = str(getattr(function, "__name__", type(function).__name__))
+    if name != "<lambda>":
+        return name
+    code = function.__code__
+    constants = [each for each in code.co_consts if type(each) in (int, float, str)]
+    return f"lambda #{zlib.crc32(repr((code.co_code, code.co_names, constants)).encode()):08x}"

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 
 from ._distributed import flaw_of_communication
-from ._gradient_buckets import flaw_of_buckets
 from ._stream_workers import flaw_of_workers
 
 
 def flaw_of(value: Any) -> str | None:
-    checks = flaw_of_communication, flaw_of_buckets, _flaw_of_dropout, flaw_of_workers
-    return next(filter(None, (check(value) for check in checks)), None)
+    return flaw_of_communication(value) or _flaw_of_dropout(value) or flaw_of_workers(value)
 
 
 def _flaw_of_dropout(value: Any) -> str | None:

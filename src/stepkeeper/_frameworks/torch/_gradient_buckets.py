@@ -16,45 +16,61 @@ _LEAST_RANKS = 3  # a sum of two does not depend on their order
 
 
 def settle_buckets(state: Mapping[str, Any]) -> None:
-    """Have each DDP model in `state` arrange them now. All ranks must call it."""
-    for wrapper in filter(_will_rearrange, _wrappers_of(*state.values())):
+    """Have each DDP model arrange them now. All ranks must call it."""
+    for wrapper in _unsettled(state):
         wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()  # true after the user's own warm-up
         if not (wrapper._has_rebuilt_buckets or _obstacle(wrapper)):
             _rehearse_backward(wrapper)
 
 
-def flaw_of_buckets(value: Any) -> str | None:
-    for wrapper in filter(_will_rearrange, _wrappers_of(value)):
+def flaws_of_buckets(state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Once training has begun."""
+    for wrapper in _unsettled(state):
+        fault, advice = (
+            "sums in another order in the first steps after a resume",
+            "Wrap the model above the block",
+        )
         if obstacle := _obstacle(wrapper):
-            fault = f"with {obstacle}, DDP sums in another order in the first steps after a resume"
-            return f"{fault}. Above the block, take two backward passes through it, and zero the gradients"
-    return None
+            fault = f"with {obstacle}, it {fault}"
+            advice = "Above the block, take two backward passes through it, and zero the gradients"
+        yield "DistributedDataParallel", f"{fault}. {advice}"
 
 
-def _wrappers_of(*values: Any) -> list[Any]:
-    """Those in the models among `values`, or around them, in an order that all ranks share."""
+def _unsettled(state: Mapping[str, Any]) -> list[Any]:
+    """In an order that all ranks share. Not only the state's, which may have just the model inside."""
     dist = torch.distributed
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() < _LEAST_RANKS:
         return []
-    models = [each for each in values if isinstance(each, torch.nn.Module)]
-    parts = {id(part): part for model in models for part in model.modules()}
-    if _outside(parts):
+    models = [each for each in state.values() if isinstance(each, torch.nn.Module)]
+    listed = {part for model in models for part in model.modules() if _will_rearrange(part)}
+    if _on_the_heap() - listed:
         gc.collect()  # one that the program has dropped may linger on some ranks only
-    parts |= _outside(parts)
-    return [each for each in parts.values() if isinstance(each, DistributedDataParallel)]
+    # Wrappers that sort alike make the same collective calls, so their order does not matter.
+    return sorted(listed | _on_the_heap(), key=_signature)
 
 
-def _outside(parts: dict[int, Any]) -> dict[int, Any]:
-    """By the id of the part that it wraps, each wrapper that is not among the `parts` itself."""
+def _on_the_heap() -> set[Any]:
     kinds = DistributedDataParallel, *DistributedDataParallel.__subclasses__()
-    found = [each for each in gc.get_referrers(*kinds) if type(each) in kinds] if parts else []
-    wrapping = {id(getattr(each, "module", None)): each for each in found if id(each) not in parts}
-    return {key: each for key, each in wrapping.items() if key in parts}
+    return {each for each in gc.get_referrers(*kinds) if type(each) in kinds and _will_rearrange(each)}
 
 
-def _will_rearrange(wrapper: Any) -> bool:
-    never_does = wrapper._use_python_reducer or (wrapper.find_unused_parameters and not wrapper.static_graph)
-    return not (never_does or wrapper._has_rebuilt_buckets) and wrapper.process_group.size() >= _LEAST_RANKS
+def _signature(wrapper: Any) -> str:
+    parameters = [(each.shape, each.dtype, each.requires_grad) for each in wrapper.parameters()]
+    group = torch.distributed.get_process_group_ranks(wrapper.process_group)
+    return repr((group, wrapper.process_group.group_name, wrapper.bucket_bytes_cap, parameters))
+
+
+def _will_rearrange(module: Any) -> bool:
+    if not (isinstance(module, DistributedDataParallel) and hasattr(module, "reducer")):
+        return False
+    never_does = module._use_python_reducer or (module.find_unused_parameters and not module.static_graph)
+    if never_does or module._has_rebuilt_buckets or not _trained(module):
+        return False
+    return bool(module.process_group.size() >= _LEAST_RANKS)
+
+
+def _trained(wrapper: Any) -> list[Any]:
+    return [each for each in wrapper.parameters() if each.requires_grad]
 
 
 def _obstacle(wrapper: Any) -> str | None:
@@ -65,20 +81,22 @@ def _obstacle(wrapper: Any) -> str | None:
         return "sparse gradients"
     if any(hasattr(each, "_in_backward_optimizers") for each in wrapper.parameters()):
         return "an optimizer that steps in the backward pass"
+    if len(_trained(wrapper)) < wrapper._get_ddp_logging_data()["num_parameter_tensors"]:
+        return "parameters that were frozen after the wrapping"
     return None
 
 
 def _rehearse_backward(wrapper: Any) -> None:
     """Autograd reaches the parameters last to first, as a real backward pass roughly does."""
-    parameters = [each for each in wrapper.parameters() if each.requires_grad]
+    parameters = _trained(wrapper)
     gradients = [each.grad for each in parameters]
     for each in parameters:
         each.grad = None
-    with torch.enable_grad(), _without_hooks(parameters):
+    with torch.inference_mode(False), torch.enable_grad(), _without_hooks(parameters):
         wrapper.reducer.prepare_for_forward()
         wrapper.reducer.prepare_for_backward([])
         torch.stack([(each * 0).sum().real.float().cpu() for each in parameters]).sum().backward()
-    wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
+        wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()
     for each, gradient in zip(parameters, gradients, strict=True):
         each.grad = gradient
 

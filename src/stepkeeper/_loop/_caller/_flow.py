@@ -217,7 +217,8 @@ class Flow(ControlFlow):
                 use.note_value(sources, operands, is_clock, is_copy=bool(called & _COPIERS))
                 if any(map(_REGISTERS_HOOK.fullmatch, called)):
                     use.is_handle = True
-            if isinstance(target, ast.Name) and target.id in self._names.aliases:
+            is_entry = alias is not None and alias.scope is self._scopes.state
+            if isinstance(target, ast.Name) and (target.id in self._names.aliases or is_entry):
                 self._names.aliases[target.id] = alias
                 self._names.clocks |= {target.id} if is_clock else set()
 

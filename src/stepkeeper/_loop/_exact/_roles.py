@@ -46,11 +46,12 @@ class Roles:
 
     def draws_before(self, site: Site) -> list[str]:
         """The calls in the block, ahead of the loop at `site`, whose names say that they draw or seed."""
-        if asks_for_step(site.frame):
+        before = self._flow(site).before_loop()
+        if asks_for_step(site.frame) or "fork_rng" in before.attributes:
             return []
         libraries = {each.library for each in adapters() if each.global_generators()}
         found = set()
-        for name, variable in self._flow(site).before_loop().called:
+        for name, variable in before.called:
             owner = variable.get()
             is_global = inspect.ismodule(owner) and owner.__name__.partition(".")[0] in libraries
             if name in _SEEDS_ALL or (_DRAWS.fullmatch(name) and (is_global or id(owner) in self._coverage)):
@@ -69,7 +70,7 @@ class Roles:
 
     def _role(self, use: Use, is_local: bool, uses: Uses) -> Role | None:
         value = use.variable.get()
-        if use.is_handle:
+        if use.is_handle and "remove" not in uses.attributes:  # or else it tells that the hook has been there
             return None
         if not use.is_bound:
             is_scratch = use.is_only_overwritten and type(value) is dict

@@ -114,11 +114,11 @@ class Unlisted:
         self._survey()
         self._outer = read = self._read(puller, kind, jobs)
         self._old = objects_in_reach(puller)
+        prepare_ranks(self._state)  # for a model that is wrapped inside the block
+        self._note_flaws_of_ranks()
         if not self._has_looped:
             self._note_set_up(puller)
-            prepare_ranks(self._state)  # for a model that is wrapped inside the block
             self._note_flaws()
-            self._attached.begin_training()
             self.fit.begin_training()
             self.hidden.begin_training(read.uses.zeroes_gradients if read.uses else True)
         self.variables.restore_for_loop(is_first=not self._has_looped)
@@ -130,7 +130,7 @@ class Unlisted:
         """`caller` has ended its first step with `end_step`. If it stands in a loop, that is read too."""
         self._review.may_save_unasked = False
         self._note_flaws()
-        self._attached.begin_training()
+        self._note_flaws_of_ranks()
         with self._reading():
             if (site := loop_around(caller)) is None:
                 return self.variables.follow_unread()
@@ -236,8 +236,8 @@ class Unlisted:
                 self.findings.add(flaw, Finding("loader", "run.batches", Remedy.OTHER, flaw))
             for name, flaw in (each for adapter in adapters() for each in adapter.flaws()):
                 self.findings.add(f"function {name}", Finding(name, "its definition", Remedy.OTHER, flaw))
-            if self._counters.step > self._entered_at_step and (warning := self._attached.not_redone()):
-                self.findings.say(warning)
+            if self._counters.step > self._entered_at_step:
+                self._attached.tell_of_lost(self.findings)
         self.findings.tell()
 
     def saved(self) -> UnlistedState:
@@ -337,6 +337,10 @@ class Unlisted:
     def _note_unstorable(self, tracked: Tracked, error: UnstorableError) -> None:
         finding = Finding(tracked.variable.name, "run.carry", Remedy.OTHER, f"left out, since {error}")
         self.findings.add(f"value of {tracked.variable.key}", finding)
+
+    def _note_flaws_of_ranks(self) -> None:
+        for name, flaw in (each for adapter in adapters() for each in adapter.flaws_of_ranks(self._state)):
+            self.findings.add(name, Finding(name, "the loop's start", Remedy.OTHER, flaw))
 
     def _note_flaws(self) -> None:
         for name, value in objects_of(self._state).items():
