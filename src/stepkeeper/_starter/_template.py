@@ -1,5 +1,6 @@
 """The process that each attempt is forked from. It runs none of the program, only its libraries' imports."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -24,6 +25,7 @@ def serve(descriptor: int, arguments: list[str]) -> None:
         preloader.watch(arguments[0])
     warden, imports = map(Channel, _wait_to_be_forked(Channel(descriptor), preloader))
     fork_program(warden)
+    atexit.register(gc.unfreeze)  # nanobind, as in triton, would report all that is frozen as leaked
     main_package = arguments[1].partition(".")[0] if is_module else None
     sys.meta_path.insert(0, ImportRecorder(imports, preloader.environment, main_package))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, FORWARDED_SIGNALS)
