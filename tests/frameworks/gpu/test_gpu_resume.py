@@ -98,6 +98,33 @@ def test_random_state_resumes_when_cuda_begins_inside_the_run(first_use, run_pro
     assert resumed.stdout == whole.stdout != results[1].stdout
 
 
+@pytest.mark.parametrize("begins", ["before", "after"])
+def test_the_stream_of_a_gpu_that_the_machine_lacks_goes_to_its_only_one(begins, run_program):
+    source = """
+        import os, sys
+        os.environ["CUDA_VISIBLE_DEVICES"] = "0"
+        import torch
+        from stepkeeper._frameworks.torch._device_random import ON_DEVICES
+
+        def draw():
+            return torch.rand(4, device="cuda").tolist()
+
+        if sys.argv[1] == "first":
+            torch.cuda.init()
+            fresh = ON_DEVICES["cuda"].get_state()
+            draw()
+            torch.save(torch.cat([fresh, ON_DEVICES["cuda"].get_state(), fresh]), "rows")
+        else:
+            if sys.argv[1] == "before":
+                draw()
+            ON_DEVICES["cuda"].set_state(torch.load("rows"))
+        print(draw())
+    """
+    first, second = run_program(source, "first"), run_program(source, begins)
+    assert (first.returncode, second.returncode) == (0, 0), first.stderr + second.stderr
+    assert first.stdout == second.stdout
+
+
 def test_one_nccl_rank_under_torchrun_resumes_exactly(tmp_path):
     (tmp_path / "train.py").write_text(
         textwrap.dedent("""
