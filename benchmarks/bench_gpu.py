@@ -82,6 +82,7 @@ def compare_stats(size, training, folder):
     step_secs = statistics.median(timed_step(training) for _ in range(9))
     always, spans = [], []
     with Run(folder / "stats", progress=False) as run:
+        run.ignore("training", "always", "spans")
         for _ in range(80):
             training.step().item()
             start = time.perf_counter()
@@ -104,6 +105,7 @@ def compare_whole_loops(size, training, folder, rounds):
 
     def recorded(instrumented):
         with Run(folder / f"loop-{next(numbers)}", progress=False) as run:
+            run.ignore("training", "ends")  # or the run would sample their tensors for changes
             ends = []
             for _ in run.steps(count + 1):
                 with run.span("train", "cuda") if instrumented else contextlib.nullcontext():

@@ -26,6 +26,7 @@ def attempt(folder: Path, quiet_secs: float) -> None:
     training, notes = Training("gpt2"), folder / "notes.jsonl"
     earlier = len(notes.read_text().splitlines()) if notes.exists() else 0
     with Run(folder / "run", training.state, progress=False) as run:
+        run.ignore("ends")
         ends = []
         for _ in run.steps():
             training.step().item()
