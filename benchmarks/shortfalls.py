@@ -5,7 +5,8 @@ A limit leaves room for the noise of a shared machine. docs/performance.md says 
 
 import fnmatch
 
-# By a pattern for "<the figure>, against <the peer>", the largest ratio that is allowed. The first match counts.
+# By a pattern for "<the figure>, against <the peer>", the largest ratio that is allowed.
+# The first match counts.
 LIMITS = {
     # bench_awkward.py
     "the stall for * small tensors, against state_dict()": 2.1,
