@@ -41,6 +41,7 @@ class Machine:
         monkeypatch.setattr(backend, "_lazy_call", lambda call, seed: self._deferred.append(call))
         if kind == "cuda":
             monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", self._is_used, raising=False)
+            monkeypatch.setattr(_adapter.cuda, "running", lambda: None)  # only the generators have stand-ins
         else:
             monkeypatch.setattr(backend, "memory_reserved", self._is_used)
         monkeypatch.setattr(_adapter, "ON_DEVICES", {kind: _device_random.GpuGenerators(backend)})
