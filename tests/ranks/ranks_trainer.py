@@ -1,5 +1,6 @@
 """A small DDP or FSDP2 training program that reports what happens to each rank. Takes options as JSON."""
 
+import faulthandler
 import hashlib
 import json
 import os
@@ -134,5 +135,6 @@ def main():
     report("ended", step=run.step, error=None, bits=bits)
 
 
+faulthandler.dump_traceback_later(200)  # so that a test which gives up on a hang shows where it stood
 main()
 dist.destroy_process_group()  # after the model is gone, as in examples/ddp.py
