@@ -176,6 +176,7 @@ def test_the_endpoint_is_the_one_that_the_aws_command_would_use(monkeypatch, var
 
 
 def test_azure_takes_a_signature_from_the_file_of_az_and_never_shows_it(store_for, monkeypatch, tmp_path):
+    pytest.importorskip("azure.storage.blob")
     from azure.storage.blob import generate_container_sas
 
     store = store_for("az")
@@ -196,6 +197,7 @@ def test_azure_takes_a_signature_from_the_file_of_az_and_never_shows_it(store_fo
 
 
 def test_google_gets_the_token_of_its_default_credentials(store_for, monkeypatch, tmp_path):
+    pytest.importorskip("google.auth")
     from cryptography.hazmat.primitives import serialization
     from cryptography.hazmat.primitives.asymmetric import rsa
 

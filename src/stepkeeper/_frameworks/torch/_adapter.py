@@ -38,6 +38,7 @@ from ._loaders import drop_loaded_state, finish_lazy_load, loader_generators, sh
 from ._modules import attributes_of, module_state, parts_of
 from ._optimizers import optimizer_state
 from ._samplers import split_of
+from ._schedulers import swa_state
 from ._tuner import tuners
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
@@ -248,6 +249,8 @@ class TorchAdapter(Adapter):
             return module_state(value)
         if isinstance(value, torch.optim.Optimizer):
             return optimizer_state(value, objects)
+        if isinstance(value, torch.optim.swa_utils.SWALR):
+            return swa_state(value)
         return None
 
     def parts_of(self, value: Any) -> list[Any] | None:

@@ -15,6 +15,7 @@ import xxhash
 from torch.optim import lr_scheduler
 
 from stepkeeper._base import is_user_module
+from stepkeeper._frameworks._adapter import Stateful
 
 # What torch's schedulers change as they step, and what they only copy from the optimizer.
 _NOT_SETTINGS = frozenset(
@@ -34,6 +35,15 @@ def is_scheduler(value: Any) -> bool:
     drives_one = isinstance(getattr(inner, "__dict__", {}).get("optimizer"), torch.optim.Optimizer)
     is_named_so = "sched" in type(inner).__name__.lower()
     return drives_one and (is_named_so or isinstance(inner, lr_scheduler.LRScheduler))
+
+
+def swa_state(scheduler: Any) -> Stateful:
+    """In torch 2.9 its `state_dict` holds a function, which the program builds again."""
+
+    def get() -> Any:
+        return {name: value for name, value in scheduler.state_dict().items() if name != "anneal_func"}
+
+    return Stateful("state_dict", get, scheduler.load_state_dict)
 
 
 def unwrapped(scheduler: Any) -> Any:
