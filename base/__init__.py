@@ -2,7 +2,7 @@
 
 from . import _cpython as cpython
 from ._background import Background
-from ._decorators import wrapped_in
+from ._decorators import inside_partials, wrapped_in
 from ._files import anonymous_file, is_disk_full, remove_path, replacing, sync, too_new, write_atomically
 from ._hooks import Hook, in_forked_child
 from ._latch import MAIN_THREAD_SLICE_SECS, Latch, on_main_thread

@@ -1,10 +1,16 @@
-"""Using a context manager as a decorator, also of coroutines and generators."""
+"""Wrapping a function in a context manager, also a coroutine or a generator, and unwrapping a partial."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, aclosing, suppress
 from typing import Any, cast
+
+
+def inside_partials(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
 
 
 def wrapped_in[F: Callable[..., Any]](

@@ -1,6 +1,5 @@
 """What a looper does, written once as a coroutine that a thread or a task drives."""
 
-import functools
 import sys
 import types
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
@@ -9,7 +8,7 @@ from itertools import repeat, starmap
 from time import monotonic_ns
 from typing import Any
 
-from stepkeeper._base import Duration, Latch, nanoseconds, to_seconds
+from stepkeeper._base import Duration, Latch, inside_partials, nanoseconds, to_seconds
 from stepkeeper.coordinator import (
     Coordinator,
     asyncio_cancellation,
@@ -26,8 +25,7 @@ from ._schedule import Schedule, Tick
 
 
 def name_of(target: object) -> str:
-    while isinstance(target, functools.partial):
-        target = target.func
+    target = inside_partials(target)
     return str(getattr(target, "__name__", type(target).__name__))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stepkeeper._base import is_user_module
+from stepkeeper._base import inside_partials, is_user_module
 
 from ._modules import unwrapped
 
@@ -26,8 +26,9 @@ def attached_code(value: Any) -> Iterator[tuple[str, str]]:
         if not (part._parameters or part._modules):  # any other that is swapped shows in the model's state
             yield path, f"the layer {type(part).__name__}"
         if not _FUNCTIONS.isdisjoint(map(type, attributes.values())):
-            functions = {name: each for name, each in attributes.items() if type(each) in _FUNCTIONS}
-            yield from ((path, f"{name} = {_name(_inner(each))}") for name, each in functions.items())
+            for name, each in list(attributes.items()):
+                if type(each) in _FUNCTIONS:
+                    yield path, f"{name} = {_name(inside_partials(each))}"
         for table in (
             part._forward_pre_hooks,
             part._forward_hooks,
@@ -44,15 +45,9 @@ def attached_code(value: Any) -> Iterator[tuple[str, str]]:
 
 def _hooks(path: str, table: dict[int, Any] | None) -> list[tuple[str, str]]:
     """Only the user's own, since libraries add and remove theirs as they go."""
-    hooks = map(_inner, list(table.values()) if table else ())
+    hooks = map(inside_partials, list(table.values()) if table else ())
     own = [each for each in hooks if is_user_module(getattr(each, "__module__", None) or "builtins")]
     return [(path, f"the hook {_name(each)}") for each in own]
-
-
-def _inner(function: Any) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function
 
 
 def _name(function: Any) -> str:

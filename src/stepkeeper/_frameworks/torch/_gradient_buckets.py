@@ -43,10 +43,13 @@ def _unsettled(state: Mapping[str, Any]) -> list[Any]:
         return []
     models = [each for each in state.values() if isinstance(each, torch.nn.Module)]
     listed = {part for model in models for part in model.modules() if _will_rearrange(part)}
-    if _on_the_heap() - listed:
+    others = _on_the_heap() - listed
+    if others:
+        others.clear()  # or they would outlive the collection
         gc.collect()  # one that the program has dropped may linger on some ranks only
+        others = _on_the_heap()
     # Wrappers that sort alike make the same collective calls, so their order does not matter.
-    return sorted(listed | _on_the_heap(), key=_signature)
+    return sorted(listed | others, key=_signature)
 
 
 def _on_the_heap() -> set[Any]:

@@ -7,7 +7,7 @@ import types
 from collections.abc import Callable, Collection, Container, Hashable
 from typing import Any, NamedTuple
 
-from stepkeeper._base import is_user_module
+from stepkeeper._base import inside_partials, is_user_module
 from stepkeeper._frameworks import array_adapter, stateful
 from stepkeeper.checkpoint import Pickled, is_record
 
@@ -145,8 +145,7 @@ def callee_of(target: Target) -> Callee | None:
 
 
 def callee_in(value: Any) -> Callee | None:
-    while isinstance(value, functools.partial):
-        value = value.func
+    value = inside_partials(value)
     if isinstance(value, types.MethodType):
         function = _users_function(value.__func__)
         return function and Callee(function, [None])
