@@ -1,10 +1,18 @@
 """Measuring stepkeeper and its peers side by side, and printing the ratios."""
 
+import os
 import statistics
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from shortfalls import limit_for
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+
+from offline_support import LOOPBACK_ONLY
+
+os.environ |= LOOPBACK_ONLY  # a wait for a name server would count against a peer under torchrun
 
 _missed: list[str] = []
 

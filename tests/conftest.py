@@ -22,6 +22,7 @@ from bucket_support import Store
 from hypothesis import settings
 from launch_support import Launches, marked
 from memory_support import folder_in_memory
+from offline_support import LOOPBACK_ONLY
 from warm_support import WarmProcess, template_for
 
 from stepkeeper._loop import SnapshotInterval
@@ -35,7 +36,7 @@ pytest.register_assert_rewrite("exact_support")
 for environment in (os.environ, crash_support.ENVIRONMENT):
     for name in [name for name in environment if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
         del environment[name]
-    environment.update(bucket_servers.isolation() | bucket_servers.nowhere())
+    environment.update(bucket_servers.isolation() | bucket_servers.nowhere() | LOOPBACK_ONLY)
 
 STARTUP = Path(__file__).with_name("startup")
 for environment in (os.environ, crash_support.ENVIRONMENT):

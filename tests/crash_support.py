@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
+from offline_support import LOOPBACK_ONLY
+
 from stepkeeper.looper import Schedule
 
 # For a program of a test that imports this file.
 _PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
-ENVIRONMENT = {**os.environ, "PYTHONPATH": _PATH}
+ENVIRONMENT = {**os.environ, **LOOPBACK_ONLY, "PYTHONPATH": _PATH}
 
 
 def snapshot_only_on_request():

@@ -1,4 +1,12 @@
-"""Keeping trainers and trackers off the network, and out of the developer's home."""
+"""Keeping torch, trainers and trackers off the network, and out of the developer's home."""
+
+# torch's store asks DNS for the name of each client, until one such look-up has failed. A rank that is
+# forked during a look-up inherits glibc's resolver locked, and waits for it for ever.
+LOOPBACK_ONLY = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "RES_OPTIONS": "attempts:0",  # glibc then asks no name server
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # or torch would warn that it has found no name
+}
 
 
 def offline_variables(home):

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import socket
 
@@ -57,7 +56,7 @@ def runs(tmp_path_factory):
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     arguments = [*torchrun.split(), "--start-method=fork", "--run-path", "train.py"]
-    result = run_warm(TORCH, arguments, cwd=folder, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, text=False)
+    result = run_warm(TORCH, arguments, cwd=folder, text=False)
     assert result.returncode == 0, result.stderr.decode()
     (folder / "stderr").write_bytes(result.stderr)
     return folder

@@ -23,8 +23,7 @@ def starter(script, template):
         arguments = [__file__, Path(__file__).with_name(script), json.dumps(options)]
         with open(log := Path(folder, "output.txt"), "w") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
-            environment = ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "lo"}
-            process = WarmProcess(template, arguments, cwd=folder, env=environment, **streams)
+            process = WarmProcess(template, arguments, cwd=folder, env=ENVIRONMENT, **streams)
         try:
             return Ended(process.wait(), log.read_text())
         finally:

@@ -18,6 +18,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))  # for a script in tests/stress
 
 from crash_support import ENVIRONMENT
+from offline_support import LOOPBACK_ONLY
 from warm_support import OPTIMIZERS, WarmProcess, extended
 
 TRAINER = Path(__file__).with_name("ranks_trainer.py")
@@ -77,7 +78,7 @@ class Launch:
             program, plain = ["-m", "stepkeeper", "launch", *program], True
         if not plain:
             shared += ["--start-method=fork", "--run-path"]
-        variables = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}
+        variables = LOOPBACK_ONLY | {"PYTHONPATH": ENVIRONMENT["PYTHONPATH"]}
         environment = os.environ | variables | (environment or {})
         self.launchers = []
         for node in range(nodes):

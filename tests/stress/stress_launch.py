@@ -29,6 +29,7 @@ import crash_victim
 from cli_support import rows_of
 from crash_victim import PHASES
 from launch_support import LAUNCH, MARK, marked
+from offline_support import LOOPBACK_ONLY
 
 HANG_SECS = 120
 GRACE_SECS = 8  # from SIGTERM to SIGKILL, where torchrun allows 30
@@ -50,7 +51,7 @@ class Job:
         shared = os.environ | {MARK: self.mark, "TMPDIR": str(self.folder / "tmp"), "OMP_NUM_THREADS": "1"}
         if self.ranks > 1:
             shared |= {"WORLD_SIZE": str(self.ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-            shared |= {"TORCHELASTIC_RUN_ID": "stress", "GLOO_SOCKET_IFNAME": "lo"}
+            shared |= {"TORCHELASTIC_RUN_ID": "stress"} | LOOPBACK_ONLY
         self.launchers = []
         for rank in range(self.ranks):
             (self.folder / f"phase-{rank}").write_bytes(bytes(24))
