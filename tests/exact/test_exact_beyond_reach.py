@@ -151,4 +151,4 @@ def test_another_count_of_threads_is_named_at_the_resume(tmp_path):
         (line,) = said_by(3)
     finally:
         torch.set_num_threads(threads)
-    assert line.endswith(f"may round differently: torch's threads {threads} -> {threads + 1}")
+    assert line.endswith(f"may round or draw differently: torch's threads {threads} -> {threads + 1}")

@@ -137,6 +137,41 @@ def test_an_array_that_a_variable_shares_with_a_pickled_object_stays_shared(tmp_
     assert assert_exact(tmp_path, train, strides=[1, 3]) == {3: 15, 100: 36}[episode]
 
 
+class Board:
+    """It hands out views of its one array."""
+
+    def __init__(self, zeros):
+        self.cells = zeros((4, 3))
+
+    def step(self):
+        self.cells += 1
+        self.cells[0] += 10
+
+
+class SavedBoard(Board):
+    def state_dict(self):
+        return {"cells": self.cells}
+
+    def load_state_dict(self, state):
+        self.cells = state["cells"]
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+@pytest.mark.parametrize("kind", [Board, SavedBoard])
+def test_a_view_of_an_array_inside_the_state_goes_on_following_it(tmp_path, kind, zeros):
+    def train(directory):
+        board, total = kind(zeros), zeros(2)
+        seen = board.cells[::2, 0]
+        with Run(directory, {"board": Pickled(board) if kind is Board else board, "total": total}) as run:
+            for step in run.steps(4):
+                board.step()
+                total += seen
+                seen = board.cells[1 - step % 2 :: 2, step % 3]
+        return total.tolist()
+
+    assert assert_exact(tmp_path, train, strides=[1, 3]) == [11 + 2 + 33 + 4, 1 + 2 + 3 + 4]
+
+
 @pytest.mark.parametrize(
     "options", [{"kind": SavesItsVars}, {"kind": SavesThroughProperties}, {"wrap": Pickled}]
 )

@@ -3,6 +3,7 @@
 import struct
 
 import pytest
+from exact_support import Warnings
 
 torch = pytest.importorskip("torch")
 
@@ -124,6 +125,14 @@ def test_the_streams_of_several_gpus_are_restored_by_number(train, model_on):
     train(2, model_on, lambda _: [0, 1])
     draws = train(4, model_on, lambda _: [0, 1])
     assert (draws[::2], draws[1::2]) == (stream_of(0, 4), stream_of(1, 4))
+
+
+@pytest.mark.parametrize(("after", "named"), [([0, 1], []), ([2, 3], ["the GPUs in use [0, 1] -> [2, 3]"])])
+def test_a_resume_names_a_change_of_numbers(train, after, named):
+    train(2, [0, 1])
+    with Warnings() as said:
+        train(4, after)
+    assert [line.rpartition("draw differently: ")[2] for line in said] == named
 
 
 def test_a_second_gpu_that_has_yet_to_draw_keeps_its_seed(train):

@@ -1,5 +1,7 @@
 """On three ranks, the order in which DDP sums gradients changes the bits."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,6 +25,8 @@ def train(directory, totals, case):
         for _ in range(2 if case == "static, warmed up" else 0):
             wrapper(torch.zeros(1, 64)).sum().backward()
         hooked.clear()
+        if case == "frozen heap":
+            gc.freeze()
         torch.manual_seed(dist.get_rank())
         with Run(directory, {"model": model, "optimizer": optimizer, "teacher": teacher.module}) as run:
             if case == "wrapped in the block":
@@ -48,9 +52,9 @@ def resume_each(folder, cases):
 
 @pytest.mark.timeout(180)
 def test_a_resume_is_exact_or_says_why_not(tmp_path):
-    exact = ["wrapper not in the state", "wrapped in the block", "static, warmed up"]
+    exact = ["wrapper not in the state", "wrapped in the block", "static, warmed up", "frozen heap"]
     (found, *_), _ = run_on_ranks(tmp_path, 3, resume_each, [*exact, "static"])
-    assert [found[case] for case in exact] == [[True, []]] * 3
+    assert [found[case] for case in exact] == [[True, []]] * len(exact)
     is_exact, said = found["static"]
     assert not is_exact
     assert "with static_graph=True, it sums in another order" in said[0]

@@ -3,21 +3,20 @@
 from ._adapter import (
     Adapter,
     Attributes,
-    Bytes,
     Described,
     FoundMeshes,
-    GpuCopier,
     HiddenState,
-    Join,
     Leaf,
     Node,
-    Piece,
     ShardedLike,
     Spread,
     Stateful,
     Stored,
+    Window,
 )
 from ._dtypes import DTYPES, aligned_array, aligned_bytes, nbytes_of
+from ._gpu_copying import Bytes, GpuCopier, Piece
+from ._joining import Join
 from ._loading import DataTools, IndexedPass, LoadEvent, Split, SplitState
 from ._numpy import named_dtype
 from ._registry import (
@@ -25,7 +24,6 @@ from ._registry import (
     adapters,
     array_adapter,
     parts_of,
-    prepare_ranks,
     records,
     register_adapter,
     registered,

@@ -4,18 +4,19 @@ from collections.abc import Callable, Container, Hashable, Iterable, Iterator, M
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, SupportsFloat
 
-import numpy as np
 from numpy.typing import NDArray
 
 from stepkeeper._ranks import Team, TrainingThread
 
+from ._gpu_copying import GpuCopier
+from ._joining import Join, JoinListener
 from ._loading import DataTools, IndexedPass, LoadEvent, Split
 from ._records import Records
 from ._settings import Tuner
 from ._shards import Part, Shape, Shard
 
 Node = dict[str, Any]  # a JSON object in a manifest's tree
-Bytes = NDArray[np.uint8]
+Window = list[int]  # a view's offset in an array, and then its strides
 FoundMeshes = dict[str, Any]  # the live mesh for each saved one, since looking for it is slow
 
 
@@ -77,26 +78,6 @@ class HiddenState(Protocol):
     def close(self) -> None: ...
 
 
-class Join(Protocol):
-    """A block in which a rank that is out of data mirrors the collectives of the ranks that train on."""
-
-    ends_with_shortest: bool  # instead, all ranks are to stop when the first is out of data
-
-    def greatest(self, numbers: list[int]) -> list[int]:
-        """Each of them, over all ranks. This is a collective."""
-
-    def finish_step(self, numbers: list[int]) -> list[int]:
-        """Mirror the other ranks until they too call this, take up their model, and return `greatest`."""
-
-
-class JoinListener(Protocol):
-    def note_join(self, join: Join | None) -> None:
-        """Its block is entered. None is for one that is switched off."""
-
-    def leave_join(self, has_failed: bool) -> None:
-        """Its block is about to be left."""
-
-
 class ShardedLike:
     """In a template, stands for a dict of arrays yet to come, which are sharded if this array is."""
 
@@ -136,33 +117,6 @@ class Stored(Hashable, Protocol):
     @property
     def meshes(self) -> FoundMeshes | None:
         """Shared by all arrays of one restore. None if one that has no live layout to take is to be whole."""
-
-
-class Piece(NamedTuple):
-    """A tensor on a GPU, and its place in the buffer both in bytes and as a tensor."""
-
-    start: int
-    end: int
-    source: Any
-    target: Any
-
-
-class GpuCopier(Protocol):
-    """Copies from GPUs into one buffer, in the background."""
-
-    def __init__(self, buffer: Bytes) -> None: ...
-
-    @staticmethod
-    def takes(source: Any) -> bool: ...
-
-    @staticmethod
-    def copy_now(pieces: list[Piece]) -> None: ...
-
-    def start(self, pieces: list[Piece]) -> None: ...
-
-    def wait(self) -> None: ...
-
-    def close(self) -> None: ...
 
 
 # Gives a block after which every random stream that a loader may draw from is as it was before.
@@ -230,6 +184,18 @@ class Adapter:
 
     def write(self, array: Any, value: Any) -> None:
         raise NotImplementedError
+
+    # Views
+
+    def memory_of(self, array: Any, /) -> Hashable:
+        """Equal for an array and its views."""
+        return id(array)
+
+    def window_of(self, view: Any, whole: Any, /) -> Window | None:
+        """Where `view` lies in an array that has the same memory. None unless `whole` contains it."""
+
+    def through_window(self, whole: Any, window: Window, like: Any, /) -> Any:
+        """The view of `whole` with the shape of `like`, or None if there is none."""
 
     # Many small arrays as one
 
@@ -301,7 +267,7 @@ class Adapter:
         return ()
 
     def platform(self) -> dict[str, str]:
-        """What the rounding of this library's kernels may depend on, such as its version."""
+        """What the results of this library's kernels may depend on, such as its version."""
         return {}
 
     def flaw_of(self, value: Any, /) -> str | None:
@@ -325,10 +291,10 @@ class Adapter:
     def team(self, training: TrainingThread) -> Team | None:
         """The ranks that the program has set up, if there are several."""
 
-    def prepare_ranks(self, state: Mapping[str, Any]) -> None:
-        """Called on every rank before the restore, and again when an outermost loop starts."""
+    def prepare_ranks(self, objects: Iterable[Any], /) -> None:
+        """Called on every rank with the program's objects, before the restore and at an outermost loop."""
 
-    def flaws_of_ranks(self, state: Mapping[str, Any], /) -> Iterable[tuple[str, str]]:
+    def flaws_of_ranks(self, objects: Iterable[Any], /) -> Iterable[tuple[str, str]]:
         """The objects that `prepare_ranks` could not prepare, each with what follows from that."""
         return ()
 

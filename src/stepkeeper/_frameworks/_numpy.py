@@ -3,6 +3,7 @@
 import ast
 import functools
 import operator
+from collections.abc import Hashable
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from stepkeeper._base import CORES, in_parallel
 
-from ._adapter import Adapter, Described, Node, Stateful, StateObjects, Stored, dense_order
+from ._adapter import Adapter, Described, Node, Stateful, StateObjects, Stored, Window, dense_order
 from ._dtypes import DTYPES
 from ._scalars import NotAScalarError, plain_number
 
@@ -114,6 +115,24 @@ class NumpyAdapter(Adapter):
 
     def write(self, array: Any, value: Any) -> None:
         array[...] = value
+
+    def memory_of(self, array: Any) -> Hashable:
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        return id(array)
+
+    def window_of(self, view: Any, whole: Any) -> Window | None:
+        if type(view) is not np.ndarray or type(whole) is not np.ndarray:
+            return None
+        window = [view.ctypes.data - whole.ctypes.data, *view.strides]
+        return None if self.through_window(whole, window, view) is None else window
+
+    def through_window(self, whole: Any, window: Window, like: Any) -> Any:
+        offset, *strides = window
+        try:
+            return np.ndarray(like.shape, like.dtype, whole, offset, strides)
+        except TypeError, ValueError:  # it reaches past `whole`, or that has gaps
+            return None
 
     def stack(self, arrays: list[Any]) -> Any:
         return np.array(arrays, arrays[0].dtype)

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stepkeeper._base import warn_of_missing_apis
@@ -116,11 +116,6 @@ def _records(kind: type) -> Records | None:
 
 
 records: Callable[[type], Records | None] = functools.lru_cache(maxsize=1024)(_records)
-
-
-def prepare_ranks(state: Mapping[str, Any]) -> None:
-    for each in adapters():
-        each.prepare_ranks(state)
 
 
 def stateful(value: Any, objects: StateObjects = dict, saved_as: str | None = None) -> Stateful | None:

@@ -2,7 +2,8 @@
 
 import contextlib
 import time
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns
 
@@ -12,7 +13,7 @@ from stepkeeper.checkpoint import CheckpointManager, LeaseLostError
 from stepkeeper.looper import SlowingSchedule, Ticker
 
 from ._feeds import Feeds
-from ._folder import RunFolder
+from ._folder import RunFolder, RunFolderError, read_json
 from ._gauges import GpuWatch, Rate
 from ._journal import Journal
 from ._ledger import Ledger, start_of_attempt
@@ -82,12 +83,28 @@ class Recorder:
     def reliability(self, counts_kills: bool) -> Reliability:
         return self._journal.history.reliability(counts_kills)
 
-    def may_have_cut_then(self, job: str, step: int) -> bool:
-        """Whether the last attempt crashed before that call was known to have ended. Only rank 0 knows."""
-        before = self._journal.history.last_entered
-        if not (before and before.ending and before.ending.is_crash):
-            return False
-        return (before.first_step or 0) < step and before.finished_thens.get(job, -1) < step
+    def cut_thens(self, under_way: Sequence[Mapping[str, int]]) -> dict[tuple[str, int], list[int]]:
+        """By job and step, the ranks on which the last attempt crashed before a call was known to have ended.
+
+        `under_way` has each rank's calls at the checkpoint, as a step for each job. For rank 0 only.
+        """
+        before, folder = self._journal.history.last_entered, self.folder
+        if not (folder and before and before.ending and before.ending.is_crash):
+            return {}
+        busy = {rank: calls for rank, calls in enumerate(under_way[: before.ranks]) if calls}
+        paths = {rank: folder.totals(before.number, rank) for rank in busy if rank}
+        finished = {0: before.finished_thens}
+        with self.guard("read the last attempt's stats"):
+            folder.fetch(*paths.values())
+        for rank, path in paths.items():
+            with contextlib.suppress(RunFolderError, OSError):
+                finished[rank] = read_json(path, RankRecord).attempt.finished_thens
+        cut = defaultdict(list)
+        for rank, calls in busy.items():
+            for job, step in calls.items():
+                if step > max(before.first_step or 0, finished.get(rank, {}).get(job, -1)):
+                    cut[job, step].append(rank)
+        return cut
 
     def open(self, launcher_pid: int | None) -> None:
         """Claim the folder, and show there that an attempt is starting."""

@@ -205,7 +205,9 @@ class Edits:
         before = self._before.get("platform") if self._before else None
         edits = list(edits_between(before, self._built["platform"])) if before else []
         if changes := [f"{each.keys[0]} {each.old} -> {each.new}" for each in edits]:
-            self._say(f"the state is exact, but later steps may round differently: {_listed(changes)}")
+            self._say(
+                f"the state is exact, but later steps may round or draw differently: {_listed(changes)}"
+            )
 
     def _tell_of_values(self, found: list[tuple[Overridden, Edit]]) -> None:
         """An id or a seed is meant to come from the checkpoint, but an edit may look just like one."""

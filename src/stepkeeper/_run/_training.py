@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from stepkeeper._base import Latch, add_notes, format_error, log
 from stepkeeper._data import Budget, DataPosition, Streams, Surroundings, generators_of_all_loaders
-from stepkeeper._frameworks import prepare_ranks
 from stepkeeper._history import Recorder, RunFolder, Sink, Trainer
 from stepkeeper._loop import (
     Boundary,
@@ -25,7 +24,7 @@ from stepkeeper._loop import (
     Unlisted,
     saved_unlisted,
 )
-from stepkeeper._ranks import Team
+from stepkeeper._ranks import Team, name_ranks
 from stepkeeper.checkpoint import (
     RUN_STATE_NAME,
     CheckpointManager,
@@ -205,7 +204,6 @@ class Training:
         self, checkpoints: CheckpointManager, state: State, resume: bool | int, entering: FrameType
     ) -> Unlisted:
         context = self.context
-        prepare_ranks(state)
         with context.stats.span("restore"):
             # Measuring refuses now, on every rank, whatever a save would.
             self._entry_bytes = context.team.agree("open", lambda: _measure(state), list, scatter=True)
@@ -220,12 +218,17 @@ class Training:
 
     def _tell_of_cut_thens(self) -> None:
         """The checkpoint counts their jobs as done, and what they were given is gone."""
-        for job, step in self.resumed["jobs"].get("thens", {}).items() if self.resumed else ():
-            if self.recorder.may_have_cut_then(job, step):
+
+        def tell(under_way: list[dict[str, int]]) -> None:
+            for (job, step), ranks in self.recorder.cut_thens(under_way).items():
+                where = "" if self.context.is_alone else f" on {name_ranks(ranks)}"
                 log.warning(
-                    f"the `then` of job {job!r} for step {step:,} was not seen to finish before the crash, "
-                    "and is not run again: what it writes may be missing or cut short"
+                    f"the `then` of job {job!r} for step {step:,} was not seen to finish{where} before the "
+                    "crash, and is not run again: what it writes may be missing or cut short"
                 )
+
+        if resumed := self.resumed:
+            self.context.team.agree("open", lambda: resumed["jobs"].get("thens", {}), tell)
 
     def _note_contents(self, snapshot: Snapshot) -> None:
         has_variables = self.unlisted is not None and any(each.is_saved for each in self.unlisted.variables)

@@ -12,7 +12,6 @@ from stepkeeper._frameworks._adapter import (
     Adapter,
     Attributes,
     Described,
-    GpuCopier,
     Node,
     Stateful,
     StateObjects,
@@ -20,6 +19,7 @@ from stepkeeper._frameworks._adapter import (
     dense_order,
 )
 from stepkeeper._frameworks._dtypes import DTYPES
+from stepkeeper._frameworks._gpu_copying import GpuCopier
 from stepkeeper._frameworks._scalars import NotAScalarError, Number, Pending, plain_number
 from stepkeeper._frameworks._shards import Shard, read_region
 from stepkeeper.stats import cuda
@@ -40,6 +40,7 @@ from ._optimizers import optimizer_state
 from ._samplers import split_of
 from ._schedulers import swa_state
 from ._tuner import tuners
+from ._views import memory_of, through_window, window_of
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _KNOWN_TO_NUMPY = {dtype for dtype, name in _NAMES.items() if DTYPES[name].carrier.name == name}
@@ -111,6 +112,9 @@ class TorchAdapter(Adapter):
     split_of = staticmethod(split_of)
     spy_on_loads = staticmethod(spy_on_loads)
     address_of = staticmethod(torch.Tensor.data_ptr)
+    memory_of = staticmethod(memory_of)
+    window_of = staticmethod(window_of)
+    through_window = staticmethod(through_window)
     stack = staticmethod(torch.stack)
     hidden_state = ParameterState
 
@@ -264,6 +268,9 @@ class TorchAdapter(Adapter):
                 "the CPU's instructions": torch.backends.cpu.get_cpu_capability(),
                 "torch's threads": str(torch.get_num_threads()),
             }
+        for generators in ON_DEVICES.values():
+            if isinstance(generators, GpuGenerators) and (numbers := generators.used_numbers()):
+                hardware["the GPUs in use"] = str(numbers)
         return {"torch": str(torch.__version__), **hardware}
 
     def attributes_of(self, value: Any) -> Iterable[tuple[str, Attributes]]:

@@ -51,6 +51,11 @@ class GpuGenerators:
         for index, generator in enumerate(self._generators()):
             generator.manual_seed(seed + index)
 
+    def used_numbers(self) -> list[int]:
+        if not self._backend.is_initialized():
+            return []
+        return list(filter(self._is_used, range(len(self._backend.default_generators))))
+
     def _generators(self) -> Any:
         generators = self._backend.default_generators
         self._first_seeds = self._first_seeds or [generator.initial_seed() for generator in generators]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from stepkeeper._frameworks._adapter import Bytes, Piece
+from stepkeeper._frameworks._gpu_copying import Bytes, Piece
 from stepkeeper.stats import cuda
 
 from ._pinned import Pinned

@@ -6,7 +6,7 @@ another order than the same step of an unbroken run, which on three ranks change
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,17 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 _LEAST_RANKS = 3  # a sum of two does not depend on their order
 
 
-def settle_buckets(state: Mapping[str, Any]) -> None:
+def settle_buckets(objects: Iterable[Any]) -> None:
     """Have each DDP model arrange them now. All ranks must call it."""
-    for wrapper in _unsettled(state):
+    for wrapper in _unsettled(objects):
         wrapper._has_rebuilt_buckets = wrapper.reducer._rebuild_buckets()  # true after the user's own warm-up
         if not (wrapper._has_rebuilt_buckets or _obstacle(wrapper)):
             _rehearse_backward(wrapper)
 
 
-def flaws_of_buckets(state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def flaws_of_buckets(objects: Iterable[Any]) -> Iterator[tuple[str, str]]:
     """Once training has begun."""
-    for wrapper in _unsettled(state):
+    for wrapper in _unsettled(objects):
         fault, advice = (
             "sums in another order in the first steps after a resume",
             "Wrap the model above the block",
@@ -36,12 +36,13 @@ def flaws_of_buckets(state: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "DistributedDataParallel", f"{fault}. {advice}"
 
 
-def _unsettled(state: Mapping[str, Any]) -> list[Any]:
-    """In an order that all ranks share. Not only the state's, which may have just the model inside."""
+def _unsettled(objects: Iterable[Any]) -> list[Any]:
+    """In an order that all ranks share. The heap has those that `objects` lack, unless it is frozen."""
     dist = torch.distributed
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() < _LEAST_RANKS:
         return []
-    models = [each for each in state.values() if isinstance(each, torch.nn.Module)]
+    modules = [each for each in objects if issubclass(type(each), torch.nn.Module)]
+    models = [each for each in modules if "_modules" in vars(each)]  # one may still be in its `__init__`
     listed = {part for model in models for part in model.modules() if _will_rearrange(part)}
     others = _on_the_heap() - listed
     if others:

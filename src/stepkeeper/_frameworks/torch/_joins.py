@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stepkeeper._frameworks._adapter import JoinListener
+from stepkeeper._frameworks._joining import JoinListener
 
 
 class SteppedJoin:

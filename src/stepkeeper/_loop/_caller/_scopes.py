@@ -139,8 +139,8 @@ def frames_from(frame: types.FrameType | None) -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def objects_in_reach(stack: types.FrameType | None) -> dict[int, type]:
-    """By their ids: the values of the user's variables, and what the user's objects among them hold."""
+def objects_in_reach(stack: types.FrameType | None) -> Iterator[Any]:
+    """The values of the user's variables, and what the user's objects among them hold."""
     values: list[Any] = []
     for frame in frames_from(stack):
         if is_user_module(frame.f_globals.get("__name__")):
@@ -149,7 +149,8 @@ def objects_in_reach(stack: types.FrameType | None) -> dict[int, type]:
         values, lambda each: enumerate(each) if each is values else _holdings(each), breadth_first=True
     )
     near = itertools.takewhile(lambda each: len(each[0]) <= 4, found)
-    return {id(each): type(each) for _, each in itertools.islice(near, len(values) + 2000)}
+    for _, each in itertools.islice(near, len(values) + 2000):
+        yield each
 
 
 def _holdings(value: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,13 +1,14 @@
 """The driver's one way into this package: it tells of loops, epochs and passes as they begin and end."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Hashable, Iterable, Iterator, MutableMapping
 from types import FrameType
 from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from stepkeeper._base import describe
 from stepkeeper._data import DataPosition, Program, Streams
-from stepkeeper._frameworks import adapters, prepare_ranks
+from stepkeeper._frameworks import adapters
 from stepkeeper._loop._caller import (
     UNBOUND,
     Caller,
@@ -90,6 +91,7 @@ class Unlisted:
         self._first_step = self._left_at_step = 0
         self._stale: list[Tracked] = []
         self.due_step = NEVER  # of the next look at the variables
+        self._prepare_ranks(entering)
 
     def begin(self, resumed: UnlistedState | None) -> None:
         """The state is restored."""
@@ -113,9 +115,9 @@ class Unlisted:
         self._epoch_start.put_back()
         self._survey()
         self._outer = read = self._read(puller, kind, jobs)
-        self._old = objects_in_reach(puller)
-        prepare_ranks(self._state)  # for a model that is wrapped inside the block
-        self._note_flaws_of_ranks()
+        self._old = {id(each): type(each) for each in objects_in_reach(puller)}
+        self._prepare_ranks(puller)  # for a model that is wrapped inside the block
+        self._note_flaws_of_ranks(puller)
         if not self._has_looped:
             self._note_set_up(puller)
             self._note_flaws()
@@ -130,7 +132,7 @@ class Unlisted:
         """`caller` has ended its first step with `end_step`. If it stands in a loop, that is read too."""
         self._review.may_save_unasked = False
         self._note_flaws()
-        self._note_flaws_of_ranks()
+        self._note_flaws_of_ranks(caller)
         with self._reading():
             if (site := loop_around(caller)) is None:
                 return self.variables.follow_unread()
@@ -338,9 +340,17 @@ class Unlisted:
         finding = Finding(tracked.variable.name, "run.carry", Remedy.OTHER, f"left out, since {error}")
         self.findings.add(f"value of {tracked.variable.key}", finding)
 
-    def _note_flaws_of_ranks(self) -> None:
-        for name, flaw in (each for adapter in adapters() for each in adapter.flaws_of_ranks(self._state)):
-            self.findings.add(name, Finding(name, "the loop's start", Remedy.OTHER, flaw))
+    def _prepare_ranks(self, frame: FrameType | None) -> None:
+        for adapter in adapters():
+            adapter.prepare_ranks(self._programs_objects(frame))
+
+    def _note_flaws_of_ranks(self, frame: FrameType | None) -> None:
+        for adapter in adapters():
+            for name, flaw in adapter.flaws_of_ranks(self._programs_objects(frame)):
+                self.findings.add(name, Finding(name, "the loop's start", Remedy.OTHER, flaw))
+
+    def _programs_objects(self, frame: FrameType | None) -> Iterator[Any]:
+        return itertools.chain(self._state.values(), objects_in_reach(frame))
 
     def _note_flaws(self) -> None:
         for name, value in objects_of(self._state).items():

@@ -20,7 +20,7 @@ from stepkeeper.checkpoint import (
 )
 
 from ._fit import Fit
-from ._inside import array_inside_pickled, path_inside_pickled
+from ._inside import ArraysInside, Inside, array_inside
 from ._tracked import Role, Tracked, holds_arrays
 
 # Of an attribute or a global that each pass binds anew. It may never be read, so a large one is left out.
@@ -31,7 +31,7 @@ _MOST_SETTINGS = 100  # a longer dict holds data
 class SavedVariable(TypedDict):
     value: NotRequired[Entry | Frozen]
     entry: NotRequired[str]  # or else, the name in the state that has its value
-    inside: NotRequired[list[Any]]  # where a `Pickled` of the state has that very array
+    shared: NotRequired[Inside]  # where the state has that very array, or the one that it is a view of
     is_reshaped: NotRequired[bool]  # that entry has other shapes than a restart builds
     is_assigned: bool  # the loop binds it to new objects, so its old one must not be written to
     is_open: bool
@@ -156,10 +156,8 @@ class Variables:
         if "value" in saved:
             tracked.is_saved = True
             self.assign(tracked, saved["value"], in_place or not saved["is_assigned"])
-            if "inside" in saved:
-                tracked.variable.set(
-                    array_inside_pickled(self._state, saved["inside"], tracked.variable.get())
-                )
+            if "shared" in saved:
+                tracked.variable.set(array_inside(self._state, saved["shared"], tracked.variable.get()))
             tracked.last = tracked.variable.get() if tracked.is_following else tracked.last
         elif saved["entry"] in self._state:
             tracked.last = self._followed[saved["entry"]] = self._state[saved["entry"]]
@@ -220,8 +218,9 @@ class Variables:
 
     def saved(self) -> dict[str, SavedVariable]:
         found = {key: each for key, each in self.pending.items() if key not in self._restored}
+        arrays = ArraysInside(self._state)
         for key, tracked in self.tracked.items():
-            if key not in found and (saved := self._saved(tracked)):
+            if key not in found and (saved := self._saved(tracked, arrays)):
                 found[key] = saved
         return found
 
@@ -262,7 +261,7 @@ class Variables:
                 break
         return self.pending.get(key)
 
-    def _saved(self, tracked: Tracked) -> SavedVariable | None:
+    def _saved(self, tracked: Tracked, arrays: ArraysInside) -> SavedVariable | None:
         is_open = tracked.is_open or tracked.is_asked
         saved = SavedVariable(
             is_assigned=not tracked.is_restored_in_place,
@@ -279,8 +278,8 @@ class Variables:
         for name, entry in self._state.items() if type(value) not in PLAIN_TYPES else ():
             if entry is value:
                 return saved | {"entry": name}
-        if path := path_inside_pickled(self._state, value):
-            saved["inside"] = path
+        if inside := arrays.find(value):
+            saved["shared"] = inside
         encoded = self._encoded_if_wanted(tracked, value)
         return saved | {"value": encoded} if encoded else None
 
