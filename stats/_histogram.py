@@ -27,4 +27,5 @@ def of(durations: NDArray[np.int64]) -> Counts:
 def quantile(counts: Counts, fraction: float) -> float:
     below = counts.cumsum()
     bucket = int(below.searchsorted(math.ceil(fraction * below[-1]))) + _ONE_NANOSECOND
-    return float(np.int32(bucket << _SHIFT | 1 << _SHIFT - 1).view(np.float32))
+    middle = (bucket << _SHIFT) + (1 << _SHIFT) // 2
+    return float(np.int32(middle).view(np.float32))

@@ -23,8 +23,14 @@ _LENGTH_DELIMITED = 2
 
 def label(name: str, dropped: int = 0, failed: bool = False, missed: int = 0) -> str:
     """`name = name(notes)`: TensorFlow's Timeline takes the middle part for the slice's title."""
-    notes = {f"dropped={dropped}": dropped, "error": failed, f"missed={missed}": missed}
-    return f"{_label_start(name)}{', '.join(note for note, applies in notes.items() if applies)})"
+    parts = []
+    if dropped:
+        parts.append(f"dropped={dropped}")
+    if failed:
+        parts.append("error")
+    if missed:
+        parts.append(f"missed={missed}")
+    return f"{_label_start(name)}{', '.join(parts)})"
 
 
 def notes(name: str, text: str) -> tuple[int, bool, int] | None:
@@ -108,7 +114,9 @@ def _head(name: str, numbers_size: int) -> bytes:
 
 
 def _varint(value: int) -> bytes:
-    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
+    if value < 0x80:
+        return bytes([value])
+    return bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
 def _add_details(
