@@ -1,10 +1,12 @@
 """What a loop changes where its own source does not show it: in the state's objects, and in hooks."""
 
 import functools
+import weakref
 
 import numpy as np
 import pytest
 from exact_support import Warnings, assert_exact, warning_of
+from numpy.lib.stride_tricks import sliding_window_view
 
 from stepkeeper import Checkpointer, Pickled, Run
 
@@ -170,6 +172,82 @@ def test_a_view_of_an_array_inside_the_state_goes_on_following_it(tmp_path, kind
         return total.tolist()
 
     assert assert_exact(tmp_path, train, strides=[1, 3]) == [11 + 2 + 33 + 4, 1 + 2 + 3 + 4]
+
+
+class Slotted:
+    __slots__ = ("cells",)
+
+
+def with_a_buffer(cells):
+    module = torch.nn.Module()
+    module.register_buffer("cells", cells)
+    return module
+
+
+def in_a_slot(cells):
+    holder = Slotted()
+    holder.cells = cells
+    return Pickled(holder)
+
+
+VIEWS = {
+    "of a module's buffer": (lambda: with_a_buffer(torch.zeros(2, 3)), lambda cells: cells[1]),
+    "of a slot": (lambda: in_a_slot(np.zeros((2, 3))), lambda cells: cells[1]),
+    "detached": (lambda: with_a_buffer(torch.zeros(2, 3)), lambda cells: cells.detach()),
+    "in numpy": (lambda: with_a_buffer(torch.zeros(2, 3)), lambda cells: cells.numpy()[:, ::-2]),
+    "in torch": (lambda: in_a_slot(np.zeros((2, 3))), lambda cells: torch.from_numpy(cells)[:, 1]),
+    "of a transposed one": (lambda: with_a_buffer(torch.zeros(2, 3).T), lambda cells: cells[1]),
+    "of another dtype": (lambda: with_a_buffer(torch.zeros(3, dtype=torch.cfloat)), lambda cells: cells.real),
+    "sliding": (
+        lambda: in_a_slot(np.zeros(4)),
+        lambda cells: sliding_window_view(cells, 2),
+    ),
+}
+
+
+@pytest.mark.parametrize(("build", "view"), VIEWS.values(), ids=VIEWS)
+def test_so_does_any_other_kind_of_view(tmp_path, build, view):
+    def train(directory):
+        entry, total = build(), np.zeros(1)
+        holder = getattr(entry, "value", entry)
+        seen = view(holder.cells)
+        with Run(directory, {"holder": entry, "total": total}) as run:
+            for _ in run.steps(3):
+                holder.cells += 1
+                total += float(seen.mean())
+                seen = view(holder.cells)
+        return total.item()
+
+    assert assert_exact(tmp_path, train, strides=[1]) == 1 + 2 + 3
+
+
+def test_an_empty_view_in_the_state_is_not_taken_for_its_whole_array(tmp_path):
+    def train(directory):
+        data = np.zeros(1_000_000)
+        queue = {"pending": data[:0]}
+        with Run(directory, {"queue": Pickled(queue)}) as run:
+            for _ in run.steps(2):
+                data = data + 1
+                queue["pending"] = data[:0]
+        return data.sum()
+
+    assert assert_exact(tmp_path, train, strides=[1]) == 2_000_000
+
+
+def test_what_an_object_holds_beside_its_state_fails_no_save(tmp_path):
+    board = SavedBoard(np.zeros)
+    board.owner = weakref.proxy(Board(np.zeros))
+    board.sparse = torch.eye(2).to_sparse()
+
+    def loss(weights):
+        board.inner = weights.detach() * 2
+        return weights.sum()
+
+    carried = torch.zeros(2)
+    with Run(tmp_path, {"board": board}) as run:
+        for _ in run.steps(2):
+            carried = carried + torch.func.grad(loss)(torch.ones(2))
+    assert Checkpointer(tmp_path / "checkpoints").steps() == [2]
 
 
 @pytest.mark.parametrize(

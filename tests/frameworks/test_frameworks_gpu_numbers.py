@@ -135,6 +135,13 @@ def test_a_resume_names_a_change_of_numbers(train, after, named):
     assert [line.rpartition("draw differently: ")[2] for line in said] == named
 
 
+def test_also_of_gpus_that_are_first_used_inside_the_block(train):
+    train(2, [], lambda _: [0, 1])
+    with Warnings() as said:
+        train(4, [], lambda _: [2, 3])
+    assert [line.rpartition("draw differently: ")[2] for line in said] == ["the GPUs in use [0, 1] -> [2, 3]"]
+
+
 def test_a_second_gpu_that_has_yet_to_draw_keeps_its_seed(train):
     train(2, [0, 1], lambda _: [0])
     assert train(4, [0, 1], lambda _: [1]) == stream_of(0, 2) + stream_of(1, 2)

@@ -13,6 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from stepkeeper import Run
 
 
+def in_a_closure(wrapper):
+    return lambda batch: wrapper(batch)
+
+
 def train(directory, totals, case):
     for total in totals:
         torch.manual_seed(0)
@@ -25,7 +29,10 @@ def train(directory, totals, case):
         for _ in range(2 if case == "static, warmed up" else 0):
             wrapper(torch.zeros(1, 64)).sum().backward()
         hooked.clear()
+        unrelated = nn.Module()
+        unrelated.modules = ["which hides the method"]
         if case == "frozen heap":
+            wrapper = in_a_closure(wrapper)
             gc.freeze()
         torch.manual_seed(dist.get_rank())
         with Run(directory, {"model": model, "optimizer": optimizer, "teacher": teacher.module}) as run:

@@ -12,13 +12,13 @@ from ._adapter import (
     Spread,
     Stateful,
     Stored,
-    Window,
 )
 from ._dtypes import DTYPES, aligned_array, aligned_bytes, nbytes_of
 from ._gpu_copying import Bytes, GpuCopier, Piece
 from ._joining import Join
 from ._loading import DataTools, IndexedPass, LoadEvent, Split, SplitState
 from ._numpy import named_dtype
+from ._placement import Placement
 from ._registry import (
     adapter,
     adapters,

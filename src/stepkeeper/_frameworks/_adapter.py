@@ -11,12 +11,12 @@ from stepkeeper._ranks import Team, TrainingThread
 from ._gpu_copying import GpuCopier
 from ._joining import Join, JoinListener
 from ._loading import DataTools, IndexedPass, LoadEvent, Split
+from ._placement import Placement
 from ._records import Records
 from ._settings import Tuner
 from ._shards import Part, Shape, Shard
 
 Node = dict[str, Any]  # a JSON object in a manifest's tree
-Window = list[int]  # a view's offset in an array, and then its strides
 FoundMeshes = dict[str, Any]  # the live mesh for each saved one, since looking for it is slow
 
 
@@ -187,15 +187,15 @@ class Adapter:
 
     # Views
 
-    def memory_of(self, array: Any, /) -> Hashable:
-        """Equal for an array and its views."""
-        return id(array)
+    def placement(self, array: Any, /) -> Placement | None:
+        """None for an array that shares its memory with no other, or whose memory is out of reach."""
 
-    def window_of(self, view: Any, whole: Any, /) -> Window | None:
-        """Where `view` lies in an array that has the same memory. None unless `whole` contains it."""
+    def raw_bytes(self, array: Any, /) -> Any:
+        """The memory of a dense array that has a placement, as a flat array of bytes."""
+        raise NotImplementedError
 
-    def through_window(self, whole: Any, window: Window, like: Any, /) -> Any:
-        """The view of `whole` with the shape of `like`, or None if there is none."""
+    def view_of_bytes(self, raw: Any, offset: int, strides: Sequence[int], like: Any, /) -> Any:
+        """A view such as `like` into any library's `raw_bytes`, or None if there can be none."""
 
     # Many small arrays as one
 

@@ -3,7 +3,7 @@
 import ast
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any, SupportsFloat
 
 import numpy as np
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from stepkeeper._base import CORES, in_parallel
 
-from ._adapter import Adapter, Described, Node, Stateful, StateObjects, Stored, Window, dense_order
+from ._adapter import Adapter, Described, Node, Stateful, StateObjects, Stored, dense_order
 from ._dtypes import DTYPES
+from ._placement import Placement
 from ._scalars import NotAScalarError, plain_number
 
 # An array this large is copied by all cores.
@@ -116,23 +117,19 @@ class NumpyAdapter(Adapter):
     def write(self, array: Any, value: Any) -> None:
         array[...] = value
 
-    def memory_of(self, array: Any) -> Hashable:
-        while isinstance(array.base, np.ndarray):
-            array = array.base
-        return id(array)
-
-    def window_of(self, view: Any, whole: Any) -> Window | None:
-        if type(view) is not np.ndarray or type(whole) is not np.ndarray:
+    def placement(self, array: Any) -> Placement | None:
+        if type(array) is np.void:  # a record, which is the one scalar that can be a view
+            array = np.asarray(array)
+        if not isinstance(array, np.ndarray) or not array.nbytes or array.dtype.hasobject:
             return None
-        window = [view.ctypes.data - whole.ctypes.data, *view.strides]
-        return None if self.through_window(whole, window, view) is None else window
+        return Placement("cpu", array.ctypes.data, array.shape, array.strides, array.itemsize)
 
-    def through_window(self, whole: Any, window: Window, like: Any) -> Any:
-        offset, *strides = window
-        try:
-            return np.ndarray(like.shape, like.dtype, whole, offset, strides)
-        except TypeError, ValueError:  # it reaches past `whole`, or that has gaps
-            return None
+    def raw_bytes(self, array: Any) -> Any:
+        return np.asarray(array).ravel("K").view(np.uint8)
+
+    def view_of_bytes(self, raw: Any, offset: int, strides: Sequence[int], like: Any) -> Any:
+        view = np.ndarray(like.shape, like.dtype, np.asarray(raw), offset, strides)
+        return view[()] if type(like) is np.void else view
 
     def stack(self, arrays: list[Any]) -> Any:
         return np.array(arrays, arrays[0].dtype)

@@ -49,7 +49,7 @@ class Edits:
             "values": self._values(),
             "settings": {path: each for tuner in self._tuners for path, each in _settings(tuner).items()},
             "carried": {},
-            "platform": {name: each for adapter in adapters() for name, each in adapter.platform().items()},
+            "platform": _platform(),
         }
         self._before: dict[str, Any] | None = None  # `_built` as the checkpoint has it
         self._drawn: list[Edit] = []
@@ -61,6 +61,7 @@ class Edits:
 
     def record(self, step: int) -> str:
         """For a checkpoint of `step`."""
+        self._note_late_platform()
         before = self._before or {}
         if step != self._step or "steps_per_epoch" in self._built or "steps_per_epoch" not in before:
             return self._record
@@ -127,7 +128,7 @@ class Edits:
         self._tell_of_overridden(self._overridden_settings())
         if compares_values:
             self._tell_of_values(self._overridden_values())
-            self._tell_of_platform()
+            self._tell_of_platform(self._built["platform"])
         self._record = json.dumps(self._built)
 
     def note_carried(self, name: str, given: Any, restored: Any) -> None:
@@ -201,9 +202,17 @@ class Edits:
         earlier = self._before["settings"] if self._before else {}
         self._built["settings"] |= {path: earlier[path] for path in tuner.settings() if path in earlier}
 
-    def _tell_of_platform(self) -> None:
+    def _note_late_platform(self) -> None:
+        """A program may first use its GPU inside the block."""
+        known = self._built["platform"]
+        if late := {name: each for name, each in _platform().items() if name not in known}:
+            self._tell_of_platform(late)
+            known.update(late)
+            self._record = json.dumps(self._built)
+
+    def _tell_of_platform(self, platform: dict[str, str]) -> None:
         before = self._before.get("platform") if self._before else None
-        edits = list(edits_between(before, self._built["platform"])) if before else []
+        edits = list(edits_between(before, platform)) if before else []
         if changes := [f"{each.keys[0]} {each.old} -> {each.new}" for each in edits]:
             self._say(
                 f"the state is exact, but later steps may round or draw differently: {_listed(changes)}"
@@ -226,6 +235,10 @@ class Edits:
     def _say(self, text: str) -> None:
         if self._speaks:
             log.warning(text)
+
+
+def _platform() -> dict[str, str]:
+    return {name: each for adapter in adapters() for name, each in adapter.platform().items()}
 
 
 def _settings(tuner: Tuner) -> dict[str, Any]:

@@ -40,7 +40,7 @@ from ._optimizers import optimizer_state
 from ._samplers import split_of
 from ._schedulers import swa_state
 from ._tuner import tuners
-from ._views import memory_of, through_window, window_of
+from ._views import placement, raw_bytes, view_of_bytes
 
 _NAMES = {getattr(torch, name): name for name in DTYPES if hasattr(torch, name)}
 _KNOWN_TO_NUMPY = {dtype for dtype, name in _NAMES.items() if DTYPES[name].carrier.name == name}
@@ -112,9 +112,9 @@ class TorchAdapter(Adapter):
     split_of = staticmethod(split_of)
     spy_on_loads = staticmethod(spy_on_loads)
     address_of = staticmethod(torch.Tensor.data_ptr)
-    memory_of = staticmethod(memory_of)
-    window_of = staticmethod(window_of)
-    through_window = staticmethod(through_window)
+    placement = staticmethod(placement)
+    raw_bytes = staticmethod(raw_bytes)
+    view_of_bytes = staticmethod(view_of_bytes)
     stack = staticmethod(torch.stack)
     hidden_state = ParameterState
 
@@ -139,7 +139,10 @@ class TorchAdapter(Adapter):
         strides = None if array.is_contiguous() else array.stride()
         if strides and (order := dense_order(shape, strides)):
             details["order"] = order
-        address = array.data_ptr()
+        try:
+            address = array.data_ptr()
+        except RuntimeError:
+            raise TypeError("it has no memory of its own, as one from inside torch.func has none") from None
         lazy_signs = array.is_conj(), array.is_neg()
         identity = (address or object(), array.dtype, shape, strides, lazy_signs)
         if any(lazy_signs):

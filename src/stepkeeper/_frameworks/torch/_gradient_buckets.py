@@ -6,13 +6,15 @@ another order than the same step of an unbroken run, which on three ranks change
 
 import contextlib
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 _LEAST_RANKS = 3  # a sum of two does not depend on their order
+_MOST_HELD = 200
 
 
 def settle_buckets(objects: Iterable[Any]) -> None:
@@ -37,20 +39,44 @@ def flaws_of_buckets(objects: Iterable[Any]) -> Iterator[tuple[str, str]]:
 
 
 def _unsettled(objects: Iterable[Any]) -> list[Any]:
-    """In an order that all ranks share. The heap has those that `objects` lack, unless it is frozen."""
+    """In an order that all ranks share. Not only the state's, which may have just the model inside."""
     dist = torch.distributed
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() < _LEAST_RANKS:
         return []
-    modules = [each for each in objects if issubclass(type(each), torch.nn.Module)]
-    models = [each for each in modules if "_modules" in vars(each)]  # one may still be in its `__init__`
-    listed = {part for model in models for part in model.modules() if _will_rearrange(part)}
-    others = _on_the_heap() - listed
+    in_reach = _reachable_from(objects)
+    others = _on_the_heap() - in_reach
     if others:
         others.clear()  # or they would outlive the collection
         gc.collect()  # one that the program has dropped may linger on some ranks only
         others = _on_the_heap()
     # Wrappers that sort alike make the same collective calls, so their order does not matter.
-    return sorted(listed | others, key=_signature)
+    return sorted(in_reach | others, key=_signature)
+
+
+def _reachable_from(objects: Iterable[Any]) -> set[Any]:
+    """This finds those too that `gc.freeze` hides from a search of the heap."""
+    found = set()
+    seen = {id(each): each for each in objects}
+    pending = list(seen.values())
+    while pending:
+        value = pending.pop()
+        if issubclass(type(value), DistributedDataParallel) and _will_rearrange(value):
+            found.add(value)
+        for each in _held_by(value):
+            if id(each) not in seen and gc.is_tracked(each):
+                seen[id(each)] = each
+                pending.append(each)
+    return found
+
+
+def _held_by(value: Any) -> Sequence[Any]:
+    """Not what would lead to every library's globals, nor the items of a data set."""
+    if type(value) is FunctionType:
+        return value.__closure__ or ()
+    if issubclass(type(value), type | ModuleType | FrameType):
+        return ()
+    held = gc.get_referents(value)
+    return held if len(held) <= _MOST_HELD else ()
 
 
 def _on_the_heap() -> set[Any]:

@@ -1,41 +1,37 @@
-"""Where one tensor lies in another, so that a restored variable can be that view again."""
+"""Tensors as places in memory, so that a restored variable can be the view that it was."""
 
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from stepkeeper._frameworks._adapter import Window
+from stepkeeper._frameworks._placement import Placement
 
 
-def memory_of(tensor: Any) -> Hashable:
-    if not _is_plain(tensor):
-        return id(tensor)
-    return tensor.device, tensor.untyped_storage().data_ptr()
-
-
-def window_of(view: Any, whole: Any) -> Window | None:
-    if not (_is_plain(view) and _is_plain(whole)):
+def placement(tensor: Any) -> Placement | None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_conj() or tensor.is_neg():
         return None
-    window = [view.storage_offset() - whole.storage_offset(), *view.stride()]
-    return window if _fits(view, window, whole) else None
-
-
-def through_window(whole: Any, window: Window, like: Any) -> Any:
-    if not (_is_plain(whole) and _fits(like, window, whole)):
+    try:
+        address, strides = tensor.data_ptr(), tensor.stride()
+    except RuntimeError:  # a sparse or a nested one, say
         return None
-    offset, *strides = window
-    return whole.as_strided(like.shape, strides, whole.storage_offset() + offset)
+    if not address or not tensor.numel() or tensor.is_quantized:
+        return None
+    size = tensor.element_size()
+    return Placement(str(tensor.device), address, tensor.shape, [each * size for each in strides], size)
 
 
-def _is_plain(tensor: Any) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return type(tensor) is torch.Tensor and is_dense and not tensor.requires_grad and tensor.numel() > 0
+def raw_bytes(tensor: Any) -> Any:
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def _fits(view: Any, window: Window, whole: Any) -> bool:
-    offset, *strides = window
-    if not whole.is_contiguous() or view.dtype != whole.dtype or view.ndim != len(strides):
-        return False
-    last = offset + sum((size - 1) * stride for size, stride in zip(view.shape, strides, strict=True))
-    return bool(offset >= 0 and last < whole.numel())
+def view_of_bytes(raw: Any, offset: int, strides: Sequence[int], like: Any) -> Any:
+    if like.requires_grad:
+        return None
+    size = like.element_size()
+    rest = torch.as_tensor(raw[offset:], device=like.device)
+    try:
+        elements = rest[: len(rest) // size * size].view(like.dtype)
+    except RuntimeError:  # the offset is no multiple of the size
+        return None
+    return elements.as_strided(like.shape, [each // size for each in strides])

@@ -278,10 +278,12 @@ class Variables:
         for name, entry in self._state.items() if type(value) not in PLAIN_TYPES else ():
             if entry is value:
                 return saved | {"entry": name}
+        if not (encoded := self._encoded_if_wanted(tracked, value)):
+            return None
         if inside := arrays.find(value):
             saved["shared"] = inside
-        encoded = self._encoded_if_wanted(tracked, value)
-        return saved | {"value": encoded} if encoded else None
+        saved["value"] = encoded
+        return saved
 
     def _encoded_if_wanted(self, tracked: Tracked, value: Any) -> Entry | None:
         if tracked.is_new_object(value):
