@@ -247,6 +247,7 @@ def test_what_an_object_holds_beside_its_state_fails_no_save(tmp_path):
     with Run(tmp_path, {"board": board}) as run:
         for _ in run.steps(2):
             carried = carried + torch.func.grad(loss)(torch.ones(2))
+            board.helper = weakref.proxy(Board(np.zeros))
     assert Checkpointer(tmp_path / "checkpoints").steps() == [2]
 
 

@@ -127,8 +127,11 @@ class Variable(NamedTuple):
 def attribute_of(owner: Any, name: str) -> Any:
     """Without running a property. UNBOUND if there is no such attribute, or only a method."""
     found = inspect.getattr_static(owner, name, UNBOUND) if owner is not UNBOUND else UNBOUND
-    if isinstance(found, types.MemberDescriptorType):
-        return getattr(owner, name, UNBOUND)
+    try:
+        if isinstance(found, types.MemberDescriptorType):
+            return getattr(owner, name, UNBOUND)
+    except ReferenceError:  # a weak proxy of something that has gone
+        return UNBOUND
     is_of_class = hasattr(type(found), "__get__") and name not in getattr(owner, "__dict__", ())
     return UNBOUND if is_of_class else found
 
