@@ -113,8 +113,9 @@ def test_jax_with_optax(both_ways):
 
 
 @pytest.mark.timeout(600)  # the first run downloads the model
-def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path):
+def test_fine_tuning_stops_early_and_keeps_the_best(both_ways, tmp_path, monkeypatch):
     needs("torch", "transformers")
+    monkeypatch.delenv("RES_OPTIONS")  # the hub is found by its name
     template = extended(
         DIGITS,
         "HF_HUB_ETAG_TIMEOUT=300",  # a vast one can overflow the hub's client

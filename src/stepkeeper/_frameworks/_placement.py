@@ -1,5 +1,6 @@
 """Where an array lies in memory, whichever library it belongs to."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ class Placement(NamedTuple):
     shape: Sequence[int]
     strides: Sequence[int]
     itemsize: int
+
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
 
     def is_dense(self) -> bool:
         """Whether the elements fill the bytes from `address` on, in any order of the axes."""
@@ -30,7 +34,8 @@ class Placement(NamedTuple):
         return range(self.address + below, self.address + above + self.itemsize)
 
     def contains(self, other: Placement) -> bool:
-        if other.device != self.device or other.address < self.address or not self.is_dense():
+        end = self.address + self.nbytes()
+        if other.device != self.device or not self.address <= other.address < end or not self.is_dense():
             return False
-        own, others = self.span(), other.span()
-        return own.start <= others.start and others.stop <= own.stop
+        span = other.span()
+        return self.address <= span.start and span.stop <= end

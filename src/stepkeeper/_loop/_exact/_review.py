@@ -25,9 +25,13 @@ class Review:
         self.may_save_unasked = True  # not in a loop of the program's own, which a resume never enters
 
     def accounted_for(self) -> Container[Hashable]:
-        """The state's objects, and those whose attributes are tracked one by one."""
-        owners = (each.variable.owner for each in self._variables if each.is_open or each.is_asked)
-        return self._coverage.with_ids(id(owner.get()) for owner in owners if owner)
+        """The state's objects, the attributes that are tracked, and objects whose every attribute is."""
+        found = []
+        for each in self._variables:
+            if (each.is_open or each.is_asked) and (owner := each.variable.owner):
+                holder = owner.get()
+                found.append(holder if is_open(holder, ()) else each.variable.get())
+        return self._coverage.with_ids(map(id, found))
 
     def judge(self, may_wait: bool) -> None:
         """Save what holds arrays from now on, and name the rest. A GPU is read only if it `may_wait`."""

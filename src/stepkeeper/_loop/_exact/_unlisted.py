@@ -29,6 +29,7 @@ from ._epoch_start import EpochStart, EpochStartState
 from ._findings import Finding, Findings, Remedy
 from ._fit import Fit
 from ._hidden import Hidden, SavedHidden
+from ._links import Link, Links
 from ._review import Review
 from ._roles import Roles
 from ._set_up import SetUp
@@ -44,6 +45,7 @@ class UnlistedState(TypedDict):
     hidden: SavedHidden
     epoch_start: EpochStartState
     attached: NotRequired[Changes]
+    links: NotRequired[dict[str, list[Link]]]
     unsaved: list[str]  # what the warning has named
 
 
@@ -102,6 +104,7 @@ class Unlisted:
         if resumed:
             if self._position.is_mid_epoch:
                 self._epoch_start.saved = resumed["epoch_start"]
+            self.variables.relink_entries(resumed.get("links", {}))
             self.variables.resume(resumed["variables"])
             self._restore_hidden()
         self._set_up = SetUp(self._state)
@@ -255,7 +258,8 @@ class Unlisted:
             )
             self.findings.add(each.variable.key, Finding(each.variable.name, each.place, Remedy.OTHER, fault))
         self.look(may_wait=False)
-        variables = self.variables.saved()
+        links = Links(self._state)
+        variables = self.variables.saved(links)
         self.findings.tell()
         named = [each.name for each in self.findings.standing().values() if each.remedy is not Remedy.IGNORE]
         return UnlistedState(
@@ -263,6 +267,7 @@ class Unlisted:
             hidden=hidden,
             epoch_start=self._epoch_start.saved,
             attached=self._attached.saved(),
+            links=links.within_state(),
             unsaved=named,
         )
 
@@ -380,3 +385,4 @@ class Unlisted:
     def _restore_hidden(self) -> None:
         if self._resumed:
             self.hidden.restore(self._resumed["hidden"])
+            self.variables.relink_entries(self._resumed.get("links", {}))

@@ -20,7 +20,7 @@ from stepkeeper.checkpoint import (
 )
 
 from ._fit import Fit
-from ._inside import ArraysInside, Inside, array_inside
+from ._links import Link, Links, relinked
 from ._tracked import Role, Tracked, holds_arrays
 
 # Of an attribute or a global that each pass binds anew. It may never be read, so a large one is left out.
@@ -31,7 +31,7 @@ _MOST_SETTINGS = 100  # a longer dict holds data
 class SavedVariable(TypedDict):
     value: NotRequired[Entry | Frozen]
     entry: NotRequired[str]  # or else, the name in the state that has its value
-    shared: NotRequired[Inside]  # where the state has that very array, or the one that it is a view of
+    links: NotRequired[list[Link]]  # of its arrays that share memory with the state's
     is_reshaped: NotRequired[bool]  # that entry has other shapes than a restart builds
     is_assigned: bool  # the loop binds it to new objects, so its old one must not be written to
     is_open: bool
@@ -156,8 +156,8 @@ class Variables:
         if "value" in saved:
             tracked.is_saved = True
             self.assign(tracked, saved["value"], in_place or not saved["is_assigned"])
-            if "shared" in saved:
-                tracked.variable.set(array_inside(self._state, saved["shared"], tracked.variable.get()))
+            if "links" in saved and (value := tracked.variable.get()) is not UNBOUND:
+                tracked.variable.set(relinked(value, saved["links"], self._state))
             tracked.last = tracked.variable.get() if tracked.is_following else tracked.last
         elif saved["entry"] in self._state:
             tracked.last = self._followed[saved["entry"]] = self._state[saved["entry"]]
@@ -210,17 +210,28 @@ class Variables:
                 tracked.last = value
                 tracked.variable.set(value)
 
+    def relink_entries(self, links: Mapping[str, list[Link]]) -> None:
+        """Have the state's arrays share memory with one another as they did at the save."""
+        for name in links.keys() & self._state.keys():
+            old = self._state[name]
+            if (new := relinked(old, links[name], self._state)) is old:
+                continue
+            holders = [each for each in self if each.variable.get() is old]
+            self.set_entry(name, new)
+            for tracked in holders:
+                tracked.variable.set(new)
+                tracked.last = new
+
     def follow_unread(self) -> None:
         """For a loop that cannot be read. A number that looks like an entry may be something else."""
         for tracked in self:
             if tracked.role is Role.LISTED and tracked.variable.path[-1] == tracked.follows:
                 tracked.use.is_bound = tracked.use.is_assigned = holds_arrays(tracked.last)
 
-    def saved(self) -> dict[str, SavedVariable]:
+    def saved(self, links: Links) -> dict[str, SavedVariable]:
         found = {key: each for key, each in self.pending.items() if key not in self._restored}
-        arrays = ArraysInside(self._state)
         for key, tracked in self.tracked.items():
-            if key not in found and (saved := self._saved(tracked, arrays)):
+            if key not in found and (saved := self._saved(tracked, links)):
                 found[key] = saved
         return found
 
@@ -261,7 +272,7 @@ class Variables:
                 break
         return self.pending.get(key)
 
-    def _saved(self, tracked: Tracked, arrays: ArraysInside) -> SavedVariable | None:
+    def _saved(self, tracked: Tracked, links: Links) -> SavedVariable | None:
         is_open = tracked.is_open or tracked.is_asked
         saved = SavedVariable(
             is_assigned=not tracked.is_restored_in_place,
@@ -280,8 +291,8 @@ class Variables:
                 return saved | {"entry": name}
         if not (encoded := self._encoded_if_wanted(tracked, value)):
             return None
-        if inside := arrays.find(value):
-            saved["shared"] = inside
+        if found := links.of(value):
+            saved["links"] = found
         saved["value"] = encoded
         return saved
 
