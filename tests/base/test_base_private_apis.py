@@ -13,7 +13,7 @@ from stepkeeper._base._private_apis import is_present
 PACKAGE = Path(stepkeeper.__file__).parent
 ENTRIES = re.findall(r"^\w\S+$", (PACKAGE / "_base/private_apis.txt").read_text(), re.MULTILINE)
 # Documented in spite of their underscores.
-PUBLIC = {"_replace", "_asdict", "_fields", "_exit", "_current_frames"}
+PUBLIC = {"_make", "_replace", "_asdict", "_fields", "_exit", "_current_frames"}
 
 
 @pytest.mark.parametrize("entry", ENTRIES)
