@@ -1,6 +1,7 @@
 """Loopers, tasks, jobs, logging and checkpoints all on: memory, threads, descriptors and disk stay flat."""
 
 import argparse
+import ctypes
 import os
 import statistics
 import sys
@@ -32,6 +33,8 @@ def disk_bytes(folder):
 
 
 def measure(folder):
+    # The free memory that glibc holds on to swings by 15 MB, which is more than the growth that is allowed.
+    ctypes.CDLL(None).malloc_trim(0)
     return {
         "memory": int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"),
         "threads": len(os.listdir("/proc/self/task")),
