@@ -13,10 +13,13 @@ from pathlib import Path
 import anyio
 import numpy as np
 
-from stepkeeper import LooperTask, LooperThread, Run
+from stepkeeper import Coordinator, LooperTask, LooperThread, Run
+from stepkeeper.stats import StepStatsCollector, _threads
 
 # How far the last quarter may stand above the second, as a ratio plus a constant. The first warms up.
 ALLOWED = {"memory": (1.03, 2 << 20), "threads": (1, 2), "descriptors": (1, 2), "disk": (1.1, 1 << 20)}
+# At their own sizes, the stores of records and of threads' names would still be filling at the end.
+KEPT = 200
 
 
 def disk_bytes(folder):
@@ -69,6 +72,7 @@ def start_background_work(run):
 def soak(seconds, seed):
     """Train for that long, and return the samples and the number of steps."""
     rng, samples = np.random.default_rng(seed), []
+    _threads.MAX_THREAD_NAMES = KEPT
     state = {"weights": np.zeros((512, 512), np.float32), "rng": rng}
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -79,6 +83,7 @@ def soak(seconds, seed):
             keep_best=("score", "max"),
             progress=False,
             step_timeout_secs=60,
+            coord=Coordinator(stats=StepStatsCollector(KEPT)),
         ) as run,
     ):
         start_background_work(run)
