@@ -117,7 +117,7 @@ def strike(job, rng, last_pid, found):
 
     job.until(lambda: is_there() or not job.is_running)
     if job.look(rank)[1] == "a step":
-        time.sleep(rng.random() * 0.15)
+        time.sleep(rng.random() * (0.15 if job.ranks == 1 else 1.5))  # ranks must first agree on a snapshot
         job.until(lambda: aim != "a copy" or job.look(rank)[1] != "a step" or not job.is_running)
     pid, phase, resumed_at = job.look(rank)
     if phase == "the exit" or not job.is_running:
@@ -177,3 +177,4 @@ if __name__ == "__main__":
             seeds = [f"{options.seed}/{job}" for job in range(jobs)]
             found = sum(pool.map(partial(stress, -(-deaths // jobs), ranks), seeds), Counter())
         print(f"{ranks} ranks, the same bits and nothing left: {dict(sorted(found.items()))}", flush=True)
+        assert found["resumes from a rescued step"] or not deaths, "no rescue was put to the test"
